@@ -2,7 +2,7 @@
 
     python -m tests.bench.detection --groups 50
     python -m tests.bench.detection --workers honest-bf16 --groups 20000
-    python -m tests.bench.detection --model FOLDER --dataset FILE --calibration FILE --max-tokens 64 --log FILE
+    python -m tests.bench.detection --model FOLDER --calibration FILE --dataset FILE --max-tokens 64 --log FILE
 
 With --log, a run goes on where the last one stopped, and judges the saved figures by today's limits. Seeds differ from
 a calibration's. The tiny model is calibrated on half of its problems and measured on the other half.
@@ -11,17 +11,20 @@ a calibration's. The tiny model is calibrated on half of its problems and measur
 import argparse
 import json
 import math
+import random
 import sys
 import tempfile
 from collections import Counter, defaultdict
 from contextlib import nullcontext
+from functools import lru_cache
 from importlib.resources import files
+from itertools import product
 from pathlib import Path
 
 import torch
 
 from prime_common.environments import Prompter, read_problems, write_problems
-from prime_common.policy import Policy, generate, prove, replay
+from prime_common.policy import Policy, generate, prove, replay, replaying
 from prime_common.policy.base_model import read_stop_tokens
 from prime_common.protocol.group import Sampling
 from prime_common.protocol.judging import Bias, judge, summarise
@@ -45,7 +48,7 @@ WORKERS = [*HONEST, *(kind for kind in KINDS if kind != "withhold"), "one-edit"]
 REFUSED = dict.fromkeys(("fp8", "int8", "wrong-prompt", "temperature"), 0.9) | {"int8-prefill": 0}
 # These workers start from the very tokens that another decodes, so that is done once.
 DECODED_BY = {"prefill": "int4", "int8-prefill": "int8"}
-DECODED_BY |= dict.fromkeys(("edit-answer", "truncate", "one-edit"), "honest-fp32")
+DECODED_BY |= dict.fromkeys(("edit-answer", "resample", "truncate", "one-edit"), "honest-fp32")
 COLUMNS = ["Worker", "Groups", "Pass published limits", "Accept", "Reject", "Fraud", "Confirmed by control"]
 COLUMNS += ["Mantissa error", "Gap a choice", "Tokens until cut off", "Target"]
 
@@ -53,7 +56,7 @@ COLUMNS += ["Mantissa error", "Gap a choice", "Tokens until cut off", "Target"]
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", type=Path, help="any version of the calibrated model; default: tiny")
-    parser.add_argument("--dataset", type=Path, help="problems that the calibration did not use")
+    parser.add_argument("--dataset", type=Path, help="problems that the calibration did not use; default: new sums")
     parser.add_argument("--calibration", type=Path)
     parser.add_argument("--substitute", type=Path, help="the model that wrong-model runs")
     parser.add_argument("--workers", nargs="+", choices=WORKERS, default=WORKERS)
@@ -65,8 +68,8 @@ def parse_options():
     parser.add_argument("--batch-groups", type=int, default=4)
     parser.add_argument("--log", type=Path, help="JSON Lines of results, to resume from")
     options = parser.parse_args()
-    if len({not options.model, not options.dataset, not options.calibration}) > 1:
-        parser.error("pass all of --model, --dataset and --calibration, or none")
+    if bool(options.model) != bool(options.calibration) or (options.dataset and not options.model):
+        parser.error("--model and --calibration go together, and --dataset needs them")
     return options
 
 
@@ -75,6 +78,27 @@ def tiny_run(max_tokens):
     with tempfile.TemporaryDirectory() as scratch:
         write_problems(half := Path(scratch) / "half.jsonl", problems[::2])
         return folder, problems[1::2], calibrate(folder, half, temperature=1.0, group_size=8, max_tokens=max_tokens)
+
+
+def new_sums():
+    """The devnet's task, with first terms above any in its file."""
+    terms = list(product(range(31, 70), range(2, 10)))
+    random.Random(0).shuffle(terms)
+    rows = [{"system": "Be brief.", "prompt": f"What is {a} + {b}?", "answer": a + b} for a, b in terms]
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch) / "sums.json").write_text(json.dumps(rows))
+        return read_problems(str(path))
+
+
+def remember_prefills(honest, count):
+    """A cheater's honest prefill and the validator's are one computation here, and most of this benchmark's time."""
+    prefill = replaying.completion_states
+    remembered = lru_cache(count)(lambda prompt, completions: list(prefill(honest, prompt, completions)))
+    replaying.completion_states = lambda policy, prompt, completions: (
+        remembered(tuple(prompt), tuple(map(tuple, completions)))
+        if policy is honest
+        else prefill(policy, prompt, completions)
+    )
 
 
 def make_rules(policy, folder, calibration, group_size):
@@ -170,25 +194,28 @@ def main():
     options = parse_options()
     configure_logs()
     if options.model:
-        folder, problems = options.model, read_problems(options.dataset)
+        folder, problems = options.model, read_problems(options.dataset) if options.dataset else new_sums()
         calibration = Calibration.decode(options.calibration.read_bytes(), str(options.calibration))
     else:
         folder, problems, calibration = tiny_run(options.max_tokens)
     honest, policy_hash, prompter = Policy(folder), content_hash(folder), Prompter(folder)
     rules = make_rules(honest, folder, calibration, options.group_size)
     replayer = Replayer(rules, ["cpu"])
+    remember_prefills(honest, 4 * options.batch_groups)
     prompts = [prompter.encode(problem) for problem in problems[: options.groups + 1]]
     shape = (options.group_size, options.max_tokens, options.full_length)
     run = hash_bytes(f"{policy_hash} {shape} {prompts[0]} {options.substitute}".encode())
 
     def sampling(name, index):
+        # `resample` hands in what was decoded under another seed than its own.
+        seeded = name if name == "resample" else DECODED_BY.get(name, name)
         return Sampling(
             prompt_tokens=prompts[index % len(prompts)],
             group_size=rules.group_size,
             temperature=rules.temperature,
             max_tokens=options.max_tokens,
             stop_tokens=() if options.full_length else rules.model.stop_tokens,
-            seed=hash_bytes(f"{run} {DECODED_BY.get(name, name)} {index}".encode()),
+            seed=hash_bytes(f"{run} {seeded} {index}".encode()),
         )
 
     lines = options.log.read_text().split("\n") if options.log and options.log.exists() else []
@@ -197,26 +224,30 @@ def main():
         if row["run"] == run:
             results[row["worker"]].append(row)
 
-    def measure(name, log):
-        rows, worker = results[name], None
-        source = measure(DECODED_BY[name], log) if name in DECODED_BY and len(rows) < options.groups else []
-        while todo := range(len(rows), options.groups)[: options.batch_groups]:
-            worker = worker or make_worker(name, honest, folder, options.substitute, sampling(name, -1))
-            batch = [sampling(name, index) for index in todo]
-            decoded = [list(map(tuple, row["tokens"])) for row in source[todo.start : todo.stop]]
-            for assigned, group in zip(batch, worker(batch, decoded), strict=True):
-                if control := len(rows) < options.controls:
-                    replayer.load(folder, policy_hash)
-                row = {"run": run, "worker": name, "tokens": [completion.tokens for completion in group]}
-                rows.append(row | examine(honest, rules, assigned, group, replayer if control else None))
-                if log:
-                    log.write("\n" + json.dumps(rows[-1] | {"whole": True}))
-                    log.flush()
-        return rows
+    def measure(name, worker, todo, log):
+        rows, batch = results[name], [sampling(name, index) for index in todo]
+        decoded = [list(map(tuple, row["tokens"])) for row in results[DECODED_BY.get(name)][todo.start : todo.stop]]
+        for assigned, group in zip(batch, worker(batch, decoded), strict=True):
+            if control := len(rows) < options.controls:
+                replayer.load(folder, policy_hash)
+            row = {"run": run, "worker": name, "tokens": [completion.tokens for completion in group]}
+            rows.append(row | examine(honest, rules, assigned, group, replayer if control else None))
+            if log:
+                log.write("\n" + json.dumps(rows[-1] | {"whole": True}))
+                log.flush()
+
+    with options.log.open("a") if options.log else nullcontext() as log:
+        for source in dict.fromkeys(DECODED_BY.get(name, name) for name in options.workers):
+            family, workers = [source, *(name for name in options.workers if DECODED_BY.get(name) == source)], {}
+            for _, name in product(range(0, options.groups, options.batch_groups), family):
+                ready = options.groups if name == source else min(options.groups, len(results[source]))
+                if todo := range(len(results[name]), ready)[: options.batch_groups]:
+                    if name not in workers:
+                        workers[name] = make_worker(name, honest, folder, options.substitute, sampling(name, -1))
+                    measure(name, workers[name], todo, log)
 
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
-    with options.log.open("a") if options.log else nullcontext() as log:
-        held = [report(name, measure(name, log), rules) for name in options.workers]
+    held = [report(name, results[name], rules) for name in options.workers]
     sys.exit(not all(held))
 
 
