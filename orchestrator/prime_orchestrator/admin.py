@@ -17,7 +17,16 @@ from prime_orchestrator.checks import barred_validators
 from prime_orchestrator.reports import run_status
 from prime_orchestrator.service import Service
 from prime_orchestrator.store.database import set_fact
-from prime_orchestrator.store.tables import AdminActionRow, BanRow, LeaseRow, LeaseState, NodeRow, ValidatorRow
+from prime_orchestrator.store.tables import (
+    AccusationRow,
+    AccusationState,
+    AdminActionRow,
+    BanRow,
+    LeaseRow,
+    LeaseState,
+    NodeRow,
+    ValidatorRow,
+)
 
 log = structlog.get_logger()
 
@@ -98,9 +107,11 @@ class Admin:
         with service.store.transaction() as db:
             status = run_status(db, service)
             open_leases = db.scalar(select(func.count()).where(LeaseRow.state == LeaseState.OPEN)) or 0
+            pending = db.scalar(select(func.count()).where(AccusationRow.state == AccusationState.PENDING)) or 0
             barred = sorted(barred_validators(db))
             rows = db.scalars(select(AdminActionRow).order_by(AdminActionRow.sequence.desc()).limit(_ORDERS_SHOWN))
             orders = [PastOrder(received_at=row.received_at, signed=SignedOrder.decode(row.document)) for row in rows]
+        voters = service.members.view.validators.difference(service.bans, barred)
         return AdminState(
             mode=service.mode,
             safe_to_stop=service.mode == "draining" and not (open_leases or status.queue or status.unsettled),
@@ -110,6 +121,8 @@ class Admin:
             open_cases=sum(bool(node.open_case) for node in service.members.view.nodes.values()),
             bans=service.bans,
             barred_validators=tuple(barred),
+            pending_accusations=pending,
+            validators_short=max(service.run.quorum - len(voters), 0),
             orders=tuple(reversed(orders)),
             time=service.clock(),
         )

@@ -68,8 +68,11 @@ class Remote:
 
     def show(self, state: AdminState, history: bool = False) -> None:
         lines = [_MODES[state.mode], "It is safe to stop." if state.safe_to_stop else _outstanding(state)]
-        if state.open_cases and state.mode == "draining":
-            lines.append(f"Open cases: {state.open_cases}. A stopped orchestrator relays no appeal.")
+        if (state.open_cases or state.pending_accusations) and state.mode == "draining":
+            cases = f"Open cases: {state.open_cases}. Accusations that may open one: {state.pending_accusations}."
+            lines.append(f"{cases} A stopped orchestrator relays no appeal.")
+        if state.validators_short:
+            lines.append(f"Validators short of a quorum: {state.validators_short}. No cheater can be slashed.")
         lines += [f"Banned: {address} {reason}".rstrip() for address, reason in state.bans.items()]
         lines += [f"Barred validator: {address}" for address in state.barred_validators]
         for past in state.orders if history else ():

@@ -1,6 +1,7 @@
 import json
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from eth_account import Account
@@ -21,6 +22,7 @@ from prime_orchestrator.cli import app
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.tables import NodeRow
 from tests.orchestrator.conftest import one_database
+from tests.orchestrator.test_checks import convict, offered
 from tests.support.chain import new_key
 
 GROUP_PAY = 6 * 10**15
@@ -174,6 +176,23 @@ def test_unban_restores_a_barred_validator(make_pool):
     pool.validators = [blind]
     pool.accepted(node := pool.add_node())
     assert pool.results(node)[0].outcome is Outcome.ACCEPT
+
+
+@one_database
+def test_the_operator_is_warned_of_a_coming_case_and_of_a_lost_quorum(pool):
+    def shown(state):
+        lines = []
+        remote.Remote(SimpleNamespace(show=lambda _, text: lines.append(text)), None).show(state)
+        return lines[0]
+
+    convict(pool, pool.add_node())
+    assert "Open cases: 0. Accusations that may open one: 1." in shown(pool.order("drain"))
+    pool.dev.chain.accuse(*offered(pool)[0])
+    pool.duties.follow_cases()
+    pool.duties.read_chain()
+    assert "Open cases: 1. Accusations that may open one: 0." in shown(pool.admin_state())
+    assert "short of a quorum: 1" in shown(pool.order("ban", pool.validators[0].address))
+    assert "quorum" not in shown(pool.order("unban", pool.validators[0].address))
 
 
 @one_database

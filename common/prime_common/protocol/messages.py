@@ -229,6 +229,8 @@ class AdminState(Message):
     open_cases: Count
     bans: dict[Address, str]  # with their reasons
     barred_validators: tuple[Address, ...]
+    pending_accusations: Count = 0  # fraud decisions that have no case on chain yet
+    validators_short: Count = 0  # how many more would make a quorum, counting none that is banned or barred
     orders: tuple[PastOrder, ...]  # the last 100, oldest first
     time: float
 
