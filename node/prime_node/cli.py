@@ -189,7 +189,7 @@ def claim(
         f"Claimed {format_tokens(int(one['amount']))} tokens from pool {one['pool_id']}." for one in result["claims"]
     ]
     nothing = "Nothing to claim. Accepted work can be claimed after the pool's next settlement."
-    _report(result, as_json, *(lines or [nothing]), *result["faults"])
+    _report(result, as_json, *(lines or [nothing]), *result["faults"], *result["notes"])
 
 
 @app.command()

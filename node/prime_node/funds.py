@@ -56,10 +56,15 @@ def _saved(chain: Chain, pool: Pool, owner: Address, state: StateFolder) -> Enti
 def claim(chain: Chain, owner: Key, pool_id: int | None, state: StateFolder) -> Json:
     """From one pool, or from every pool in which the owner ever had a node. One pool's fault does not stop the rest."""
     pool_ids = sorted({node.pool_id for node in _nodes(chain, owner)}) if pool_id is None else [pool_id]
-    claims, faults = [], []
+    claims, faults, notes = [], [], []
     for pool in map(chain.choose_pool, pool_ids):
         try:
             best = best_entitlement(chain, pool, owner.address, state)
+            if best and (latest := chain.latest_epoch(pool.id)) and best.epoch < latest.index:
+                notes.append(
+                    f"This used epoch {best.epoch} of pool {pool.id}, as the pay roll of epoch {latest.index} cannot "
+                    "be read or gives less. If you are owed more, claim again later or tell the pool's operator."
+                )
             if best and best.cumulative > chain.claimed(pool.id, owner.address):
                 receipt = chain.claim(owner, pool.id, best.epoch, owner.address, best.cumulative, best.proof)
                 amount = str(receipt.event("Claimed").args["amount"])
@@ -71,7 +76,7 @@ def claim(chain: Chain, owner: Key, pool_id: int | None, state: StateFolder) -> 
     if faults and not claims:
         raise PrimeError(" ".join(faults))
     total = sum(int(str(entry["amount"])) for entry in claims)
-    return {"owner": owner.address, "claimed": str(total), "claims": claims, "faults": faults}
+    return {"owner": owner.address, "claimed": str(total), "claims": claims, "faults": faults, "notes": notes}
 
 
 def appeal(chain: Chain, sender: Key, case_id: int | None, signature: str | None) -> Json:

@@ -210,7 +210,8 @@ def test_the_wallet_alone_claims_appeals_leaves_and_withdraws_with_the_orchestra
     pool.settle({owner.address: 7 * TOKEN})
     pool.settle({owner.address: 1, pool.operator.address: 7 * TOKEN})  # a later root takes nothing away
     assert cli("status", *as_owner(worker), "--json")["claimable"] == str(7 * TOKEN)
-    assert "Claimed 7 tokens" in cli("claim", *as_owner(worker))
+    assert "Claimed 7 tokens" in (said := cli("claim", *as_owner(worker)))
+    assert "used epoch 1" in said and "epoch 2 cannot be read or gives less" in said
     assert "Nothing to claim" in cli("claim", *as_owner(worker))
     pool.origin.close()
     assert "Cannot read the pay roll" in cli("claim", *as_owner(worker), fails=True)
@@ -241,7 +242,7 @@ def test_the_proof_that_the_daemon_saved_claims_after_the_relays_are_gone(cli, p
         eventually(lambda: worker.read(lambda ledger: ledger.note("entitlement")))
     pool.origin.close()
     result = cli("claim", "--wallet", worker.wallet, "--state-dir", worker.state.path, "--json")
-    assert result["claimed"] == str(pool.earned(worker.address))
+    assert (result["claimed"], result["notes"]) == (str(pool.earned(worker.address)), [])
 
 
 class Gate(BaseHTTPRequestHandler):
