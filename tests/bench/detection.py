@@ -43,12 +43,12 @@ from prime_validator.calibration import calibrate
 from tests.support.tiny import cached_tiny_model
 
 HONEST = {"honest-fp32": torch.float32, "honest-bf16": torch.bfloat16}
-WORKERS = [*HONEST, *(kind for kind in KINDS if kind != "withhold"), "one-edit"]
+WORKERS = [*HONEST, *(kind for kind in KINDS if kind != "withhold"), "one-edit", "one-random-edit"]
 # The share of a cheater's groups that must be refused, where it is not all.
 REFUSED = dict.fromkeys(("fp8", "int8", "wrong-prompt", "temperature"), 0.9) | {"int8-prefill": 0}
 # These workers start from the very tokens that another decodes, so that is done once.
 DECODED_BY = {"prefill": "int4", "int8-prefill": "int8"}
-DECODED_BY |= dict.fromkeys(("edit-answer", "resample", "truncate", "one-edit"), "honest-fp32")
+DECODED_BY |= dict.fromkeys(("edit-answer", "resample", "truncate", "one-edit", "one-random-edit"), "honest-fp32")
 COLUMNS = ["Worker", "Groups", "Pass published limits", "Accept", "Reject", "Fraud", "Confirmed by control"]
 COLUMNS += ["Mantissa error", "Gap a choice", "Tokens until cut off", "Target"]
 
@@ -126,7 +126,7 @@ def make_worker(name, honest, folder, substitute, earlier):
     if name in HONEST:
         policy = honest if HONEST[name] == honest.dtype else Policy(folder, dtype=HONEST[name])
         return lambda samplings, _: generate(policy, samplings)
-    cheat = Cheat("edit-answer" if name == "one-edit" else name, honest, substitute)
+    cheat = Cheat("edit-answer" if name.startswith("one-") else name, honest, substitute)
     cheat.load(folder)
     if name == "replay":
         cheat.generate([earlier])
@@ -134,6 +134,10 @@ def make_worker(name, honest, folder, substitute, earlier):
     def disguise(sampling, decoded):
         if name == "one-edit":
             return prove(honest, sampling.prompt_tokens, [cheat.edit_answer(decoded[0], sampling), *decoded[1:]])
+        if name == "one-random-edit":
+            tokens, generator = list(decoded[0]), random.Random(sampling.seed)
+            tokens[(len(tokens) - 1) // 2] = generator.randrange(honest.vocabulary_size)
+            return prove(honest, sampling.prompt_tokens, [tokens, *decoded[1:]])
         return cheat.disguise(sampling, decoded)
 
     return (lambda *batch: map(disguise, *batch)) if name in DECODED_BY else lambda batch, _: cheat.generate(batch)
