@@ -1,30 +1,38 @@
 """Judges groups against a policy version in memory: for a validator, an auditor or an accused worker."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from prime_common.levels import Level
 from prime_common.policy import Policy
-from prime_common.policy.replaying import CompletionReplay, prove, replay
+from prime_common.policy.control import measure_rounding, measure_staleness
+from prime_common.policy.replaying import GroupReplay, replay_group
 from prime_common.protocol.base import Hash
 from prime_common.protocol.group import Completion, Sampling
-from prime_common.protocol.judging import Judgement, compare_logprobs, judge, summarise
-from prime_common.protocol.limits import Statistics
+from prime_common.protocol.judging import Judgement, is_typical, judge, summarise
+from prime_common.protocol.limits import Staleness, Statistics
 from prime_common.protocol.reasons import InvalidSubmission, Outcome, Reason
+from prime_common.protocol.relative import Rounding
 from prime_common.protocol.rules import Rules
 from prime_common.toploc import ProofError
+
+_STALE_TEST_PROOFS = 8  # more add little, as a group's completions share their prompt's rounding
 
 
 class Examination(NamedTuple):
     judgement: Judgement
     statistics: Statistics
-    group: list[CompletionReplay]
+    rounding: Rounding | None  # only under relative limits
+    group: GroupReplay
 
     @property
     def logprobs(self) -> list[float]:
-        return _logprobs(self.group)
+        return [logprob for completion in self.group.replays for logprob in completion.logprobs]
 
 
 class Replayer:
@@ -36,52 +44,59 @@ class Replayer:
 
     def load(self, folder: Path, policy_hash: Hash) -> None:
         """Call it before each `examine`. It costs nothing if that version is in memory."""
-        self._folder = folder
         if policy_hash == self._loaded:
             return
         self._loaded = None
         if self._policy is None:
-            # A replay that is less precise than the calibration's would add noise that the limits do not allow for.
-            precise = self._rules.calibration.replay_dtype == "float32"
-            self._policy = Policy(folder, self._devices, torch.float32 if precise else None)
+            self._policy = Policy(folder, self._devices, torch.float32)
         else:
             self._policy.reload(folder)
         self._loaded = policy_hash
 
-    def examine(self, sampling: Sampling, completions: Sequence[Completion]) -> Examination:
-        """Raises InvalidSubmission for a malformed proof, and PrimeError for this machine's own fault."""
+    def examine(
+        self,
+        sampling: Sampling,
+        completions: Sequence[Completion],
+        *,
+        only: Iterable[int] | None = None,
+        level: Level | None = None,
+        closely: bool = False,
+    ) -> Examination:
+        """Raises InvalidSubmission for a malformed proof, and PrimeError for this machine's own fault.
+
+        `only` names the completions to replay. With a `level` for the group's task, a typical group is accepted
+        without a control of its own, unless it is to be examined `closely`.
+        """
         assert self._policy and self._loaded
+        policy, rules = self._policy, self._rules
+        if rules.calibration and rules.calibration.replay_dtype != "float32" and policy.device_class != "cpu":
+            policy = policy.variant(torch.bfloat16)
+        chosen = {index: completions[index] for index in (range(len(completions)) if only is None else only)}
         try:
-            group = replay(self._policy, sampling, completions)
+            group = replay_group(policy, sampling, chosen, keep_states=True)
         except ProofError as error:
             raise InvalidSubmission(Reason.PROOF_MODULUS, str(error)) from None
-        statistics = summarise(len(sampling.prompt_tokens), group)
-        judgement = judge(statistics, self._rules)
-        if judgement.outcome == Outcome.FRAUD and (doubt := self._control(sampling, completions, group)):
-            detail = f"{judgement.detail}; not called fraud, as the validator's own two replays disagree: {doubt}"
-            judgement = Judgement(Outcome.REJECT, judgement.reason, detail)
-        return Examination(judgement, statistics, group)
+        statistics = summarise(len(sampling.prompt_tokens), group.replays)
+        due = level is None or level.is_due(self._loaded)
+        estimate = level.estimate(statistics) if rules.limits and level and not (due or closely) else None
+        if estimate and is_typical(statistics, rules, estimate):
+            return Examination(Judgement(Outcome.ACCEPT), statistics, estimate, group)
+        rounding = measure_rounding(policy, group) if rules.limits else None
+        judgement = judge(statistics, rules, rounding)
+        if judgement.outcome is Outcome.FRAUD:
+            # Weights can be made to suit one kernel's rounding, so fraud must stand against both.
+            controls = rounding or measure_rounding(policy, group), measure_rounding(policy, group, "sdpa")
+            rounding = Rounding(**{name: max(value, getattr(controls[1], name)) for name, value in controls[0]})
+            judgement = judge(statistics, rules, rounding)
+        if level and rounding and due and judgement.outcome is Outcome.ACCEPT:
+            level.add(self._loaded, statistics, rounding)
+        return Examination(judgement, statistics, rounding if rules.limits else None, group)
 
-    def _control(
-        self, sampling: Sampling, completions: Sequence[Completion], group: list[CompletionReplay]
-    ) -> str | None:
-        """Replays again in bf16 with another kernel, and says how that differs by more than the calibration allows.
-
-        Limits are measured on version 0 and ordinary prompts. Training, or an operator's design, can give weights or a
-        prompt on which rounding alone changes the output. There an honest worker would look like a cheater.
-        """
+    def compare_with(self, folder: Path, policy_hash: Hash, group: GroupReplay) -> Staleness | None:
+        """Whether an examined group fits the version before its lease's, which is left in memory."""
+        self.load(folder, policy_hash)
         assert self._policy
-        own = prove(self._policy, sampling.prompt_tokens, [completion.tokens for completion in completions])
-        self._policy = self._loaded = None  # the devices may have room for only one model
-        control = replay(Policy(self._folder, self._devices, torch.bfloat16, "eager"), sampling, own)
-        noise, calibration = summarise(len(sampling.prompt_tokens), control), self._rules.calibration
-        # Two replays of the same weights must stay well short of what convicts.
-        if 2 * noise.exponent_mismatches_mean > calibration.fraud.exponent_mismatches_mean.at(
-            noise.tokens
-        ) or 2 * noise.mantissa_error_mean > calibration.fraud.mantissa_error_mean.at(noise.tokens):
-            return "hidden states differ"
-        return compare_logprobs(_logprobs(group), _logprobs(control), calibration)
-
-
-def _logprobs(group: Sequence[CompletionReplay]) -> list[float]:
-    return [logprob for completion in group for logprob in completion.logprobs]
+        places = random.SystemRandom().sample(range(len(group.states)), len(group.states))
+        proofs = accumulate(len(group.replays[place].proofs) for place in places)
+        enough = 1 + sum(count < _STALE_TEST_PROOFS for count in proofs)
+        return measure_staleness(self._policy, group.part(places[:enough]))

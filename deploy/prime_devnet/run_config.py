@@ -79,7 +79,9 @@ def start_afresh(layout: Layout) -> None:
 
 def write_config(layout: Layout, sections: Sections, pool_id: int | None = None) -> RunSettings:
     """What wires the processes together is the devnet's to choose, whatever the user's file says."""
-    run = {"dir": "run", "deployment": layout.deployment.name, "calibration": "calibration.json", "pool": pool_id}
+    run = {"dir": "run", "deployment": layout.deployment.name, "pool": pool_id}
+    if (layout.folder / "calibration.json").exists():  # release 0.1.0 measured one for each devnet
+        run["calibration"] = "calibration.json"
     if sections["run"]["model"] == "tiny":
         run["model"] = str(layout.folder / "tiny")
     orchestrator = {
@@ -102,7 +104,7 @@ def _read(path: Path) -> Sections:
     if named := {"sources", "rewards"} & set(own := sections.get("data", {})):
         data = check_section({"data": {"sources": ["any"]} | own}, "data", DataSettings, path)
         own |= data.model_dump(mode="json", include=named, exclude_defaults=True)
-    for wired in ("pool", "rpc_urls"):
+    for wired in ("pool", "rpc_urls", "calibration"):
         sections.get("run", {}).pop(wired, None)
     return sections
 

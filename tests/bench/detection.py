@@ -26,9 +26,10 @@ import torch
 from prime_common.environments import Prompter, read_problems
 from prime_common.policy import Policy, generate, prove, replay, replaying
 from prime_common.policy.base_model import read_stop_tokens
+from prime_common.protocol.calibration import Calibration
 from prime_common.protocol.group import Sampling
 from prime_common.protocol.judging import Bias, judge, summarise
-from prime_common.protocol.limits import Calibration, Statistics
+from prime_common.protocol.limits import Statistics
 from prime_common.protocol.payload import decode_payload, encode_payload
 from prime_common.protocol.reasons import InvalidSubmission, Outcome
 from prime_common.protocol.rules import ModelFacts, Rules
@@ -149,7 +150,7 @@ def make_worker(name, honest, folder, substitute, earlier):
 def examine(honest, rules, sampling, group, replayer):
     """With a replayer, a group past the fraud limits also gets the validator's control replay."""
     try:
-        completions = decode_payload(encode_payload(group), sampling, rules.model.vocabulary_size)
+        completions = decode_payload(encode_payload(group), sampling, rules.model)
         finding = replayer and replayer.examine(sampling, completions)
         replayed = finding.group if finding else replay(honest, sampling, completions)
     except (InvalidSubmission, ProofError):

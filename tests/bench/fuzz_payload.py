@@ -15,7 +15,9 @@ with atheris.instrument_imports(include=["prime_common.protocol.parquet", "prime
     from prime_common.protocol.group import Completion, Sampling
     from prime_common.protocol.payload import decode_payload, encode_payload, max_payload_bytes
     from prime_common.protocol.reasons import InvalidSubmission
+    from prime_common.protocol.rules import ModelFacts
 
+MODEL = ModelFacts(name="", hash="0x" + "00" * 32, parameters=1, vocabulary_size=1000, hidden_size=5120, stop_tokens=())
 SAMPLING = Sampling(
     prompt_tokens=(5,), group_size=2, temperature=1, max_tokens=4, stop_tokens=(2,), seed="0x" + "00" * 32
 )
@@ -23,7 +25,7 @@ SAMPLING = Sampling(
 
 def decode(data):
     with suppress(InvalidSubmission):
-        group = decode_payload(data, SAMPLING, 1000)
+        group = decode_payload(data, SAMPLING, MODEL)
         assert len(group) == 2 and all(max(each.tokens) < 1000 and len(each.proofs) == 1 for each in group)
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from prime_common.protocol import admin, group, limits, messages, reasons, rules, verdict, work
+from prime_common.protocol import admin, calibration, group, limits, messages, reasons, rules, verdict, work
 from prime_common.protocol.base import Count, added_field
 
 RELEASE = json.loads(Path(__file__).with_name("messages-0.1.0.json").read_text())
 CLASSES = {"Job": messages.ValidatorJob}  # readers ignore the name of a reply's class
-for module in (admin, group, limits, messages, reasons, rules, verdict, work):
+for module in (admin, calibration, group, limits, messages, reasons, rules, verdict, work):
     CLASSES |= vars(module)
 
 

@@ -163,7 +163,7 @@ def test_a_later_payload_is_rejected_by_name(folder):
     payload, changes = re.subn(rb"(payload_format..)1", rb"\g<1>9", submission.payload, flags=re.DOTALL)
     assert changes == 1
     with pytest.raises(InvalidSubmission) as refusal:
-        decode_payload(payload, submission.assignment.sampling, read_job(folder).rules.model.vocabulary_size)
+        decode_payload(payload, submission.assignment.sampling, read_job(folder).rules.model)
     assert refusal.value.reason is Reason.UNKNOWN_FORMAT
 
 

@@ -8,7 +8,7 @@ from sqlalchemy import select
 
 from prime_common.p2p import frames as wire
 from prime_common.protocol import messages
-from prime_common.protocol.limits import Calibration
+from prime_common.protocol.calibration import Calibration
 from prime_common.protocol.merkle import Leaves, verify_proof
 from prime_common.protocol.payload import decode_payload
 from prime_common.protocol.reasons import Outcome
@@ -125,7 +125,7 @@ def test_a_workers_signed_records_hold_and_its_groups_replay(folder, ledger, old
             assert signed.signer(domain) in _VALIDATORS
             assert Policies(ledger).find(assignment).reference
             replayer.load(client.fetch(assignment.policy_version, assignment.policy_hash), assignment.policy_hash)
-            completions = decode_payload(submission.payload, assignment.sampling, rules.model.vocabulary_size)
+            completions = decode_payload(submission.payload, assignment.sampling, rules.model)
             finding = replayer.examine(assignment.sampling, completions)
             assert (finding.judgement.outcome, finding.statistics.tokens) == (Outcome.ACCEPT, verdict.tokens)
 

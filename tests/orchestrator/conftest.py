@@ -34,7 +34,7 @@ from prime_orchestrator.peers.router import Router
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.database import Database
 from prime_orchestrator.store.tables import Table
-from tests.support.calibration import make_statistics
+from tests.support.calibration import make_rounding, make_statistics
 from tests.support.chain import embedded_chain, make_rules, new_key
 from tests.support.postgres import new_postgres_url  # noqa: F401
 from tests.support.tiny import tiny_model  # noqa: F401
@@ -177,10 +177,12 @@ class Pool:
 
     def report(self, validator, check, outcome=Outcome.ACCEPT, rewards=(0.0, 1.0), **changes):
         domain, gap = self.dev.chain.domain, GAPS[outcome]
-        completions = decode_payload(check.submission.payload, check.submission.assignment.sampling, 64)
+        completions = decode_payload(check.submission.payload, check.submission.assignment.sampling, self.rules.model)
         tokens = sum(len(completion.tokens) for completion in completions)
         logprobs = struct.pack(f"<{tokens}f", *[-1.0] * tokens)
         fields = {"statistics": make_statistics(tokens=tokens, gap_sum=gap, gap_trimmed_sum=gap)}
+        if self.rules.limits:
+            fields["rounding"] = make_rounding()
         if outcome is Outcome.ACCEPT:
             fields |= {
                 "tokens": tokens,

@@ -1,14 +1,9 @@
 """Fixed limits, for tests that need rules but replay nothing noisy."""
 
-from prime_common.protocol.limits import (
-    BiasLimit,
-    Calibration,
-    MeanLimit,
-    RejectLimits,
-    Statistics,
-    SumLimit,
-    fraud_floor,
-)
+from prime_common.protocol.calibration import Calibration
+from prime_common.protocol.limits import BiasLimit, MeanLimit, RejectLimits, Statistics, SumLimit, fraud_floor
+from prime_common.protocol.relative import Rounding
+from prime_common.shipped import shipped_limits
 
 
 def make_calibration(model_hash="0x" + "11" * 32, temperature=1.0, **changes):
@@ -35,6 +30,18 @@ def make_calibration(model_hash="0x" + "11" * 32, temperature=1.0, **changes):
         "bias": BiasLimit(burst=2, per_choice=0.0012),
     }
     return Calibration(**fields | changes)
+
+
+def make_rounding(**changes):
+    """About that of SmolLM2 on a short group."""
+    errors = {"exponent_mismatches_mean": 2, "exponent_mismatches_max": 4, "mantissa_error_mean": 1.2}
+    errors |= {"mantissa_error_max": 2, "score_error_mean": 0.04, "score_error_max": 0.08}
+    return Rounding(**errors | {"gap_expected": 0.05, "gap_trimmed_sum": 0} | changes)
+
+
+def relative_terms(**changes):
+    """Changes to `make_rules` for the limits of a run that names no calibration."""
+    return {"calibration": None, "limits": shipped_limits()} | changes
 
 
 def make_statistics(**changes):

@@ -129,7 +129,11 @@ def assert_trained_on_verified_work(net, report):
     with store.transaction() as db:
         for group in (group for step in report["steps"] for group in step["groups"]):
             verdict = SignedVerdict.decode(db.get_one(SubmissionRow, group).votes[0].document).verdict
-            assert judge(verdict.statistics, plan.read_rules()).outcome is verdict.outcome is Outcome.ACCEPT
+            assert (
+                judge(verdict.statistics, plan.read_rules(), verdict.rounding).outcome
+                is verdict.outcome
+                is Outcome.ACCEPT
+            )
         leased = {Problem.decode(lease.problem).messages[-1] for lease in db.query(LeaseRow) if lease.problem}
     store.close()
     assert leased

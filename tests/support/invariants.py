@@ -68,7 +68,7 @@ def read_records(net, report):
         for body, receipt in rows(ledger, "SELECT body, receipt FROM submissions"):
             submission = Submission.decode(body)
             lease = submission.assignment
-            completions = decode_payload(submission.payload, lease.sampling, rules.model.vocabulary_size)
+            completions = decode_payload(submission.payload, lease.sampling, rules.model)
             assert receipt is None or Receipt.decode(receipt).signer(domain) == pool.orchestrator
             tokens = sum(len(completion.tokens) for completion in completions)
             made[submission.hash(domain)] = Made(nodes[lease.node].owner, lease.hash(), tokens, receipt is not None)

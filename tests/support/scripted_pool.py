@@ -128,7 +128,7 @@ class ScriptedPool:
         return lease
 
     def completions(self, submission):
-        return decode_payload(submission.payload, submission.assignment.sampling, self.rules.model.vocabulary_size)
+        return decode_payload(submission.payload, submission.assignment.sampling, self.rules.model)
 
     def decide(self, submission, outcome, validator=None, reason=None, detail=""):
         tokens = sum(len(one.tokens) for one in self.completions(submission)) if outcome is Outcome.ACCEPT else 0

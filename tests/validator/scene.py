@@ -10,12 +10,14 @@ from prime_common.protocol.payload import encode_payload
 from prime_common.protocol.rules import ModelFacts, Rules
 from prime_common.protocol.signing import Key
 from prime_common.protocol.work import Assignment, sign_assignment, sign_receipt, sign_submission
+from prime_common.shardcast import content_hash
+from prime_common.shipped import shipped_limits
 from tests.support.tiny import cached_tiny_model, tiny_sampling
 from tests.validator.conftest import TINY_TASK
 
 
 class Scene:
-    def __init__(self, calibration):
+    def __init__(self, calibration=None):
         from prime_common.policy import Policy
 
         self.folder = cached_tiny_model()
@@ -24,7 +26,7 @@ class Scene:
         self.problem = read_problems(TINY_TASK)[0]
         model = ModelFacts(
             name="tiny",
-            hash=calibration.model_hash,
+            hash=content_hash(self.folder),
             parameters=1,
             vocabulary_size=self.policy.vocabulary_size,
             hidden_size=self.policy.hidden_size,
@@ -41,7 +43,8 @@ class Scene:
             length_penalty=0.01,
             engines=("torch",),
             device_classes=("cpu",),
-            calibration=calibration,
+            calibration=calibration and calibration.model_copy(update={"relative": None}),
+            limits=None if calibration else shipped_limits(),
             price_per_token=10**15,
             slash_bps=5000,
         )

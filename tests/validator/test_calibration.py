@@ -1,5 +1,4 @@
 import json
-from importlib.resources import files
 
 import pytest
 import torch
@@ -9,12 +8,11 @@ from typer.testing import CliRunner
 from prime_common.errors import PrimeError
 from prime_common.policy import Policy, generate, replay
 from prime_common.policy.base_model import write_base_model
+from prime_common.protocol.calibration import Calibration
 from prime_common.protocol.judging import apply_limits, check_rules, summarise
-from prime_common.protocol.limits import Calibration, fraud_floor
+from prime_common.protocol.limits import fraud_floor
 from prime_common.protocol.reasons import Outcome
 from prime_common.shardcast import content_hash
-from prime_devnet.limits import find_calibration
-from prime_devnet.limits.__main__ import app as sampler
 from prime_validator.calibration.fitting import fit
 from prime_validator.calibration.samples import Sample, Samples, Setup
 from prime_validator.cli import app
@@ -32,6 +30,10 @@ def samples(engine="torch", device_class="cpu", longest=64, replay_dtype="float3
     return Samples(model_hash="0x" + "11" * 32, temperature=1.0, samples=(sample,) * count)
 
 
+def outcome(statistics, calibration):
+    return apply_limits(statistics, calibration.reject, calibration.fraud, True).outcome
+
+
 def test_a_calibration_covers_its_run_and_accepts_fresh_honest_bf16(tiny_calibration):
     scene = Scene(tiny_calibration)
     assert tiny_calibration.model_hash == content_hash(scene.folder)
@@ -41,7 +43,7 @@ def test_a_calibration_covers_its_run_and_accepts_fresh_honest_bf16(tiny_calibra
     groups = generate(Policy(scene.folder, dtype=torch.bfloat16), samplings)
     measured = [summarise(6, replay(scene.policy, *pair)) for pair in zip(samplings, groups, strict=True)]
     assert all(statistics.mantissa_error_mean > 0 for statistics in measured)
-    assert {apply_limits(statistics, tiny_calibration, True).outcome for statistics in measured} == {Outcome.ACCEPT}
+    assert {outcome(statistics, tiny_calibration) for statistics in measured} == {Outcome.ACCEPT}
 
 
 def test_merged_limits_follow_the_noisiest_machine_and_cover_only_what_all_reached():
@@ -49,8 +51,8 @@ def test_merged_limits_follow_the_noisiest_machine_and_cover_only_what_all_reach
     noisy = samples(device_class="cuda", replay_dtype="bfloat16", mantissa_error_mean=4, gap_max=2, gap_sum=3)
     alone, merged = fit([quiet]), fit([quiet, noisy])
     assert (merged.device_classes, merged.max_tokens, merged.replay_dtype) == (("cpu", "cuda"), 64, "bfloat16")
-    assert apply_limits(noisy.samples[0].statistics, alone, True).outcome == Outcome.REJECT
-    assert apply_limits(noisy.samples[0].statistics, merged, True).outcome == Outcome.ACCEPT
+    assert outcome(noisy.samples[0].statistics, alone) == Outcome.REJECT
+    assert outcome(noisy.samples[0].statistics, merged) == Outcome.ACCEPT
 
 
 def test_the_errors_of_short_groups_do_not_loosen_the_limit_on_long_ones():
@@ -72,7 +74,7 @@ def test_a_quiet_task_does_not_tighten_the_bias_limit_below_a_noisy_ones_rate():
 
 def test_a_setup_with_one_sample_is_covered():
     lone = samples(count=1, replay_dtype="bfloat16", mantissa_error_mean=4)
-    assert apply_limits(lone.samples[0].statistics, fit([samples(), lone]), True).outcome == Outcome.ACCEPT
+    assert outcome(lone.samples[0].statistics, fit([samples(), lone])) == Outcome.ACCEPT
 
 
 def test_noiseless_samples_still_give_fraud_limits_at_the_floor():
@@ -102,23 +104,6 @@ def test_the_command_measures_saves_and_merges(tmp_path):
     assert "12 honest groups" in first.stdout
     second = CliRunner().invoke(app, f"calibrate --out {out} --merge {saved} --merge {saved} --json")
     assert json.loads(second.stdout)["groups"] == Calibration.decode(out.read_bytes()).groups == 24
-
-
-def test_the_shipped_limits_are_the_fit_of_the_shipped_samples():
-    paths = sorted((files("prime_devnet.limits") / "samples").iterdir(), key=str)
-    fitted = fit([Samples.decode(path.read_bytes()) for path in paths])
-    assert find_calibration(fitted.model_hash, 1.0, 512) == fitted
-    assert find_calibration(fitted.model_hash, 1.0, 513) is None
-    assert find_calibration(fitted.model_hash, 0.6, 16) is None
-    assert find_calibration("0x" + "11" * 32, 1.0, 16) is None
-
-
-def test_a_workers_own_engine_can_be_sampled(tmp_path):
-    sizes = "--temperature 1 --group-size 2 --max-tokens 20 --max-prompt-tokens 30 --groups 12"
-    command = f"sample --engine torch --model {cached_tiny_model()} --dataset {TINY_TASK} --out {tmp_path}/s {sizes}"
-    CliRunner().invoke(sampler, command, catch_exceptions=False)
-    calibration = fit([Samples.decode((tmp_path / "s").read_bytes())])
-    assert (calibration.engines, calibration.max_prompt_tokens, calibration.max_tokens) == (("torch",), 30, 20)
 
 
 def test_the_base_model_of_an_fp32_copy_has_the_same_weights_and_no_stray_files(tmp_path):

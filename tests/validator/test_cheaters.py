@@ -21,7 +21,7 @@ def findings(scene, kind, groups=4):
     samplings = [scene.sampling(seed) for seed in range(groups + 1)]
     for sampling, group in list(zip(samplings, engine.generate(samplings), strict=True))[1:]:
         replayer.load(scene.folder, scene.terms.rules.model.hash)
-        yield replayer.examine(sampling, decode_payload(encode_payload(group), sampling, scene.policy.vocabulary_size))
+        yield replayer.examine(sampling, decode_payload(encode_payload(group), sampling, scene.terms.rules.model))
 
 
 @pytest.mark.parametrize("kind", ["wrong-model", "int4", "wrong-prompt", "replay", "garbage"])

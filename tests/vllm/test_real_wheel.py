@@ -125,7 +125,7 @@ def judge(versions, samplings):
         found = []
         for sampling, group in zip(batch, result["value"], strict=True):
             payload = encode_payload([Completion.decode(completion) for completion in group])
-            finding = replayer.examine(sampling, decode_payload(payload, sampling, model.vocabulary_size))
+            finding = replayer.examine(sampling, decode_payload(payload, sampling, model))
             print(version, finding.judgement, finding.statistics)
             found.append(finding.judgement.outcome)
         return set(found)

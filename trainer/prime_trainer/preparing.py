@@ -6,18 +6,15 @@ from prime_common.errors import PrimeError
 from prime_common.policy.base_model import read_stop_tokens
 from prime_common.policy.folder import read_config, read_weights
 from prime_common.protocol.judging import check_rules
-from prime_common.protocol.limits import Calibration
 from prime_common.protocol.rules import Grading, ModelFacts, Rules
 from prime_common.protocol.signing import Key
-from prime_common.runtime.config import decode_text
 from prime_common.runtime.files import own_folder, write_atomically
 from prime_common.runtime.run import RunSettings
 from prime_common.shardcast import Store, content_hash
 from prime_trainer.base_model import fetch_base_model
 from prime_trainer.job import Job
 from prime_trainer.supply.local_folder import set_local_run_aside
-
-_FIXED_SETTINGS = frozenset(RunSettings.model_fields) & frozenset(Rules.model_fields) - {"model", "calibration"}
+from prime_trainer.terms import changed_terms, choose_terms
 
 
 def prepare_run(job: Job, key: Key) -> Rules:
@@ -30,9 +27,8 @@ def prepare_run(job: Job, key: Key) -> Rules:
         rules = Rules(
             model=_describe_model(run.model, run.base_model_path),
             publisher=key.address,
-            calibration=_read_calibration(run),
             grading=_expected_grading(job),
-            **{name: getattr(run, name) for name in _FIXED_SETTINGS},
+            **choose_terms(run),
         )
         check_rules(rules)
         if run.rules_path.exists():
@@ -54,7 +50,7 @@ def read_prepared_rules(job: Job, key: Key) -> Rules:
     run, rules = job.run, job.rules
     if rules.publisher != key.address:
         raise PrimeError(f"The run's publisher is {rules.publisher}, not {key.address}. Pass the wallet of `prepare`.")
-    _refuse_changes(run, sorted(name for name in _FIXED_SETTINGS if getattr(rules, name) != getattr(run, name)))
+    _refuse_changes(run, changed_terms(run, rules))
     _refuse_changes(run, [] if _expected_grading(job) == rules.grading else ["grading"])
     if content_hash(run.base_model_path) != rules.model.hash:
         raise PrimeError(f"{run.base_model_path} has changed. Delete it and run prime-trainer prepare again.")
@@ -87,13 +83,3 @@ def _describe_model(name: str, folder: Path) -> ModelFacts:
         hidden_size=config["hidden_size"],
         stop_tokens=read_stop_tokens(folder),
     )
-
-
-def _read_calibration(run: RunSettings) -> Calibration:
-    if run.calibration is None or not run.calibration.is_file():
-        cause = f"{run.calibration} does not exist" if run.calibration else "[run] names no calibration file"
-        raise PrimeError(f"{cause}. Measure one for {run.base_model_path} with: prime-validator calibrate")
-    try:
-        return Calibration.decode(decode_text(run.calibration.read_bytes()), str(run.calibration))
-    except UnicodeDecodeError:
-        raise PrimeError(f"{run.calibration} is not text. Make it with: prime-validator calibrate") from None

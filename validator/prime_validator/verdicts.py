@@ -1,25 +1,29 @@
 """From a check to a signed verdict."""
 
 import struct
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import structlog
 
 from prime_common.environments import Grader, Prompter, RewardError, penalize_length
+from prime_common.errors import PrimeError
+from prime_common.levels import Level
 from prime_common.protocol.base import Hash
-from prime_common.protocol.group import Completion
+from prime_common.protocol.group import Completion, PolicyVersion
 from prime_common.protocol.leases import Terms
+from prime_common.protocol.limits import Staleness
 from prime_common.protocol.messages import Check, ReportVerdict
 from prime_common.protocol.reasons import InvalidSubmission, Outcome
 from prime_common.protocol.signing import Key, hash_bytes
+from prime_common.protocol.structure import open_submission
 from prime_common.protocol.verdict import Verdict, sign_verdict
 from prime_common.replayer import Examination, Replayer
 from prime_validator import metrics
 from prime_validator.evidence.bundles import Evidence, EvidenceStore
-from prime_validator.structure import open_submission
 
 log = structlog.get_logger()
 
@@ -37,6 +41,7 @@ class Checker:
     shadow: bool = False
     loaded_version: int | None = None
     _prompter: Prompter | None = None
+    _levels: dict[str, Level] = field(default_factory=lambda: defaultdict(Level))  # by task type
 
     def check(self, check: Check) -> ReportVerdict:
         """Any exception is this validator's own fault, and no verdict."""
@@ -45,14 +50,20 @@ class Checker:
         try:
             completions = open_submission(self.terms, check.submission, check.receipt)
             folder = self._load(assignment.policy_version, assignment.policy_hash)
-            finding = self.replayer.examine(assignment.sampling, completions)
+            level = self._levels[check.problem.task_type]
+            finding = self.replayer.examine(assignment.sampling, completions, level=level, closely=check.closely)
         except InvalidSubmission as error:
             reason, detail = error.reason, error.detail[:500]
             return self._sign(
                 Verdict(submission_hash=submission_hash, outcome=Outcome.REJECT, reason=reason, detail=detail)
             )
         metrics.TOKENS.inc(finding.statistics.tokens)
-        verdict = Verdict(submission_hash=submission_hash, statistics=finding.statistics, **finding.judgement._asdict())
+        verdict = Verdict(
+            submission_hash=submission_hash,
+            statistics=finding.statistics,
+            rounding=finding.rounding,
+            **finding.judgement._asdict(),
+        )
         if verdict.outcome == Outcome.ACCEPT:
             return self._accept(verdict, check, completions, finding)
         if verdict.outcome == Outcome.REJECT:
@@ -79,9 +90,19 @@ class Checker:
         self, verdict: Verdict, check: Check, completions: tuple[Completion, ...], finding: Examination
     ) -> ReportVerdict:
         logprobs = struct.pack(f"<{len(finding.logprobs)}f", *finding.logprobs)
-        fields = {"tokens": finding.statistics.tokens, "logprobs_hash": hash_bytes(logprobs)}
+        fields: dict[str, Any] = {"tokens": finding.statistics.tokens, "logprobs_hash": hash_bytes(logprobs)}
+        if check.previous and self.terms.rules.limits:
+            fields["staleness"] = self._test_staleness(check.previous, finding)
         # Validated, because the signature covers the verdict as others will decode it.
         return self._sign(Verdict.model_validate(dict(verdict) | fields | self._grade(check, completions)), logprobs)
+
+    def _test_staleness(self, previous: PolicyVersion, finding: Examination) -> Staleness | None:
+        """No verdict waits for it: the version before may be gone from the relays."""
+        try:
+            return self.replayer.compare_with(self.fetch(previous.version, previous.hash), previous.hash, finding.group)
+        except (PrimeError, OSError) as error:
+            log.warning("could not test against the version before", version=previous.version, cause=str(error))
+            return None
 
     def _grade(self, check: Check, completions: tuple[Completion, ...]) -> dict[str, Any]:
         assert self._prompter

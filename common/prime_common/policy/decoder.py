@@ -33,7 +33,10 @@ def outline_model(folder: Path, device: torch.device, attention: str = "sdpa", d
     return model
 
 
-def final_states(model: Any, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-    """The hidden states after the last norm, for [batch, tokens] inputs."""
-    states: Tensor = model.model(input_ids=tokens, position_ids=positions, attend=attend).last_hidden_state
+def final_states(
+    model: Any, tokens: Tensor, positions: Tensor, attend: Attend, dtype: torch.dtype | None = None
+) -> Tensor:
+    """The hidden states after the last norm, for [batch, tokens] inputs. The embeddings are cast to any `dtype`."""
+    inputs = {"inputs_embeds": model.model.embed_tokens(tokens).to(dtype)} if dtype else {"input_ids": tokens}
+    states: Tensor = model.model(**inputs, position_ids=positions, attend=attend).last_hidden_state
     return states

@@ -30,6 +30,13 @@ class PackedLinear(nn.Module):
         return outputs.to(inputs.dtype)
 
 
+def multiply_widely(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    """A plain layer's product in the wider of its weight's and its input's type, rounded to the input's."""
+    wide = torch.promote_types(inputs.dtype, layer.weight.dtype)
+    bias = None if layer.bias is None else layer.bias.to(wide)
+    return nn.functional.linear(inputs.to(wide), layer.weight.to(wide), bias).to(inputs.dtype)
+
+
 def pack_linears(model: nn.Module, keep: nn.Module | None) -> dict[str, PackedLinear]:
     """Swaps a CPU model's large linear layers, but for `keep`. Gives them by the name of their weight."""
     if platform.machine().lower() not in ("x86_64", "amd64") or not torch.backends.mkldnn.is_available():

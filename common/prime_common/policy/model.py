@@ -1,27 +1,29 @@
 """A model's weights on their devices, replaced in place at each policy version."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from prime_common.errors import PrimeError
-from prime_common.policy.attention import Attend
+from prime_common.policy.attention import Attend, Kernel
 from prime_common.policy.decoder import final_states, outline_model
 from prime_common.policy.devices import reporting_memory
 from prime_common.policy.folder import EMBEDDINGS, HEAD, check_weights, is_derived, read_config, read_weights
-from prime_common.policy.linear import pack_linears
+from prime_common.policy.linear import multiply_widely, pack_linears
 
 
 class Policy:
     """A decoder for inference. Not thread-safe.
 
-    Weights are always rounded to bf16. By default a CPU holds them in fp32, which it multiplies several times faster,
-    and a GPU in bf16. Several devices each take a run of layers. `attention` is "sdpa" or "eager".
+    Weights are always rounded to bf16. By default a CPU computes in fp32, which it multiplies several times faster,
+    and a GPU in bf16. To compute in fp32, a GPU widens one matrix at a time. Several devices each take a run of layers.
+    `attention` is "sdpa" or "eager".
 
     `reload` takes new weights from a folder. `load_weights` takes them from memory, such as a trainer's:
     `policy.load_weights(learner.network.weights().items())`.
@@ -52,7 +54,8 @@ class Policy:
             if config == self._config:
                 check_weights(folder, self._shapes)
             else:
-                model = outline_model(folder, self.device, self._attention, self.dtype)
+                held = self.dtype if self.device_class == "cpu" else torch.bfloat16
+                model = outline_model(folder, self.device, self._attention, held)
                 self._config, self._whole = None, False
                 self._place(model.eval().requires_grad_(False))
                 self._config = config
@@ -76,11 +79,21 @@ class Policy:
             raise PrimeError(f"The new weights lack {next(iter(pending))}.")
         self._whole = True
 
+    def variant(self, dtype: torch.dtype, attention: str = "sdpa") -> "Policy":
+        """The same weights, computed in another way. It takes no memory. Make it anew after they change."""
+        variant = copy.copy(self)
+        variant.dtype, variant._attention = dtype, attention
+        return variant
+
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The final hidden states, after the last norm, for [batch, tokens] inputs."""
         if not self._whole:
             raise PrimeError("The last change of weights did not finish. Load the policy again.")
-        final = final_states(self._model, tokens, positions, attend)
+
+        def own_kernel(queries: Tensor, keys: Tensor, values: Tensor, kernel: Kernel) -> Tensor:
+            return attend(queries, keys, values, kernel._replace(eager=self._attention == "eager"))
+
+        final = final_states(self._model, tokens, positions, own_kernel, self.dtype)
         if not final.isfinite().all():
             raise PrimeError("The model's output is not finite. Check the weights and the device.")
         return final
@@ -105,6 +118,13 @@ class Policy:
         # A packed head is a second copy of tied embeddings, which pays only where it spares bf16 products.
         keep = model.lm_head if tied and self.dtype == torch.float32 else None
         self._packed = pack_linears(model, keep) if self.device_class == "cpu" else {}
+        # Each layer follows its input's type, which is what lets variants share the weights.
+        for module in model.modules():
+            if isinstance(module, nn.Linear):
+                module.forward = partial(multiply_widely, module)  # type: ignore[method-assign]
+            elif not isinstance(module, nn.Embedding):
+                for vector in module.parameters(recurse=False):
+                    vector.data = vector.data.to(torch.bfloat16)
         for part, device in places.items():
             part.to_empty(device=device)
             if len(self._devices) > 1:

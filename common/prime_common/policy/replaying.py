@@ -1,6 +1,6 @@
 """One prefill over a finished group: how far its tokens and proofs are from what this policy computes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
@@ -19,7 +19,7 @@ from prime_common.toploc.proofs import ProofError, ProofResult, Top, check_proof
 # Logits held at once: 24 MiB on a CPU, which its allocator reuses, and 256 MiB on a GPU.
 _LOGIT_VALUES = {"cpu": 6 * 2**20, "cuda": 2**26}
 _CPU_SCORE_VALUES = 2**18  # scored together, while they are in cache
-_MEMORY_FIX = "Free some memory, or spread the model over more GPUs."
+MEMORY_FIX = "Free some memory, or spread the model over more GPUs."
 
 T = TypeVar("T")
 
@@ -33,40 +33,59 @@ class CompletionReplay:
     proofs: tuple[ProofResult, ...]
 
 
-@torch.inference_mode()
+@dataclass(frozen=True, slots=True)
+class GroupReplay:
+    sampling: Sampling
+    completions: Mapping[int, Completion]  # those that were replayed, by their place in the group
+    replays: list[CompletionReplay]
+    states: list[Tensor]  # if they were kept: each completion's final hidden states, in the host's memory
+
+    def part(self, places: Sequence[int]) -> "GroupReplay":
+        """Takes places in `replays`."""
+        completions = list(self.completions.items())
+        replays, states = [self.replays[place] for place in places], [self.states[place] for place in places]
+        return GroupReplay(self.sampling, dict(completions[place] for place in places), replays, states)
+
+
 def replay(policy: Policy, sampling: Sampling, completions: Sequence[Completion]) -> list[CompletionReplay]:
+    return replay_group(policy, sampling, dict(enumerate(completions))).replays
+
+
+@torch.inference_mode()
+def replay_group(
+    policy: Policy, sampling: Sampling, completions: Mapping[int, Completion], keep_states: bool = False
+) -> GroupReplay:
     """Completion i is judged against the noise of the group's completion i. Raises ProofError for a malformed proof."""
-    for completion in completions:
+    for completion in completions.values():
         _check_proofs(completion, policy.hidden_size)
-    tokens = [completion.tokens for completion in completions]
+    tokens, places = [completion.tokens for completion in completions.values()], iter(completions)
     tops: list[Top] = []
     gaps: list[float] = []
     logprobs: list[float] = []
-    done = 0
-    with reporting_memory("replaying a group", _MEMORY_FIX):
+    kept: list[Tensor] = []
+    with reporting_memory("replaying a group", MEMORY_FIX):
         for states in completion_states(policy, sampling.prompt_tokens, tokens):
-            indices = range(done, done + len(states))
-            done += len(states)
-            tops += _tops(states)
-            keys = torch.cat([_keys(sampling.seed, index, len(tokens[index])) for index in indices])
-            targets = torch.tensor([token for index in indices for token in tokens[index]])
-            rows = max(1, _LOGIT_VALUES[policy.device_class] // policy.vocabulary_size)
-            inputs = torch.cat(states), keys.to(policy.device), targets.to(policy.device)
-            for chunk in zip(*(part.tensor_split(-(-len(keys) // rows)) for part in inputs), strict=True):
+            indices = list(islice(places, len(states)))
+            tops += proof_tops(states)
+            kept += [rows.cpu() for rows in states if keep_states]
+            keys = token_keys(sampling.seed, {index: len(completions[index].tokens) for index in indices})
+            targets = torch.tensor([token for index in indices for token in completions[index].tokens])
+            for chunk in logit_chunks(policy, torch.cat(states), keys, targets):
                 chunk_gaps, chunk_logprobs = _score(policy, sampling.temperature, *chunk)
                 gaps += chunk_gaps.tolist()
                 logprobs += chunk_logprobs.tolist()
-    results = compare_proofs(tops, [proof for completion in completions for proof in completion.proofs])
+    results = compare_proofs(tops, [proof for completion in completions.values() for proof in completion.proofs])
     lengths = [len(sequence) for sequence in tokens]
-    counts = [len(completion.proofs) for completion in completions]
-    return list(map(CompletionReplay, _cut(gaps, lengths), _cut(logprobs, lengths), _cut(results, counts)))
+    counts = [len(completion.proofs) for completion in completions.values()]
+    replays = map(CompletionReplay, _cut(gaps, lengths), _cut(logprobs, lengths), _cut(results, counts))
+    return GroupReplay(sampling, completions, list(replays), kept)
 
 
 @torch.inference_mode()
 def prove(policy: Policy, prompt_tokens: Sequence[int], completions: Sequence[Sequence[int]]) -> list[Completion]:
     """The proofs that this policy gives for these tokens, whoever sampled them."""
-    with reporting_memory("proving a group", _MEMORY_FIX):
-        tops = [top for states in completion_states(policy, prompt_tokens, completions) for top in _tops(states)]
+    with reporting_memory("proving a group", MEMORY_FIX):
+        tops = [top for states in completion_states(policy, prompt_tokens, completions) for top in proof_tops(states)]
     proofs = _cut(encode_proofs(tops, PROOF_TOPK), [-(-len(tokens) // PROOF_CHUNK_TOKENS) for tokens in completions])
     return [Completion(tokens=tuple(tokens), proofs=own) for tokens, own in zip(completions, proofs, strict=True)]
 
@@ -81,11 +100,19 @@ def _score(policy: Policy, temperature: float, hidden: Tensor, keys: Tensor, tar
     return torch.cat(gaps)[:, 0], torch.cat(logprobs)[:, 0]
 
 
-def _keys(seed: str, completion: int, tokens: int) -> Tensor:
-    return row_keys(torch.full((tokens,), completion_key(seed, completion)), torch.arange(tokens))
+def logit_chunks(policy: Policy, *columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Cuts tensors that have a row for each token into pieces whose logits fit, on the policy's device."""
+    pieces = -(-len(columns[0]) // max(1, _LOGIT_VALUES[policy.device_class] // policy.vocabulary_size))
+    return zip(*(column.to(policy.device).tensor_split(pieces) for column in columns), strict=True)
 
 
-def _tops(states: Iterable[Tensor]) -> list[Top]:
+def token_keys(seed: str, lengths: Mapping[int, int]) -> Tensor:
+    """The noise keys of completions that have these places in the group and these lengths, end to end."""
+    keys = (row_keys(torch.full((n,), completion_key(seed, index)), torch.arange(n)) for index, n in lengths.items())
+    return torch.cat(list(keys))
+
+
+def proof_tops(states: Iterable[Tensor]) -> list[Top]:
     return [top for rows in states for top in chunk_tops(rows, PROOF_CHUNK_TOKENS, PROOF_TOPK)]
 
 

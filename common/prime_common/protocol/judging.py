@@ -1,16 +1,29 @@
-"""From a replay's figures to an outcome; what a run may slash; and the checks that span groups or validators."""
+"""From a replay's figures to an outcome; what a run may slash; and when two validators agree."""
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from prime_common.errors import PrimeError
-from prime_common.protocol.base import Count, Document
-from prime_common.protocol.limits import Calibration, Size, Statistics, fraud_floor
+from prime_common.protocol.base import Document
+from prime_common.protocol.limits import FraudLimits, RejectLimits, Statistics, fraud_floor, reject_floor
 from prime_common.protocol.reasons import Outcome, Reason
+from prime_common.protocol.relative import (
+    FRAUD_MARGIN,
+    RATIO_FLOOR,
+    Ratios,
+    Rounding,
+    fraud_limits,
+    reject_limits,
+    widen,
+)
 from prime_common.protocol.rules import Rules
 from prime_common.protocol.verdict import Verdict
+from prime_common.text import printable
+
+_LEVEL_MARGIN = 0.85
+_LEAST_TEMPERATURE = 1e-3  # below it, the floors and the scores are too large to compute with
 
 
 class ReplayFault(PrimeError):
@@ -62,16 +75,48 @@ def summarise(prompt_tokens: int, group: Sequence[Replayed]) -> Statistics:
     )
 
 
-def judge(statistics: Statistics, rules: Rules) -> Judgement:
-    """Never says fraud unless the rules may slash and the calibration saw a prompt as long as this one."""
-    calibration = rules.calibration
-    slashable = may_slash(rules) and statistics.prompt_tokens <= calibration.max_prompt_tokens
-    return apply_limits(statistics, calibration, slashable)
+def judge(statistics: Statistics, rules: Rules, rounding: Rounding | None = None) -> Judgement:
+    """Relative limits need `rounding`. Under fixed ones it can only turn fraud into a reject.
+
+    Never says fraud unless the rules may slash, and a calibration saw a prompt as long as this one.
+    """
+    if fixed := rules.calibration:
+        reject, fraud, covered = fixed.reject, fixed.fraud, statistics.prompt_tokens <= fixed.max_prompt_tokens
+    else:
+        assert rounding
+        reject = reject_limits(run_ratios(rules), rounding)
+        fraud, covered = fraud_limits(reject, rules.temperature), rounding.measured
+    judgement = apply_limits(statistics, reject, fraud, covered and may_slash(rules))
+    if judgement.outcome is Outcome.FRAUD and rounding and not _well_inside(rounding, fraud, statistics.tokens):
+        detail = f"{judgement.detail}; not called fraud, as rounding alone comes near the limit on these weights"
+        return Judgement(Outcome.REJECT, judgement.reason, detail)
+    return judgement
 
 
-def apply_limits(statistics: Statistics, calibration: Calibration, slashable: bool) -> Judgement:
-    s, fraud, reject = statistics, calibration.fraud, calibration.reject
-    toploc, sampling = Reason.TOPLOC_MISMATCH, Reason.SAMPLING_MISMATCH
+def _well_inside(rounding: Rounding, fraud: FraudLimits, tokens: int) -> bool:
+    """Training, or an operator's design, can give weights on which an honest worker would look like a cheater."""
+    return (
+        FRAUD_MARGIN * rounding.exponent_mismatches_mean <= fraud.exponent_mismatches_mean.at(tokens)
+        and FRAUD_MARGIN * rounding.mantissa_error_mean <= fraud.mantissa_error_mean.at(tokens)
+        and FRAUD_MARGIN * max(rounding.gap_trimmed_sum, rounding.gap_expected) <= fraud.gap_trimmed_sum.at(tokens)
+    )
+
+
+def is_typical(statistics: Statistics, rules: Rules, level: Rounding) -> bool:
+    """Whether the running level may accept it. A group's own control could be quieter, so the limits are tighter."""
+    reject = reject_limits(widen(run_ratios(rules), _LEVEL_MARGIN), level)
+    return apply_limits(statistics, reject, fraud_floor(rules.temperature), False).outcome is Outcome.ACCEPT
+
+
+def run_ratios(rules: Rules) -> Ratios:
+    """A node could claim any platform that the rules permit, so one that is not measured widens the limits of all."""
+    assert rules.limits
+    unmeasured = rules.limits.unmeasured(rules.engines, rules.device_classes)
+    return widen(rules.limits.ratios) if unmeasured else rules.limits.ratios
+
+
+def apply_limits(statistics: Statistics, reject: RejectLimits, fraud: FraudLimits, slashable: bool) -> Judgement:
+    s, toploc, sampling = statistics, Reason.TOPLOC_MISMATCH, Reason.SAMPLING_MISMATCH
     grave = (
         (toploc, "mean exponent mismatches", s.exponent_mismatches_mean, fraud.exponent_mismatches_mean.at(s.tokens)),
         (toploc, "mean mantissa error", s.mantissa_error_mean, fraud.mantissa_error_mean.at(s.tokens)),
@@ -94,8 +139,12 @@ def apply_limits(statistics: Statistics, calibration: Calibration, slashable: bo
 
 def slashing_faults(rules: Rules) -> list[str]:
     """Why a fraud verdict under these rules could fall on an honest worker. Empty if it could not."""
-    calibration = rules.calibration
-    faults = []
+    if rules.limits:
+        unmeasured = rules.limits.unmeasured(rules.engines, rules.device_classes)
+        faults = [f"its limits were not measured on {', '.join(map(printable, unmeasured))}"] if unmeasured else []
+        return faults + ([] if _has_floor(rules) else ["its limits are below the protocol's floor"])
+    calibration, faults = rules.calibration, []
+    assert calibration
     if calibration.model_hash != rules.model.hash:
         faults.append("the calibration is of another model")
     if engines := sorted(set(rules.engines) - set(calibration.engines)):
@@ -106,22 +155,29 @@ def slashing_faults(rules: Rules) -> list[str]:
         faults.append(f"the calibration covers {calibration.max_tokens} tokens, not {rules.max_tokens}")
     if not math.isclose(rules.temperature, calibration.temperature):
         faults.append(f"the calibration is at temperature {calibration.temperature}, not {rules.temperature}")
-    elif not _above_floor(calibration):
+    elif not _at_least(calibration.fraud, fraud_floor, calibration.temperature):
         faults.append("the fraud limits are below the protocol's floor")
     return faults
 
 
-def _above_floor(calibration: Calibration) -> bool:
+def _at_least(limits: Document, floor: Callable[[float], Document], temperature: float) -> bool:
     try:
-        limits, floor = calibration.fraud, fraud_floor(calibration.temperature)
+        return _figures_at_least(limits, floor(temperature))
     except ValueError:  # a temperature so near 0 that the floor is infinite
         return False
-    return (
-        limits.exponent_mismatches_mean.base >= floor.exponent_mismatches_mean.base
-        and limits.mantissa_error_mean.base >= floor.mantissa_error_mean.base
-        and limits.gap_trimmed_sum.burst >= floor.gap_trimmed_sum.burst
-        and limits.gap_trimmed_sum.per_token >= floor.gap_trimmed_sum.per_token
-    )
+
+
+def _figures_at_least(limits: Document, floor: Document) -> bool:
+    pairs = ((getattr(limits, name), least) for name, least in floor)
+    return all(_figures_at_least(own, least) if isinstance(own, Document) else own >= least for own, least in pairs)
+
+
+def _has_floor(rules: Rules) -> bool:
+    """Whether the reject limits leave room for honest noise."""
+    if rules.calibration:
+        return _at_least(rules.calibration.reject, reject_floor, rules.temperature)
+    assert rules.limits
+    return _figures_at_least(rules.limits.ratios, RATIO_FLOOR) and rules.temperature > _LEAST_TEMPERATURE
 
 
 def may_slash(rules: Rules) -> bool:
@@ -130,34 +186,21 @@ def may_slash(rules: Rules) -> bool:
 
 
 def check_rules(rules: Rules) -> None:
-    """Raises PrimeError for a run that would put an honest worker's stake at risk."""
+    """Raises PrimeError for a run that would put an honest worker's stake or pay at risk."""
     if rules.slash_bps > 0 and (faults := slashing_faults(rules)):
         raise PrimeError(
             f"This run could slash an honest worker: {'; '.join(faults)}. "
             "Its operator must calibrate again (prime-validator calibrate) or set slash_bps = 0."
         )
-
-
-class Bias(Document):
-    """A running sum of how far a node's sampling gaps exceed honest noise. It never falls below 0 (a CUSUM)."""
-
-    excess: Size = 0.0
-    tokens: Count = 0
-
-    def add(self, statistics: Statistics, calibration: Calibration) -> "Bias":
-        """Folds in one group. It counts for a quarter of the limit at most, so that only a steady bias gets there."""
-        limit = calibration.bias
-        step = min(statistics.gap_sum - limit.per_choice * statistics.choices, limit.burst / 4)
-        excess = self.excess + step
-        return Bias(excess=excess, tokens=self.tokens + statistics.tokens) if excess > 0 else Bias()
-
-    def exceeds(self, calibration: Calibration) -> bool:
-        """The node should get no more assignments. This is never grounds for a slash."""
-        return self.excess > calibration.bias.burst
+    if not _has_floor(rules):
+        raise PrimeError(
+            "This run would reject honest work: its limits are below the protocol's floor. "
+            "Its operator must calibrate again (prime-validator calibrate)."
+        )
 
 
 def compare_accepts(
-    first: Verdict, first_logprobs: bytes, second: Verdict, second_logprobs: bytes, calibration: Calibration
+    first: Verdict, first_logprobs: bytes, second: Verdict, second_logprobs: bytes, rules: Rules
 ) -> str | None:
     """How two validators' accepts of one submission disagree by more than honest noise, or None."""
     if first.tokens != second.tokens:
@@ -169,20 +212,23 @@ def compare_accepts(
     if not len(first_logprobs) == len(second_logprobs) == 4 * first.tokens > 0:
         return "there is not one log-probability per token"
     layout = f"<{first.tokens}f"
-    return compare_logprobs(struct.unpack(layout, first_logprobs), struct.unpack(layout, second_logprobs), calibration)
+    if rules.calibration:
+        noise = rules.calibration.reject.gap_max
+    else:  # the smaller, so that one validator cannot make any figures agree by signing a noisy control
+        noise = run_ratios(rules).gap_max * min(each.rounding.gap_unit for each in (first, second) if each.rounding)
+    return _compare_logprobs(struct.unpack(layout, first_logprobs), struct.unpack(layout, second_logprobs), noise)
 
 
 def _same_reward(first: float, second: float) -> bool:
     return math.isclose(first, second, rel_tol=1e-9, abs_tol=1e-6)
 
 
-def compare_logprobs(first: Sequence[float], second: Sequence[float], calibration: Calibration) -> str | None:
+def _compare_logprobs(first: Sequence[float], second: Sequence[float], noise: float) -> str | None:
     """How two replays of the same tokens disagree by more than honest noise, or None."""
     errors = [abs(a - b) for a, b in zip(first, second, strict=True)]
     if not all(map(math.isfinite, errors)):
         return "a log-probability is not finite"
     # Noise in the logits moves every log-probability but opens a gap at few tokens, so the limit on gaps is scaled.
-    noise = calibration.reject.gap_max
     if max(errors) > 4 * noise or sum(errors) > noise * (4 + len(errors) / 4):
         return f"log-probabilities differ by {sum(errors) / len(errors):.3g} on average and {max(errors):.3g} at most"
     return None

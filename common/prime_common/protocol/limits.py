@@ -1,11 +1,11 @@
 """What a replay measures, and the limits that honest runs put on it."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
-from prime_common.protocol.base import Count, Document, Hash
+from prime_common.protocol.base import Count, Document
 
 Size = Annotated[float, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1, lt=2**63)]
@@ -31,6 +31,13 @@ class Statistics(Document):
     choices: Size
 
 
+class Staleness(Document):
+    """The errors of a group's proofs, against the step from its lease's version back to the one before."""
+
+    slope: float  # about 0 for work of the lease's version, and about 1 for work of the one before
+    scatter: Size  # the rest of the errors, in sizes of that step
+
+
 def shortness(tokens: int) -> float:
     """Past 1,024 tokens a mean gets no steadier: what is left is the difference between prompts."""
     return 1 / math.sqrt(min(tokens, 1024))
@@ -44,6 +51,9 @@ class MeanLimit(Document):
 
     def at(self, tokens: int) -> float:
         return self.base + self.spread * shortness(tokens)
+
+    def times(self, factor: float) -> "MeanLimit":
+        return MeanLimit(base=factor * self.base, spread=factor * self.spread)
 
 
 class SumLimit(Document):
@@ -82,23 +92,16 @@ class FraudLimits(Document):
     gap_trimmed_sum: SumLimit
 
 
-class Calibration(Document):
-    """A run's limits, and what the honest runs behind them covered."""
-
-    format: Literal[1] = 1
-    model_hash: Hash
-    engines: tuple[str, ...]
-    device_classes: tuple[str, ...]
-    dtypes: tuple[str, ...]
-    replay_dtype: Literal["float32", "bfloat16"] = "float32"  # the least precise that a validator may use
-    temperature: Annotated[float, Field(gt=0)]
-    max_prompt_tokens: Count
-    max_tokens: Count
-    groups: Count
-    tokens: Count
-    reject: RejectLimits
-    fraud: FraudLimits
-    bias: BiasLimit
+def reject_floor(temperature: float) -> RejectLimits:
+    """The least that fixed limits may reject on. The last bit of fp32 would break anything tighter."""
+    return RejectLimits(
+        exponent_mismatches_mean=MeanLimit(base=2),
+        exponent_mismatches_max=16,
+        mantissa_error_mean=MeanLimit(base=0.25),
+        mantissa_error_max=2,
+        gap_max=0.049 / temperature,
+        gap_sum=SumLimit(burst=0.049 / temperature, per_token=0),
+    )
 
 
 def fraud_floor(temperature: float) -> FraudLimits:

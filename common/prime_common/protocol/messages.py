@@ -138,6 +138,8 @@ class Check(Message):
     receipt: Receipt
     problem: Problem
     target_tokens: Count | None = None
+    closely: bool = False  # run its own control, whatever it shows
+    previous: PolicyVersion | None = None  # test whether the work is of this version, the one before its lease's
 
 
 class ValidatorJob(Message):

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from prime_common.protocol.group import PROOF_CHUNK_TOKENS, PROOF_TOPK, Completion, Sampling
 from prime_common.protocol.parquet import MAX_FOOTER_BYTES, MAX_PAGE_HEADER_BYTES, read_columns, read_footer
 from prime_common.protocol.reasons import InvalidSubmission, Reason
+from prime_common.protocol.rules import ModelFacts
 
 PROOF_BYTES = 2 + 2 * PROOF_TOPK
 _PRIME = 65_497
@@ -45,7 +46,7 @@ def max_payload_bytes(sampling: Sampling) -> int:
     return sampling.group_size * (values + framing) + MAX_FOOTER_BYTES + 12
 
 
-def decode_payload(data: bytes, sampling: Sampling, vocabulary_size: int) -> tuple[Completion, ...]:
+def decode_payload(data: bytes, sampling: Sampling, model: ModelFacts) -> tuple[Completion, ...]:
     """Raises InvalidSubmission, and nothing else, for any bytes that are not a well-formed group for `sampling`."""
     if len(data) > (limit := max_payload_bytes(sampling)):
         raise InvalidSubmission(Reason.PAYLOAD_TOO_LARGE, f"the payload has {len(data)} bytes; the limit is {limit}")
@@ -59,8 +60,8 @@ def decode_payload(data: bytes, sampling: Sampling, vocabulary_size: int) -> tup
         try:
             if spans:
                 raise InvalidSubmission(Reason.TOOL_SPANS, "tool spans in a run that has no tools")
-            ids = _decode_tokens(tokens, sampling, vocabulary_size)
-            completions.append(Completion(tokens=ids, proofs=_decode_proofs(proofs, len(ids))))
+            ids = _decode_tokens(tokens, sampling, model.vocabulary_size)
+            completions.append(Completion(tokens=ids, proofs=_decode_proofs(proofs, len(ids), model.hidden_size)))
         except InvalidSubmission as error:
             raise InvalidSubmission(error.reason, f"completion {index}: {error.detail}") from None
     return tuple(completions)
@@ -85,14 +86,17 @@ def _decode_tokens(data: bytes, sampling: Sampling, vocabulary_size: int) -> tup
     return tokens
 
 
-def _decode_proofs(data: bytes, tokens: int) -> tuple[bytes, ...]:
+def _decode_proofs(data: bytes, tokens: int, hidden_size: int) -> tuple[bytes, ...]:
     count, rest = divmod(len(data), PROOF_BYTES)
     if rest:
         raise InvalidSubmission(Reason.PROOF_LENGTH, f"each proof must have {PROOF_BYTES} bytes")
     if count != _proof_count(tokens):
         raise InvalidSubmission(Reason.PROOF_COUNT, f"{count} proofs, but {tokens} tokens need {_proof_count(tokens)}")
-    for words in struct.iter_unpack(f">{1 + PROOF_TOPK}H", data):
-        if not _MIN_MODULUS <= words[0] <= _PRIME or max(words[1:]) >= _PRIME:
-            detail = f"a modulus must be {_MIN_MODULUS} to {_PRIME}, and coefficients below {_PRIME}"
+    for index, words in enumerate(struct.iter_unpack(f">{1 + PROOF_TOPK}H", data)):
+        # The replay's own rule. If junk could pass here and fail there, it could choose a reject over fraud.
+        values = min(PROOF_CHUNK_TOKENS, tokens - index * PROOF_CHUNK_TOKENS) * hidden_size
+        lowest = _PRIME if values <= _PRIME else _MIN_MODULUS
+        if not lowest <= words[0] <= _PRIME or max(words[1:]) >= _PRIME:
+            detail = f"a modulus must be {lowest} to {_PRIME}, and coefficients below {_PRIME}"
             raise InvalidSubmission(Reason.PROOF_MODULUS, detail)
     return tuple(data[start : start + PROOF_BYTES] for start in range(0, len(data), PROOF_BYTES))

@@ -1,11 +1,12 @@
 """A run's rules: one document whose hash is on chain and in every assignment."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from prime_common.protocol.base import Address, Amount, Count, Document, Hash, added_field
-from prime_common.protocol.limits import Calibration
+from prime_common.protocol.calibration import Calibration
+from prime_common.protocol.relative import RelativeLimits
 from prime_common.protocol.signing import hash_bytes
 
 
@@ -39,10 +40,18 @@ class Rules(Document):
     length_penalty: Annotated[float, Field(ge=0)]  # per token of distance from a thinking budget
     engines: tuple[str, ...]  # "torch", "vllm"
     device_classes: tuple[str, ...]  # "cpu", "cuda"
-    calibration: Calibration
+    calibration: Calibration | None = added_field()  # fixed limits, as in all rules of release 0.1.0
+    limits: RelativeLimits | None = added_field()
     price_per_token: Amount
     slash_bps: Annotated[int, Field(ge=0, le=5_000)]
     grading: Grading | None = added_field()
+    validator_price_per_token: Amount | None = added_field()  # for each token replayed
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.calibration is None) == (self.limits is None):
+            raise ValueError("rules have either `limits` or a `calibration`")
+        return self
 
     def hash(self) -> Hash:
         return hash_bytes(self.encode())

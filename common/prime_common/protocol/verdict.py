@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from prime_common.protocol.base import Address, Count, Document, Hash, Signature, added_field
-from prime_common.protocol.limits import Statistics
+from prime_common.protocol.limits import Staleness, Statistics
 from prime_common.protocol.reasons import Outcome, Reason
+from prime_common.protocol.relative import Rounding
 from prime_common.protocol.signing import Domain, Key, hash_bytes, recover
 from prime_common.protocol.work import Submission
 
@@ -34,6 +35,9 @@ class Verdict(Document):
     task_rewards: tuple[float, ...] = ()
     rewards: tuple[float, ...] = ()  # the task reward less the length penalty
     logprobs_hash: Hash | None = None
+    # The next two are only for a run whose rules have `limits`.
+    rounding: Rounding | None = added_field()  # what the statistics were judged against
+    staleness: Staleness | None = added_field()  # of an accept, if its check named the version before
     # The next two are only for a run whose rules have `grading`.
     reward_parts: _Parts | None = added_field()  # of each function, before its weight
     # Where the run's own reward failed. The work is paid, but its rewards are all 0, so it is never trained on.

@@ -21,7 +21,7 @@ class RunSettings(Settings):
     steps: PositiveInt = 100
     groups_per_step: PositiveInt = 256
     # The rest goes into the rules, and is fixed once the pool exists.
-    calibration: ConfigPath | None = None
+    calibration: ConfigPath | None = None  # without one, the shipped limits
     group_size: Annotated[int, Field(ge=2, le=256)] = 16
     temperature: PositiveFloat = 0.6
     max_prompt_tokens: PositiveInt = 2048
@@ -31,6 +31,7 @@ class RunSettings(Settings):
     engines: tuple[str, ...] = ("torch",)
     device_classes: tuple[str, ...] = ("cpu", "cuda")
     price_per_token: Annotated[Amount, Field(gt=0)] = 10**15
+    validator_price_per_token: Amount | None = None  # by default a tenth of `price_per_token`
     slash_bps: Annotated[int, Field(ge=0, le=5_000)] = 5_000
 
     @property

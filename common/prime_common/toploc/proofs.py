@@ -65,10 +65,7 @@ def compare_proofs(tops: Sequence[Top], proofs: Sequence[bytes]) -> list[ProofRe
     """Evaluates each proof, which must have passed `check_proof`, at the verifier's own top indices."""
     results: dict[int, ProofResult] = {}
     for rows, batch in _batches(tops):
-        words = np.frombuffer(b"".join(proofs[row] for row in rows), ">u2").reshape(len(rows), -1)
-        polynomials = np.ascontiguousarray(words.T, np.uint32)
-        points = ((batch >> 16) % polynomials[0]).astype(np.uint32)
-        claimed, own = evaluate(polynomials[1:], points).astype(np.int64), batch & 0xFFFF
+        claimed, own = _evaluate([proofs[row] for row in rows], batch), batch & 0xFFFF
         matches = claimed >> 7 == own >> 7
         counts = matches.sum(axis=0)
         errors = np.where(matches, np.abs(claimed - own), int(NO_MATCH_ERROR))
@@ -77,6 +74,21 @@ def compare_proofs(tops: Sequence[Top], proofs: Sequence[bytes]) -> list[ProofRe
         found = map(ProofResult, (len(batch) - counts).tolist(), means.tolist(), medians.tolist())
         results.update(zip(rows, found, strict=True))
     return [results[row] for row in range(len(tops))]
+
+
+def claimed_values(tops: Sequence[Top], proofs: Sequence[bytes]) -> list[NDArray[np.int64]]:
+    """The bf16 bits that each proof gives at the verifier's own top indices."""
+    values: dict[int, NDArray[np.int64]] = {}
+    for rows, batch in _batches(tops):
+        values.update(zip(rows, _evaluate([proofs[row] for row in rows], batch).T, strict=True))
+    return [values[row] for row in range(len(tops))]
+
+
+def _evaluate(proofs: Sequence[bytes], batch: Top) -> NDArray[np.int64]:
+    words = np.frombuffer(b"".join(proofs), ">u2").reshape(len(proofs), -1)
+    polynomials = np.ascontiguousarray(words.T, np.uint32)
+    points = ((batch >> 16) % polynomials[0]).astype(np.uint32)
+    return evaluate(polynomials[1:], points).astype(np.int64)
 
 
 def _batches(tops: Sequence[Top]) -> Iterator[tuple[list[int], Top]]:

@@ -36,7 +36,7 @@ def replay_submission(submission: Submission, rules: Rules, weights: Weights, gp
     assignment = submission.assignment
     replayer = Replayer(rules, policy.choose_devices(gpus))
     try:
-        completions = decode_payload(submission.payload, assignment.sampling, rules.model.vocabulary_size)
+        completions = decode_payload(submission.payload, assignment.sampling, rules.model)
         with weights.using(assignment.policy_version, assignment.policy_hash) as folder:
             replayer.load(folder, assignment.policy_hash)
             return replayer.examine(assignment.sampling, completions).judgement

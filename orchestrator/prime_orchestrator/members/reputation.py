@@ -6,8 +6,9 @@ from sqlalchemy import String, bindparam, func, select
 from sqlalchemy.orm import Session
 
 from prime_common.protocol.base import Address, Hash
-from prime_common.protocol.judging import Bias
-from prime_common.protocol.limits import Calibration, Statistics
+from prime_common.protocol.bias import Bias
+from prime_common.protocol.rules import Rules
+from prime_common.protocol.verdict import Verdict
 from prime_contracts.records import Node
 from prime_orchestrator.store.memory import remembered_of
 from prime_orchestrator.store.tables import LeaseRow, LeaseState, NodeRow, ResultRow
@@ -81,10 +82,13 @@ def narrow_window(node: NodeRow, pause_until: float, cause: str) -> None:
     node.window = max(node.window // 2, 1)
 
 
-def add_to_bias(node: NodeRow, statistics: Statistics, calibration: Calibration, now: float) -> None:
-    bias = (Bias.decode(node.bias) if node.bias else Bias()).add(statistics, calibration)
-    if bias.exceeds(calibration):
-        cause = "This node's tokens steadily differ from the replay: check its weights, precision and driver."
+def read_bias(node: NodeRow) -> Bias:
+    return Bias.decode(node.bias) if node.bias else Bias()
+
+
+def add_to_bias(node: NodeRow, verdict: Verdict, rules: Rules, now: float) -> None:
+    bias = read_bias(node).add_verdict(verdict, rules)
+    if cause := bias.cause(rules):
         _pause(node, now + _BIAS_PAUSE_SECONDS, cause)
         bias = Bias()
     node.bias = bias.encode()

@@ -71,7 +71,10 @@ def read_tokens(run: Run, row: SubmissionRow) -> tuple[tuple[int, ...], tuple[tu
     """The prompt's, and each completion's."""
     submission = Submission.decode(row.document)
     sampling = submission.assignment.sampling
-    completions = decode_payload(submission.payload, sampling, run.rules.model.vocabulary_size)
+    # Release 0.1.0 stored proofs with any modulus that a wide model could need. Only the tokens matter here.
+    completions = decode_payload(
+        submission.payload, sampling, run.rules.model.model_copy(update={"hidden_size": 2**16})
+    )
     return sampling.prompt_tokens, tuple(completion.tokens for completion in completions)
 
 

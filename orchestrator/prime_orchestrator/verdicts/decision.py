@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from prime_common.protocol.base import Address
 from prime_common.protocol.judging import compare_accepts
-from prime_common.protocol.limits import Calibration
 from prime_common.protocol.reasons import Outcome, Reason
+from prime_common.protocol.rules import Rules
 from prime_common.protocol.verdict import SignedVerdict
 
 STRIKES_TO_BAR = 3.0
@@ -32,9 +32,7 @@ class Decision:
     strikes: dict[Address, float] = field(default_factory=dict)  # against validators whom two others contradict
 
 
-def decide(
-    votes: Sequence[Vote], *, quorum: int, audited: bool, more_to_come: bool, calibration: Calibration
-) -> Decision | None:
+def decide(votes: Sequence[Vote], *, quorum: int, audited: bool, more_to_come: bool, rules: Rules) -> Decision | None:
     """None means that another validator must replay it. What stays in dispute is neither paid nor slashed."""
     if not votes:
         return None
@@ -44,11 +42,11 @@ def decide(
     # A reward can fail on one machine only. That validator then vouches for the replay, and for nobody's rewards.
     ungraded = [vote for vote in accepts if vote.signed.verdict.reward_error is not None]
     graded = [vote for vote in accepts if vote not in ungraded] or ungraded
-    agreed = max(([b for b in graded if _agree(a, b, calibration)] for a in graded), key=len, default=[])
+    agreed = max(([b for b in graded if _agree(a, b, rules)] for a in graded), key=len, default=[])
     if len(agreed) < len(graded) and graded is not ungraded:
         votes = [vote for vote in votes if vote not in ungraded]
     else:
-        agreed += [vote for vote in ungraded if vote not in agreed and _agree(agreed[0], vote, calibration)]
+        agreed += [vote for vote in ungraded if vote not in agreed and _agree(agreed[0], vote, rules)]
 
     if len(frauds) >= quorum and len(frauds) > len(accepts):
         return _backed_by(frauds, {vote.validator: STRIKES_TO_BAR for vote in accepts})
@@ -67,8 +65,8 @@ def decide(
     return replace(_backed_by([*rejects, *frauds], {}), outcome=Outcome.REJECT)
 
 
-def _agree(a: Vote, b: Vote, calibration: Calibration) -> bool:
-    return a is b or compare_accepts(a.signed.verdict, a.logprobs, b.signed.verdict, b.logprobs, calibration) is None
+def _agree(a: Vote, b: Vote, rules: Rules) -> bool:
+    return a is b or compare_accepts(a.signed.verdict, a.logprobs, b.signed.verdict, b.logprobs, rules) is None
 
 
 def _backed_by(votes: Sequence[Vote], strikes: dict[Address, float]) -> Decision:

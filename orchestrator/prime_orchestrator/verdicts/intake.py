@@ -57,7 +57,7 @@ def _add(db: Session, run: Run, lease: LeaseRow, submission: Submission, hash: s
         if expired or check_deadline(submission.assignment, int(now)):
             raise InvalidSubmission(Reason.LATE, f"it came {int(now) - lease.deadline} s after the deadline")
         sampling = submission.assignment.sampling
-        completions = decode_payload(submission.payload, sampling, run.rules.model.vocabulary_size)
+        completions = decode_payload(submission.payload, sampling, run.rules.model)
     except InvalidSubmission as invalid:
         record_decision(db, run, row, Decision(Outcome.REJECT, invalid.reason, invalid.detail), now)
         return row

@@ -4,27 +4,21 @@ import secrets
 from collections.abc import Set
 from dataclasses import dataclass
 
-import numpy
 import structlog
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from prime_common.p2p.frames import Refused
 from prime_common.protocol.base import Address
-from prime_common.protocol.group import Problem
-from prime_common.protocol.judging import judge, may_slash
 from prime_common.protocol.messages import Check, RefusalCode, ReportVerdict, RequestJob, ReturnCheck
 from prime_common.protocol.reasons import Outcome, Reason
-from prime_common.protocol.rewards import find_reward_fault
-from prime_common.protocol.signing import hash_bytes
 from prime_common.protocol.verdict import SignedVerdict
-from prime_common.protocol.work import Submission
 from prime_orchestrator.context import Context, Run
 from prime_orchestrator.store.tables import SubmissionRow, ValidatorRow, VoteRow
 from prime_orchestrator.verdicts import states
 from prime_orchestrator.verdicts.decision import STRIKES_TO_BAR, Decision, Vote, decide
-from prime_orchestrator.verdicts.intake import receipt_for
 from prime_orchestrator.verdicts.results import halt_if_ungraded, record_decision, reopen
+from prime_orchestrator.verdicts.scrutiny import find_verdict_fault, make_check
 
 log = structlog.get_logger()
 
@@ -55,16 +49,9 @@ def next_checks(db: Session, run: Run, panel: Panel, peer: Address, request: Req
     # Changing weights is slow, so finish the loaded version first.
     versions = {row.policy_version for row in rows}
     version = request.loaded_version if request.loaded_version in versions else min(versions, default=None)
-    return [_check(run, row) for row in [row for row in rows if row.policy_version == version][: request.capacity]]
-
-
-def _check(run: Run, row: SubmissionRow) -> Check:
-    return Check(
-        submission=Submission.decode(row.document),
-        receipt=receipt_for(run, row),
-        problem=Problem.decode(row.lease.problem or b""),
-        target_tokens=row.lease.target_tokens,
-    )
+    return [
+        make_check(db, run, row) for row in [row for row in rows if row.policy_version == version][: request.capacity]
+    ]
 
 
 def _deal(db: Session, run: Run, panel: Panel, now: float) -> None:
@@ -122,34 +109,11 @@ def take_verdict(db: Session, run: Run, panel: Panel, peer: Address, report: Rep
         return
     if row is None or row.checker != peer:
         raise Refused(RefusalCode.INVALID, "That submission is not this validator's to check.")
-    if fault := _fault_in(run, row, peer, report):
+    if fault := find_verdict_fault(run, row, peer, report):
         raise Refused(RefusalCode.INVALID, f"The verdict is unusable: {fault}.")
     row.votes.append(VoteRow(validator=peer, cast_at=now, document=report.verdict.encode(), logprobs=report.logprobs))
     states.take_back(row, called_fraud=verdict.outcome is Outcome.FRAUD)
     _conclude(db, run, panel, row, now)
-
-
-def _fault_in(run: Run, row: SubmissionRow, peer: Address, report: ReportVerdict) -> str | None:
-    verdict = report.verdict.verdict
-    if report.verdict.signer(run.domain) != peer:
-        return "this validator did not sign it"
-    if verdict.outcome is Outcome.FRAUD and not may_slash(run.rules):
-        return "this run does not slash"
-    if verdict.outcome is Outcome.REJECT:
-        return None if verdict.reason else "it names no reason"
-    if verdict.statistics is None or judge(verdict.statistics, run.rules).outcome is not verdict.outcome:
-        return "its outcome does not follow from its statistics"
-    if verdict.outcome is Outcome.FRAUD:
-        return None
-    if verdict.tokens != row.tokens:
-        return "its token count does not fit the group"
-    if fault := find_reward_fault(verdict, run.rules, row.lease.target_tokens):
-        return fault
-    if len(report.logprobs) != 4 * row.tokens or hash_bytes(report.logprobs) != verdict.logprobs_hash:
-        return "the log-probabilities are not the ones that it signs"
-    if not numpy.isfinite(numpy.frombuffer(report.logprobs, "<f4")).all():
-        return "a log-probability is not finite"
-    return None
 
 
 def conclude_overdue(db: Session, run: Run, panel: Panel, now: float) -> None:
@@ -166,9 +130,7 @@ def _conclude(db: Session, run: Run, panel: Panel, row: SubmissionRow, now: floa
     others = _yet_to_vote(panel.bonded - barred_validators(db), row)
     more_to_come = bool(others) and waited_seconds < 2 * run.settings.check_seconds
     votes = [Vote(vote.validator, SignedVerdict.decode(vote.document), vote.logprobs) for vote in row.votes]
-    decision = decide(
-        votes, quorum=run.quorum, audited=row.audited, more_to_come=more_to_come, calibration=run.rules.calibration
-    )
+    decision = decide(votes, quorum=run.quorum, audited=row.audited, more_to_come=more_to_come, rules=run.rules)
     if decision is None:
         return
     # Only the votes behind the decision stay: the trainer and an accusation are built from them.

@@ -30,8 +30,8 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
     if decision.outcome is not Outcome.ACCEPT:
         _note_reason(db, node, row, decision)
     verdict = decision.backers[0].signed.verdict if decision.backers else None
-    if verdict and verdict.statistics and verdict.outcome is not Outcome.FRAUD and decision.reason != Reason.DISPUTED:
-        add_to_bias(node, verdict.statistics, run.rules.calibration, now)
+    if verdict and verdict.outcome is not Outcome.FRAUD and decision.reason != Reason.DISPUTED:
+        add_to_bias(node, verdict, run.rules, now)
 
     if decision.outcome is Outcome.ACCEPT and verdict:
         states.grade(row, verdict.task_rewards)

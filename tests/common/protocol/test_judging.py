@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from prime_common.errors import PrimeError
-from prime_common.protocol.judging import Bias, ReplayFault, check_rules, compare_accepts, judge, summarise
+from prime_common.protocol.bias import Bias
+from prime_common.protocol.judging import ReplayFault, check_rules, compare_accepts, judge, summarise
 from prime_common.protocol.limits import MeanLimit, SumLimit, fraud_floor
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.rules import ModelFacts, Rules
@@ -103,7 +104,6 @@ def test_the_three_levels(statistics, outcome, reason):
         (with_fraud_limits(exponent_mismatches_mean=MeanLimit(base=37, spread=100)), "floor"),
         (with_fraud_limits(gap_trimmed_sum=SumLimit(burst=0.9, per_token=1)), "floor"),
         (with_fraud_limits(gap_trimmed_sum=SumLimit(burst=9, per_token=0)), "floor"),
-        ({"temperature": 1e-200, "calibration": CALIBRATION.model_copy(update={"temperature": 1e-200})}, "floor"),
     ],
 )
 def test_rules_that_could_slash_honest_work_only_reject_and_workers_refuse_them(changes, words):
@@ -127,8 +127,8 @@ def groups_until_cut_off(changed_tokens_per_group, limit):
     for count in range(1, limit + 1):
         changed = sum(generator.random() < changed_tokens_per_group / 32 for _ in range(32))
         total = sum(generator.expovariate(25) for _ in range(changed))
-        bias = bias.add(make_statistics(tokens=512, gap_sum=total), CALIBRATION)
-        if bias.exceeds(CALIBRATION):
+        bias = bias.add(make_statistics(tokens=512, gap_sum=total), RULES)
+        if bias.cause(RULES):
             return count
     return None
 
@@ -140,15 +140,15 @@ def test_a_steady_bias_costs_assignments_and_honest_noise_does_not():
 
 def test_certain_tokens_hide_no_bias_and_open_ones_are_allowed_more():
     def excess(chance):
-        return Bias().add(summary([0.1] * 4 + [0.0] * 508, [proof()], chance), CALIBRATION).excess
+        return Bias().add(summary([0.1] * 4 + [0.0] * 508, [proof()], chance), RULES).excess
 
     assert excess(chance=1) == pytest.approx(0.4)
     assert excess(chance=0.9) > excess(chance=0.5) > excess(chance=0.1) == 0
 
 
 def test_one_wild_group_does_not_cost_assignments_and_a_clean_record_buys_no_credit():
-    assert not Bias().add(CHEAT, CALIBRATION).exceeds(CALIBRATION)
-    assert Bias().add(make_statistics(tokens=10**6), CALIBRATION) == Bias()
+    assert not Bias().add(CHEAT, RULES).cause(RULES)
+    assert Bias().add(make_statistics(tokens=10**6), RULES) == Bias()
 
 
 def accept(logprobs, **changes):
@@ -170,8 +170,8 @@ def accept(logprobs, **changes):
     ],
 )
 def test_a_spot_check_names_the_disagreement(second, words):
-    assert words in compare_accepts(*accept([-1.0] * 64), *second, CALIBRATION)
+    assert words in compare_accepts(*accept([-1.0] * 64), *second, RULES)
 
 
 def test_a_spot_check_allows_for_rounding():
-    assert compare_accepts(*accept([-1.0] * 64), *accept([-1.04] * 63 + [-1.3]), CALIBRATION) is None
+    assert compare_accepts(*accept([-1.0] * 64), *accept([-1.04] * 63 + [-1.3]), RULES) is None

@@ -11,9 +11,14 @@ from hypothesis import strategies as st
 from prime_common.protocol.group import Completion, Sampling
 from prime_common.protocol.payload import decode_payload, encode_payload, max_payload_bytes
 from prime_common.protocol.reasons import InvalidSubmission, Reason
+from prime_common.protocol.rules import ModelFacts
+from prime_common.toploc import ProofError, check_proof
 
 VOCABULARY = 1000
 STOP = 2
+MODEL = ModelFacts(
+    name="", hash="0x" + "00" * 32, parameters=1, vocabulary_size=VOCABULARY, hidden_size=5120, stop_tokens=()
+)
 PROOF = struct.pack(">129H", 65_497, *range(128))
 SAMPLING = Sampling(
     prompt_tokens=(5,), group_size=2, temperature=1, max_tokens=40, stop_tokens=(STOP,), seed="0x" + "00" * 32
@@ -53,18 +58,18 @@ def with_footer(footer):
 
 def refusal(data):
     with pytest.raises(InvalidSubmission) as caught:
-        decode_payload(data, SAMPLING, VOCABULARY)
+        decode_payload(data, SAMPLING, MODEL)
     return caught.value.reason
 
 
 def test_a_group_survives_the_round_trip_and_any_parquet_reader_opens_it():
-    assert decode_payload(PAYLOAD, SAMPLING, VOCABULARY) == GOOD
+    assert decode_payload(PAYLOAD, SAMPLING, MODEL) == GOOD
     row = pyarrow.parquet.read_table(io.BytesIO(PAYLOAD)).to_pylist()[0]
     assert row == {"tokens": struct.pack("<3I", 7, 8, STOP), "proofs": PROOF, "tool_spans": b""}
 
 
 def test_a_page_for_each_row_is_read():
-    assert decode_payload(rewrite(data_page_size=1, write_batch_size=1), SAMPLING, VOCABULARY) == GOOD
+    assert decode_payload(rewrite(data_page_size=1, write_batch_size=1), SAMPLING, MODEL) == GOOD
 
 
 @pytest.mark.parametrize(("group_size", "max_tokens"), [(1, 1), (256, 1), (64, 10_000)])
@@ -73,7 +78,7 @@ def test_the_longest_valid_payload_fits_the_limit(group_size, max_tokens):
     group = (completion(*[9] * max_tokens),) * group_size
     data = encode_payload(group)
     assert len(data) <= max_payload_bytes(sampling)
-    assert decode_payload(data, sampling, VOCABULARY) == group
+    assert decode_payload(data, sampling, MODEL) == group
 
 
 @pytest.mark.parametrize(
@@ -140,11 +145,11 @@ def test_a_bomb_is_refused_in_little_memory(make):
 
 def assert_refused_or_well_formed(data):
     try:
-        group = decode_payload(data, SAMPLING, VOCABULARY)
+        group = decode_payload(data, SAMPLING, MODEL)
     except InvalidSubmission as error:
         assert len(error.detail) < 200
     else:
-        assert decode_payload(encode_payload(group), SAMPLING, VOCABULARY) == group
+        assert decode_payload(encode_payload(group), SAMPLING, MODEL) == group
 
 
 @settings(max_examples=400)
@@ -161,3 +166,18 @@ def test_no_changed_footer_byte_raises_anything_but_a_named_reason():
     for offset in range(len(PAYLOAD) - footer_bytes, len(PAYLOAD)):
         for mask in (0x01, 0x04, 0x10, 0x80):
             assert_refused_or_well_formed(PAYLOAD[:offset] + bytes([PAYLOAD[offset] ^ mask]) + PAYLOAD[offset + 1 :])
+
+
+@pytest.mark.parametrize("modulus", [2**15, 2**15 + 1, 40_000, 65_496, 65_497, 65_498])
+@pytest.mark.parametrize("last_chunk", [1, 12, 13, 32])
+def test_intake_and_the_replay_call_the_same_proofs_malformed(modulus, last_chunk):
+    proof = struct.pack(">H", modulus) + bytes(256)
+    sampling = SAMPLING.model_copy(update={"group_size": 1, "max_tokens": 32 + last_chunk})
+    data = encode_payload([completion(*[9] * sampling.max_tokens, proofs=(PROOF, proof))])
+    try:
+        check_proof(proof, 128, last_chunk * MODEL.hidden_size)
+    except ProofError:
+        with pytest.raises(InvalidSubmission, match="proof-modulus"):
+            decode_payload(data, sampling, MODEL)
+    else:
+        assert decode_payload(data, sampling, MODEL)[0].proofs[1] == proof

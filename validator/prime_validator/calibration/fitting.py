@@ -7,9 +7,9 @@ from itertools import product
 from statistics import fmean, linear_regression
 
 from prime_common.errors import PrimeError
+from prime_common.protocol.calibration import Calibration
 from prime_common.protocol.limits import (
     BiasLimit,
-    Calibration,
     FraudLimits,
     MeanLimit,
     RejectLimits,

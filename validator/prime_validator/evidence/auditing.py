@@ -8,9 +8,9 @@ from prime_common.protocol.base import Address, Count, Document, Hash
 from prime_common.protocol.judging import Judgement
 from prime_common.protocol.limits import Statistics
 from prime_common.protocol.reasons import InvalidSubmission, Outcome, Reason
+from prime_common.protocol.structure import open_submission
 from prime_common.shardcast import content_hash
 from prime_validator.evidence.bundles import CHECKPOINT_FOLDER, EVIDENCE_FILE, read_evidence
-from prime_validator.structure import open_submission
 
 
 class Audit(Document):
@@ -47,7 +47,7 @@ def audit(bundle: Path, checkpoint: Path | None, devices: Sequence[str]) -> Audi
         completions = open_submission(terms, submission, evidence.receipt)
         replayer = Replayer(terms.rules, devices)
         replayer.load(folder, assignment.policy_hash)
-        judgement, statistics, _ = replayer.examine(assignment.sampling, completions)
+        judgement, statistics, *_ = replayer.examine(assignment.sampling, completions)
     except InvalidSubmission as error:
         judgement, statistics = Judgement(Outcome.REJECT, error.reason, error.detail), None
     return Audit(

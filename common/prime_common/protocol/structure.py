@@ -19,4 +19,4 @@ def open_submission(terms: Terms, submission: Submission, receipt: Receipt) -> t
         raise InvalidSubmission(named, f"the lease is not valid: {fault}")
     if reason := check_deadline(assignment, receipt.received_at):
         raise InvalidSubmission(reason, f"it arrived {receipt.received_at - assignment.deadline} s after its deadline")
-    return decode_payload(submission.payload, assignment.sampling, terms.rules.model.vocabulary_size)
+    return decode_payload(submission.payload, assignment.sampling, terms.rules.model)

@@ -1,0 +1,98 @@
+"""Second looks at a replayed group: what bf16's rounding does to its tokens, and what the version before gives."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prime_common.errors import PrimeError
+from prime_common.policy.devices import reporting_memory
+from prime_common.policy.model import Policy
+from prime_common.policy.noise import add_noise, best_tokens
+from prime_common.policy.prefill import completion_states
+from prime_common.policy.replaying import MEMORY_FIX, GroupReplay, logit_chunks, proof_tops, token_keys
+from prime_common.protocol.group import PROOF_CHUNK_TOKENS, PROOF_TOPK
+from prime_common.protocol.limits import Staleness
+from prime_common.protocol.relative import Rounding
+from prime_common.toploc.proofs import claimed_values, compare_proofs, encode_proofs
+
+_RIVALS = 8
+_OUTLIER_MEDIANS = 8
+
+
+@torch.inference_mode()
+def measure_rounding(exact: Policy, group: GroupReplay, attention: str = "eager") -> Rounding:
+    """Runs the control. `exact` is the policy that replayed the group, and the control shares its weights."""
+    control, sampling = exact.variant(torch.bfloat16, attention), group.sampling
+    tops, figures = [], []
+    with reporting_memory("replaying a group's control", MEMORY_FIX):
+        for indices, ours, theirs in _beside(control, group):
+            tops += proof_tops(theirs)
+            keys = token_keys(sampling.seed, {index: len(rows) for index, rows in zip(indices, ours, strict=True)})
+            for wide, narrow, own_keys in logit_chunks(exact, torch.cat(ours), torch.cat(theirs), keys):
+                scores = (
+                    exact.logits(wide).div_(sampling.temperature),
+                    control.logits(narrow).div_(sampling.temperature),
+                )
+                figures.append(_compare_scores(*scores, own_keys).cpu())
+    expected, gaps, errors = torch.cat(figures, dim=1).double()
+    if not torch.cat(figures, dim=1).isfinite().all():
+        raise PrimeError("The control gave NaN or infinity. Check this machine's device and its copy of the weights.")
+    results = compare_proofs(proof_tops(group.states), encode_proofs(tops, PROOF_TOPK))
+    exponents, mantissas = [each.exp_mismatches for each in results], [each.mant_err_mean for each in results]
+    return Rounding(
+        exponent_mismatches_mean=sum(exponents) / len(results),
+        exponent_mismatches_max=max(exponents),
+        mantissa_error_mean=sum(mantissas) / len(results),
+        mantissa_error_max=max(mantissas),
+        gap_expected=expected.clamp(min=0).sum().item(),
+        gap_trimmed_sum=gaps.sort().values[:-2].sum().item(),
+        score_error_mean=errors.mean().item(),
+        score_error_max=errors.max().item(),
+    )
+
+
+def _compare_scores(exact: Tensor, control: Tensor, keys: Tensor) -> Tensor:
+    """[3, tokens]: the expected gap, the gap of the control's own draw, and the error among the likeliest tokens."""
+    exact, control = exact.log_softmax(dim=1), control.log_softmax(dim=1)
+    errors = control - exact
+    expected = control.exp_().mul_(errors).sum(dim=1)
+    spread = errors.gather(1, exact.topk(min(_RIVALS, exact.shape[1])).indices).std(dim=1)
+    drawn = best_tokens(errors.add_(add_noise(exact, keys)))
+    return torch.stack([expected, exact.amax(dim=1) - exact.gather(1, drawn[:, None])[:, 0], spread])
+
+
+@torch.inference_mode()
+def measure_staleness(previous: Policy, group: GroupReplay) -> Staleness | None:
+    """Projects the proofs' errors on the step back to `previous`. None if that step changes nothing here."""
+    with reporting_memory("replaying the version before", MEMORY_FIX):
+        before = [rows.cpu() for _, _, theirs in _beside(previous, group) for rows in theirs]
+    tops = proof_tops(group.states)
+    indices = torch.from_numpy(np.concatenate(tops) >> 16).split([len(top) for top in tops])
+    now, then = (
+        torch.cat([chunk.flatten()[own] for chunk, own in zip(_chunks(states), indices, strict=True)]).double()
+        for states in (group.states, before)
+    )
+    bits = np.concatenate(claimed_values(tops, [proof for each in group.completions.values() for proof in each.proofs]))
+    claimed = torch.from_numpy(bits.astype(np.uint16).view(np.int16)).view(torch.bfloat16).double()
+    errors, steps = (claimed - now) / now.abs(), (then - now) / now.abs()
+    # At an index that only the validator ranks in the top, a proof gives an arbitrary value.
+    shared = errors.abs() <= _OUTLIER_MEDIANS * errors.abs().nanmedian() + 2**-7
+    errors, steps = errors[shared], steps[shared]
+    slope = errors @ steps / (steps @ steps)
+    scatter = (errors - slope * steps).norm() / steps.norm()
+    return Staleness(slope=slope.item(), scatter=scatter.item()) if (slope + scatter).isfinite() else None
+
+
+def _chunks(states: list[Tensor]) -> Iterator[Tensor]:
+    return (chunk for rows in states for chunk in rows.split(PROOF_CHUNK_TOKENS))
+
+
+def _beside(policy: Policy, group: GroupReplay) -> Iterator[tuple[list[int], list[Tensor], list[Tensor]]]:
+    """A few completions at a time: their places in the group, their replayed states, and this policy's."""
+    indices, done = list(group.completions), 0
+    tokens = [completion.tokens for completion in group.completions.values()]
+    for states in completion_states(policy, group.sampling.prompt_tokens, tokens):
+        yield indices[done : done + len(states)], group.states[done : done + len(states)], states
+        done += len(states)

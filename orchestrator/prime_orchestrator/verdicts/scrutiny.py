@@ -1,0 +1,83 @@
+"""What a validator is asked to do with a submission, and whether its verdict answers that."""
+
+import secrets
+
+import numpy
+from sqlalchemy.orm import Session
+
+from prime_common.protocol.base import Address
+from prime_common.protocol.group import PolicyVersion, Problem
+from prime_common.protocol.judging import judge, may_slash
+from prime_common.protocol.leases import Terms
+from prime_common.protocol.messages import Check, ReportVerdict
+from prime_common.protocol.reasons import InvalidSubmission, Outcome
+from prime_common.protocol.rewards import find_reward_fault
+from prime_common.protocol.signing import hash_bytes
+from prime_common.protocol.structure import open_submission
+from prime_common.protocol.verdict import Verdict
+from prime_common.protocol.work import Submission
+from prime_orchestrator.context import Run
+from prime_orchestrator.members.reputation import read_bias
+from prime_orchestrator.store.tables import NodeRow, PolicyRow, SubmissionRow
+from prime_orchestrator.verdicts.intake import receipt_for
+
+_random = secrets.SystemRandom()
+
+
+def make_check(db: Session, run: Run, row: SubmissionRow) -> Check:
+    bias = read_bias(db.get_one(NodeRow, row.node))
+    tested = run.rules.limits and bias.wants_stale_test(_random.random())
+    previous = db.get(PolicyRow, row.policy_version - 1) if tested else None
+    return Check(
+        submission=Submission.decode(row.document),
+        receipt=receipt_for(run, row),
+        problem=Problem.decode(row.lease.problem or b""),
+        target_tokens=row.lease.target_tokens,
+        closely=bias.wants_control(run.rules),
+        previous=previous and PolicyVersion.decode(previous.document).model_copy(update={"reference": None}),
+    )
+
+
+def find_verdict_fault(run: Run, row: SubmissionRow, peer: Address, report: ReportVerdict) -> str | None:
+    verdict = report.verdict.verdict
+    if report.verdict.signer(run.domain) != peer:
+        return "this validator did not sign it"
+    if verdict.outcome is Outcome.FRAUD and not may_slash(run.rules):
+        return "this run does not slash"
+    if verdict.outcome is Outcome.REJECT and not verdict.reason:
+        return "it names no reason"
+    if verdict.outcome is Outcome.REJECT and verdict.statistics is None:
+        return None if _is_malformed(run, row) else "it gives no statistics, and the submission is well formed"
+    if not _follows(verdict, run):
+        return "its outcome does not follow from its statistics"
+    if verdict.outcome is not Outcome.ACCEPT:
+        return None
+    if verdict.tokens != row.tokens:
+        return "its token count does not fit the group"
+    if fault := find_reward_fault(verdict, run.rules, row.lease.target_tokens):
+        return fault
+    if len(report.logprobs) != 4 * row.tokens or hash_bytes(report.logprobs) != verdict.logprobs_hash:
+        return "the log-probabilities are not the ones that it signs"
+    if not numpy.isfinite(numpy.frombuffer(report.logprobs, "<f4")).all():
+        return "a log-probability is not finite"
+    return None
+
+
+def _follows(verdict: Verdict, run: Run) -> bool:
+    """Statistics of fraud may come with a reject: from a shadow validator, or one whose control was in doubt."""
+    rounding, relative = verdict.rounding, run.rules.limits is not None
+    if verdict.statistics is None or (rounding is not None) != relative or (verdict.staleness and not relative):
+        return False
+    if rounding and not rounding.measured and verdict.outcome is not Outcome.ACCEPT:
+        return False
+    outcome = judge(verdict.statistics, run.rules, rounding).outcome
+    return outcome is verdict.outcome or (outcome, verdict.outcome) == (Outcome.FRAUD, Outcome.REJECT)
+
+
+def _is_malformed(run: Run, row: SubmissionRow) -> bool:
+    terms = Terms.of(run.domain, run.pool_id, run.key.address, run.rules)
+    try:
+        open_submission(terms, Submission.decode(row.document), receipt_for(run, row))
+    except InvalidSubmission:
+        return True
+    return False
