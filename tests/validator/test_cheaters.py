@@ -1,6 +1,9 @@
-import pytest
+import shutil
 
-from prime_common.policy import check_reference, make_reference, replay
+import pytest
+from safetensors.torch import load_file, save_file
+
+from prime_common.policy import Policy, check_reference, generate, make_reference, replay
 from prime_common.protocol.payload import decode_payload, encode_payload
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.replayer import Replayer
@@ -61,3 +64,17 @@ def test_the_withholder_sends_only_its_longer_groups_unchanged(scene):
     withhold = Withholder()
     assert [withhold(None, group) for group in (short, full, short)] == [None, encode_payload(full), None]
     assert max(gap for each in replay(scene.policy, scene.sampling(), full) for gap in each.gaps) < 1e-3
+
+
+def test_a_stale_policy_is_the_one_seen_before_also_when_a_lease_goes_back(scene, tmp_path):
+    def work_of(version):
+        return generate(Policy(tmp_path / str(version)), [scene.sampling()])
+
+    for version in range(3):
+        path = shutil.copytree(scene.folder, tmp_path / str(version)) / "model.safetensors"
+        save_file({name: weight * (1 + version / 8) for name, weight in load_file(path).items()}, path)
+    assert work_of(0) != work_of(1) != work_of(2)
+    engine = make_engine("stale-policy", "auto", [])
+    for leased, run in [(0, 0), (1, 0), (1, 0), (2, 1), (1, 0), (2, 1)]:
+        engine.load(tmp_path / str(leased))
+        assert engine.generate([scene.sampling()]) == work_of(run)

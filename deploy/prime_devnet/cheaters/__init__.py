@@ -5,6 +5,7 @@ KINDS = {
     "int4": "runs 4-bit weights",
     "fp8": "runs 8-bit floating-point weights",
     "int8": "runs 8-bit integer weights",
+    "stale-policy": "runs the version before its lease's, where there is one",
     "wrong-prompt": "adds a sentence to the prompt",
     "prefill": "decodes with 4-bit weights, then makes honest proofs in one prefill",
     "int8-prefill": "decodes with 8-bit weights, then makes honest proofs in one prefill",

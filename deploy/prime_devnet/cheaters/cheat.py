@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from prime_common.policy import Policy, generate, prove, read_weights
 from prime_common.protocol.group import PROOF_CHUNK_TOKENS, PROOF_TOPK, Completion, Sampling
 from prime_common.protocol.signing import hash_bytes
-from prime_devnet.cheaters.weights import to_fp8, to_int4, to_int8, without_middle_layer
+from prime_devnet.cheaters.weights import Laggard, to_fp8, to_int4, to_int8, without_middle_layer
 
 _CHEAP_WEIGHTS = {
     "wrong-model": without_middle_layer,
@@ -27,21 +27,23 @@ class Cheat:
     """One kind of cheating, beside a policy that its caller keeps honest.
 
     `substitute` is the model that `wrong-model` runs. Without one, it runs the policy less a layer.
+    `stale-policy` is honest until `load` has seen a second version.
     """
 
     def __init__(self, kind: str, honest: Policy, substitute: Path | None = None) -> None:
         self._kind = kind
         self._honest = self._decoder = honest
         self._substitute = substitute if kind == "wrong-model" else None
+        self._cheapen = Laggard() if kind == "stale-policy" else _CHEAP_WEIGHTS.get(kind)
         self._first_group: list[Completion] = []
 
     def load(self, folder: Path) -> None:
         """Follows the honest policy to the version in `folder`."""
-        if cheapen := _CHEAP_WEIGHTS.get(self._kind):
+        if self._cheapen:
             if self._decoder is self._honest:
                 self._decoder = Policy(self._substitute or folder, [str(self._honest.device)])
             if not self._substitute:
-                self._decoder.load_weights(cheapen(read_weights(folder)))
+                self._decoder.load_weights(self._cheapen(read_weights(folder)))
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._digits = [token for digit in "0123456789" if (token := self._tokenizer.token_to_id(digit)) is not None]
 

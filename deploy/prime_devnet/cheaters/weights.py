@@ -6,6 +6,8 @@ import torch
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
+_VERSIONS_KEPT = 3
+
 
 def _per_row(weights: Weights, largest: float, snap: Callable[[torch.Tensor], torch.Tensor]) -> Weights:
     """Rounds each projection to the nearest level, with a scale for each row, and spares embeddings and norms."""
@@ -36,3 +38,21 @@ def without_middle_layer(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]
     outputs = (f".{layers // 2}.mlp.down_proj.weight", f".{layers // 2}.self_attn.o_proj.weight")
     for name, weight in tensors.items():
         yield name, torch.zeros_like(weight) if name.endswith(outputs) else weight
+
+
+class Laggard:
+    """Given each version's weights in turn, answers with those of the version that it first saw just before.
+
+    It keeps copies, since a worker deletes old versions, and a lease may go back to one that it has seen.
+    """
+
+    def __init__(self) -> None:
+        self._seen: list[dict[str, torch.Tensor]] = []
+
+    def __call__(self, weights: Weights) -> Weights:
+        given = dict(weights)
+        for place, seen in enumerate(self._seen):
+            if all(weight.equal(seen[name]) for name, weight in given.items()):
+                return self._seen[max(place - 1, 0)].items()
+        self._seen = [*self._seen, {name: weight.clone() for name, weight in given.items()}][-_VERSIONS_KEPT:]
+        return self._seen[-2:][0].items()
