@@ -18,6 +18,7 @@ class WorkerSettings(Settings):
     rpc_urls: tuple[str, ...] = ()
     pool: NonNegativeInt | None = None
     engine: Literal["auto", "vllm", "torch"] = "auto"
+    precision: Literal["float32", "bfloat16"] | None = None
     gpus: tuple[NonNegativeInt, ...] | None = None
     batch_groups: Annotated[int, Field(ge=1, le=MAX_BATCH_GROUPS)] | None = None
     max_disk_gib: PositiveFloat | None = None

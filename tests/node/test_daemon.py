@@ -11,6 +11,7 @@ from prime_common.policy import OutOfMemory
 from prime_common.protocol import messages
 from prime_common.protocol.messages import RefusalCode
 from prime_common.protocol.reasons import Outcome, Reason
+from prime_node.commands.status import read_status
 from prime_node.defence.appeal import replay_submission
 from prime_node.work.weights import Weights
 from tests.support.chain import new_key
@@ -133,8 +134,10 @@ def test_an_engine_with_stale_weights_signs_nothing_until_it_matches_the_referen
         pool.wanted = 1
         assert "does not reproduce the pool's reference" in worker.reaches("engine-fault")
         assert engine.batches == []
+        assert "reference" in read_status(worker.start().settings, None, None)["stopped"]
         engine.broken = False
         eventually(lambda: pool.submissions)
+    assert read_status(worker.start().settings, None, None)["stopped"] is None
 
 
 def test_running_out_of_memory_shrinks_the_batch_and_loses_no_lease(pool, worker):
@@ -207,6 +210,8 @@ def test_a_root_that_an_emptied_escrow_cannot_pay_counts_for_nothing(pool, worke
         pool.chain.claim(thief, pool.pool.id, 1, thief.address, owed, ())
         pool.settle({worker.owner.address: owed})
         eventually(lambda: "paid to others" in worker.reaches("unpaid"))
+    status = read_status(worker.start().settings, None, None)
+    assert not status["running"] and "paid to others" in status["stopped"]
 
 
 def test_a_debt_is_not_erased_or_made_younger_by_an_empty_accept_or_by_a_validator_nobody_admitted(pool, worker):

@@ -3,9 +3,11 @@
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 from prime_common.protocol.group import Completion, Sampling
+
+Precision = Literal["float32", "bfloat16"]
 
 
 class Engine(Protocol):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from prime_common.engines.engine import Precision
 from prime_common.errors import PrimeError
 from prime_common.policy import Policy, generate
 from prime_common.protocol.group import Completion, Sampling
@@ -14,7 +15,8 @@ from prime_common.protocol.group import Completion, Sampling
 class TorchEngine:
     name = "torch"
 
-    def __init__(self, devices: Sequence[str] = ("cpu",)) -> None:
+    def __init__(self, devices: Sequence[str] = ("cpu",), precision: Precision | None = None) -> None:
+        self._dtype: torch.dtype | None = getattr(torch, precision) if precision else None
         self._devices = tuple(devices)
         self._policy: Policy | None = None
         self.device_class = torch.device(devices[0]).type
@@ -28,7 +30,7 @@ class TorchEngine:
 
     def load(self, folder: Path) -> None:
         if self._policy is None:
-            self._policy = Policy(folder, self._devices)
+            self._policy = Policy(folder, self._devices, self._dtype)
         else:
             self._policy.reload(folder)
 

@@ -16,7 +16,7 @@ from prime_node.pay.earnings import payable
 from prime_node.pool.membership import advise_gas
 from prime_node.pool.standing import obstacle_on_chain
 from prime_node.settings import WorkerSettings
-from prime_node.state.activity import State, read_snapshot
+from prime_node.state.activity import State, read_halt, read_snapshot
 from prime_node.state.folder import StateFolder
 from prime_node.state.ledger import Ledger, Totals
 
@@ -51,16 +51,17 @@ def read_status(settings: WorkerSettings, network: str | None, find_owner: Calla
 
 
 def _local(state: StateFolder) -> Json:
-    snapshot, totals, unsent, recent = None, Totals(), 0, []
+    snapshot, halt, totals, unsent, recent = None, None, Totals(), 0, []
     if state.ledger_path.exists():
         with closing(Ledger(state.ledger_path)) as ledger:
             snapshot, totals, unsent = read_snapshot(ledger), ledger.totals(), len(ledger.outbox())
-            recent = ledger.recent_results(_RECENT)
+            recent, halt = ledger.recent_results(_RECENT), read_halt(ledger)
     live = snapshot if snapshot and snapshot.is_live() else None
     return {
         "running": live is not None,
         "state": live.state if live else State.STOPPED,
         "detail": live.detail if live else "No daemon is working in this state folder. Run: prime-worker start",
+        "stopped": halt,
         "policy_version": snapshot.policy_version if snapshot else None,
         "tokens_per_second": live.tokens_per_second if live else 0,
         "submitted": totals.submitted,
@@ -146,6 +147,8 @@ def _tokens(amount: str | None) -> str:
 def _lines(status: Json) -> Iterator[tuple[str, str]]:
     daemon = "" if status["running"] or status["state"] is State.STOPPED else " (no daemon is running)"
     yield "State", f"{status['state']}{daemon}. {status['detail']}".strip()
+    if status["stopped"] not in (None, status["detail"]):
+        yield "Stopped", status["stopped"]
     yield "Owner", status["owner"] or "unknown"
     if status["node"]:
         yield "Node", status["node"] + (f" in pool {status['pool_id']}" if status["pool_id"] else "")

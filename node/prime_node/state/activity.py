@@ -44,6 +44,8 @@ class State(StrEnum):
 
 # The states of a healthy node change too often to log.
 _ROUTINE = (State.WORKING, State.DOWNLOADING, State.IDLE)
+# In these the daemon has stopped by its own decision, and not by the pool's or the chain's.
+_HALTED = (State.ENGINE_FAULT, State.UNPAID)
 
 
 class Snapshot(Document):
@@ -63,6 +65,7 @@ class Activity:
         self.policy_version: int | None = None
         self._ledger = ledger
         self._now = (State.STARTING, "")
+        self._halt = self._saved_halt = read_halt(ledger)
         self._batches: deque[tuple[float, float, int]] = deque(maxlen=1000)
         self._saved: Snapshot | None = None
         self._saved_at = 0.0
@@ -72,6 +75,10 @@ class Activity:
         previous, self._now = self._now, (state, printable(detail[:500]))
         if self._now != previous and not (state in _ROUTINE and previous[0] in _ROUTINE):
             log.info("state", state=state, detail=self._now[1])
+        if state in _HALTED:
+            self._halt = self._now[1]
+        elif state in (State.WORKING, State.IDLE):
+            self._halt = None
         for known in State:
             metrics.STATE.labels(known).set(known is state)
 
@@ -84,6 +91,9 @@ class Activity:
     def save(self) -> float:
         """Writes the snapshot if it changed, or to show that the daemon lives. Returns the seconds until the next."""
         with self._lock:
+            if (halt := self._halt) != self._saved_halt:
+                self._ledger.set_note("halt", halt)
+                self._saved_halt = halt
             state, detail = self._now
             rate = self._rate() if state in _ROUTINE else 0
             snapshot = Snapshot(state=state, detail=detail, policy_version=self.policy_version, tokens_per_second=rate)
@@ -109,6 +119,12 @@ class Activity:
         recent = [batch for batch in self._batches if batch[0] >= last_end - _RATE_WINDOW_SECONDS]
         seconds = last_end - recent[0][0] + recent[0][1]
         return round(sum(tokens for _, _, tokens in recent) / max(seconds, 1e-6), 1)
+
+
+def read_halt(ledger: Ledger) -> str | None:
+    """Why the daemon itself stopped working, unless it has worked or asked for work since. It outlasts the daemon."""
+    note = ledger.note("halt")
+    return str(note) if note else None
 
 
 def read_snapshot(ledger: Ledger) -> Snapshot | None:

@@ -8,6 +8,7 @@ import structlog
 
 from prime_common import policy
 from prime_common.engines import Engine, OutOfMemory
+from prime_common.engines.engine import Precision
 from prime_common.errors import PrimeError
 from prime_common.protocol.group import Completion, PolicyVersion, Sampling
 from prime_common.protocol.rules import Rules
@@ -22,14 +23,27 @@ _BATCHES_BEFORE_GROWING = 50
 
 class EngineFactory(Protocol):
     def __call__(
-        self, name: str, gpus: Sequence[int] | None, /, *, permitted: Sequence[str], max_sequence_tokens: int
+        self,
+        name: str,
+        gpus: Sequence[int] | None,
+        /,
+        *,
+        permitted: Sequence[str],
+        max_sequence_tokens: int,
+        precision: Precision | None,
     ) -> Engine: ...
 
 
 def open_engine(factory: EngineFactory, settings: WorkerSettings, rules: Rules) -> Engine:
     """Refuses an engine or a device that the run's limits were not measured for."""
     longest = rules.max_prompt_tokens + rules.max_tokens
-    engine = factory(settings.engine, settings.gpus, permitted=rules.engines, max_sequence_tokens=longest)
+    engine = factory(
+        settings.engine,
+        settings.gpus,
+        permitted=rules.engines,
+        max_sequence_tokens=longest,
+        precision=settings.precision,
+    )
     if engine.name not in rules.engines or engine.device_class not in rules.device_classes:
         engine.close()
         raise PrimeError(

@@ -77,6 +77,21 @@ def test_an_engine_that_cannot_run_says_why(machine, name, gpu, vllm, permitted,
         choose_engine(name, permitted=permitted)
 
 
+@pytest.mark.parametrize(("precision", "dtype"), [(None, "float32"), ("float32", "float32"), ("bfloat16", "bfloat16")])
+def test_the_torch_engine_computes_in_the_chosen_precision(precision, dtype):
+    engine = choose_engine("torch", [], precision=precision)
+    engine.load(cached_tiny_model())
+    assert str(engine.policy.dtype) == f"torch.{dtype}"
+
+
+def test_float32_rules_out_vllm(machine):
+    machine(True, VLLM_VERSION)
+    assert choose_engine("auto", precision="bfloat16").name == "vllm"
+    assert choose_engine("auto", precision="float32").name == "torch"
+    with pytest.raises(PrimeError, match=r"only in bfloat16.*--engine torch"):
+        choose_engine("vllm", precision="float32")
+
+
 def test_importing_the_package_does_not_import_torch():
     code = "import sys, prime_common.engines; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
