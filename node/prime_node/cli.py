@@ -114,7 +114,7 @@ def claim(given: Given, wallet: opt.Wallet) -> None:
     settings = given.settings()
     with funds.connect(settings, given.network) as (chain, state):
         result = funds.claim(chain, owner, settings.pool, state)
-    print_result(given.as_json, result, funds.describe_claims(result))
+    print_result(given.as_json, result, funds.describe_pay(result))
 
 
 @app.command()

@@ -11,20 +11,18 @@ from prime_common.errors import PrimeError
 from prime_common.protocol.base import Address
 from prime_common.protocol.merkle import verify_proof
 from prime_common.protocol.signing import Key
+from prime_contracts.claims import Entitlement, claim_pay, describe_claims
 from prime_contracts.client import Chain
 from prime_contracts.records import Case, CaseStatus, Node, NodeStatus, Pool
 from prime_contracts.units import format_time, format_tokens
 from prime_node.commands.connecting import find_profile, trusted_rpc_urls
-from prime_node.pay.earnings import Entitlement, read_entitlement, saved_entitlement
+from prime_node.pay.earnings import saved_entitlement
 from prime_node.settings import WorkerSettings
 from prime_node.state.folder import StateFolder
 from prime_node.state.ledger import Ledger
 
 log = structlog.get_logger()
 Json = dict[str, Any]
-
-# The newest pay roll is not enough: a relay may not have it yet, or the operator may have posted a false one.
-_EPOCHS_TRIED = 5
 
 
 @contextmanager
@@ -35,28 +33,8 @@ def connect(settings: WorkerSettings, network: str | None) -> Iterator[tuple[Cha
         yield chain, state
 
 
-def best_entitlement(chain: Chain, pool: Pool, owner: Address, state: StateFolder) -> Entitlement | None:
-    """The highest leaf among the last epochs and the one that the daemon saved. None before the first settlement."""
-    latest = chain.latest_epoch(pool.id)
-    if latest is None:
-        return None
-    found, faults = [], []
-    for epoch in reversed(chain.epochs(pool.id, max(latest.index - _EPOCHS_TRIED, 0))):
-        try:
-            found.append(read_entitlement(pool, epoch, owner))
-        except PrimeError as error:
-            faults.append(error)
-    if saved := _saved(chain, pool, owner, state):
-        found.append(saved)
-    best = max(found, key=lambda entitlement: entitlement.cumulative, default=None)
-    # With no pay roll read, "nothing to claim" would be a guess.
-    unread = len(faults) == min(latest.index, _EPOCHS_TRIED)
-    if best is None or (unread and best.epoch < latest.index and best.cumulative <= chain.claimed(pool.id, owner)):
-        raise PrimeError(f"Cannot read the pay roll of pool {pool.id}. {faults[0]} Settled pay never expires.")
-    return best
-
-
-def _saved(chain: Chain, pool: Pool, owner: Address, state: StateFolder) -> Entitlement | None:
+def saved_claim(chain: Chain, pool: Pool, owner: Address, state: StateFolder) -> Entitlement | None:
+    """The one that the daemon saved, if it is this owner's in this pool."""
     saved = None
     if state.ledger_path.exists():
         try:
@@ -71,37 +49,14 @@ def _saved(chain: Chain, pool: Pool, owner: Address, state: StateFolder) -> Enti
 
 
 def claim(chain: Chain, owner: Key, pool_id: int | None, state: StateFolder) -> Json:
-    """From one pool, or from every pool in which the owner ever had a node. One pool's fault does not stop the rest."""
+    """From one pool, or from every pool in which the owner ever had a node."""
     pool_ids = sorted({node.pool_id for node in _nodes(chain, owner)}) if pool_id is None else [pool_id]
-    claims, faults, notes = [], [], []
-    for pool in map(chain.choose_pool, pool_ids):
-        try:
-            best = best_entitlement(chain, pool, owner.address, state)
-            if best and (latest := chain.latest_epoch(pool.id)) and best.epoch < latest.index:
-                notes.append(
-                    f"This used epoch {best.epoch} of pool {pool.id}, as the pay roll of epoch {latest.index} cannot "
-                    "be read or gives less. If you are owed more, claim again later or tell the pool's operator."
-                )
-            if best and best.cumulative > chain.claimed(pool.id, owner.address):
-                receipt = chain.claim(owner, pool.id, best.epoch, owner.address, best.cumulative, best.proof)
-                amount = str(receipt.event("Claimed").args["amount"])
-                claims.append(
-                    {"pool_id": pool.id, "epoch": best.epoch, "amount": amount, "transaction": receipt.tx_hash}
-                )
-        except PrimeError as error:
-            faults.append(str(error))
-    if faults and not claims:
-        raise PrimeError(" ".join(faults))
-    total = sum(int(str(entry["amount"])) for entry in claims)
-    return {"owner": owner.address, "claimed": str(total), "claims": claims, "faults": faults, "notes": notes}
+    pools = map(chain.choose_pool, pool_ids)
+    return claim_pay(chain, owner, pools, lambda pool: saved_claim(chain, pool, owner.address, state))
 
 
-def describe_claims(result: Json) -> list[str]:
-    lines = [
-        f"Claimed {format_tokens(int(one['amount']))} tokens from pool {one['pool_id']}." for one in result["claims"]
-    ]
-    nothing = "Nothing to claim. Accepted work can be claimed after the pool's next settlement."
-    return [*(lines or [nothing]), *result["faults"], *result["notes"]]
+def describe_pay(result: Json) -> list[str]:
+    return describe_claims(result, "Accepted work can be claimed after the pool's next settlement.")
 
 
 def parse_signature(text: str | None) -> str | None:

@@ -6,13 +6,13 @@ from contextlib import closing
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Address
 from prime_common.text import printable
+from prime_contracts.claims import best_entitlement, payable
 from prime_contracts.client import Chain
 from prime_contracts.records import CaseStatus, Node, NodeStatus
 from prime_contracts.units import format_time, format_tokens
 from prime_node.commands.connecting import find_profile, trusted_rpc_urls
-from prime_node.commands.funds import Json, best_entitlement, withdrawable_at
+from prime_node.commands.funds import Json, saved_claim, withdrawable_at
 from prime_node.defence.findings import read_finding
-from prime_node.pay.earnings import payable
 from prime_node.pool.membership import advise_gas
 from prime_node.pool.standing import obstacle_on_chain
 from prime_node.settings import WorkerSettings
@@ -105,7 +105,8 @@ def _add_chain(
         pool_ids = {node.pool_id} if node else {one.pool_id for one in nodes if pool_id in (None, one.pool_id)}
         claimed = {number: chain.claimed(number, owner) for number in pool_ids}
         status["claimed"] = str(sum(claimed.values()))
-        best = {number: best_entitlement(chain, chain.choose_pool(number), owner, state) for number in pool_ids}
+        pools = map(chain.choose_pool, pool_ids)
+        best = {pool.id: best_entitlement(chain, pool, owner, saved_claim(chain, pool, owner, state)) for pool in pools}
         status["claimable"] = str(sum(max(payable(chain, one) - claimed[n], 0) for n, one in best.items() if one))
 
 

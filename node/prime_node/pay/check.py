@@ -5,11 +5,12 @@ import time
 import structlog
 
 from prime_common.errors import PrimeError
+from prime_contracts.claims import payable, read_entitlement
 from prime_contracts.client import Chain
 from prime_contracts.records import Epoch, Node, Pool
 from prime_contracts.units import TOKEN, format_tokens
 from prime_node import metrics
-from prime_node.pay.earnings import payable, read_entitlement, saved_entitlement
+from prime_node.pay.earnings import saved_entitlement
 from prime_node.settings import WorkerSettings
 from prime_node.state.ledger import Ledger
 

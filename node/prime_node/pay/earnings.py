@@ -1,52 +1,14 @@
-"""What the node is owed by its signed verdicts, and what the posted roots let its owner claim."""
+"""What the node is owed by its signed verdicts, and the claim that the daemon has saved."""
 
 import json
 from collections.abc import Callable
-from typing import Literal
 
-from prime_common.errors import PrimeError
-from prime_common.protocol.base import Address, Amount, Count, Document, Hash
+from prime_common.protocol.base import Address
 from prime_common.protocol.leases import Terms
-from prime_common.protocol.merkle import Leaves
 from prime_common.protocol.messages import Result
 from prime_common.protocol.reasons import Outcome
-from prime_common.shardcast import fetch_document
-from prime_contracts.client import Chain
-from prime_contracts.records import Epoch, Pool
+from prime_contracts.claims import Entitlement
 from prime_node.state.ledger import Ledger
-
-
-class Entitlement(Document):
-    """All that a claim needs. The daemon keeps the best one, so its owner can claim after the relays are gone."""
-
-    format: Literal[1] = 1
-    pool_id: Count
-    epoch: Count
-    owner: Address
-    cumulative: Amount
-    proof: tuple[Hash, ...]
-
-
-def read_entitlement(pool: Pool, epoch: Epoch, owner: Address) -> Entitlement:
-    """Raises Unavailable if no relay has the leaves, and PrimeError if they cannot be claimed in full."""
-    name = f"The pay roll of epoch {epoch.index}"
-    leaves = Leaves.decode(fetch_document(pool.relays, epoch.leaves_hash), name)
-    tree = leaves.tree()
-    if leaves.pool_id != pool.id or tree.root != epoch.root:
-        raise PrimeError(f"{name} does not match its root on chain. Tell the pool's operator.")
-    if leaves.total() > epoch.total:
-        raise PrimeError(f"{name} promises more than was set aside for it. Tell the pool's operator.")
-    cumulative = leaves.cumulative(owner)
-    proof = tree.proof(owner) if cumulative else ()
-    return Entitlement(pool_id=pool.id, epoch=epoch.index, owner=owner, cumulative=cumulative, proof=proof)
-
-
-def payable(chain: Chain, entitlement: Entitlement) -> int:
-    """How much of a leaf was claimed or still can be. All of a pool's roots draw on one balance."""
-    # In this order, a claim that lands between the two reads cannot look like a loss.
-    escrow = chain.escrow(entitlement.pool_id)
-    claimed = chain.claimed(entitlement.pool_id, entitlement.owner)
-    return min(entitlement.cumulative, claimed + escrow.settled - escrow.paid)
 
 
 def saved_entitlement(ledger: Ledger) -> Entitlement | None:
