@@ -158,6 +158,8 @@ class Network:
         status = watch.status
         if status is None or status.state != "finished" or status.queue or status.leases_coming or status.unsettled:
             return False
+        if status.unsettled_replays:
+            return False
         if any(node.submitted > node.accepted + node.rejected + node.fraud for node in watch.nodes):
             return False  # it came in after the status was read
         try:

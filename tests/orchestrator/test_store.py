@@ -66,7 +66,9 @@ def test_the_first_releases_store_loses_only_the_dropped_columns(kind, tmp_path,
     for name, column in (("results", "reason"), ("validators", "verdicts"), ("nodes", "banned")):
         assert [row.pop(column) for row in rows[name]]
     with closing(Database(url)) as database:
-        assert read_all(url) == rows
+        migrated = read_all(url)
+        for name, old in rows.items():  # later releases add tables and columns
+            assert [{column: row[column] for column in old[0]} for row in migrated[name]] == old
         with database.transaction() as db:
             assert compare_metadata(MigrationContext.configure(db.connection()), Table.metadata) == []
             db.execute(delete(ResultRow))

@@ -28,10 +28,13 @@ class Made:
 @dataclass
 class Records:
     price: int
+    validator_price: int
     made: dict  # from the workers
     told: dict  # the outcomes that the workers were sent
     outcomes: dict  # from the store
     signed_accepts: set  # by a validator's key
+    replays: dict  # the tokens that the store pays for, by submission and validator
+    signed_replays: dict  # the same, from the signed verdicts that the store has kept
     batches: list  # from the report
     learned: list  # the trainer's metrics.jsonl
     attempts: list  # the trainer's log, which also has the steps that it repeated
@@ -73,13 +76,16 @@ def read_records(net, report):
             tokens = sum(len(completion.tokens) for completion in completions)
             made[submission.hash(domain)] = Made(nodes[lease.node].owner, lease.hash(), tokens, receipt is not None)
 
-    votes = (SignedVerdict.decode(document) for (document,) in store_rows(net, "SELECT document FROM votes"))
+    votes = [SignedVerdict.decode(document) for (document,) in store_rows(net, "SELECT document FROM votes")]
+    replays = store_rows(net, "SELECT submission, validator, tokens FROM replays WHERE NOT forfeited")
+    barred = {address for (address,) in store_rows(net, "SELECT address FROM validators WHERE forfeited_tokens")}
     claimed = Counter()
     for event in (event for event in events if event.kind == "Claimed"):
         claimed[event.args["owner"]] += event.args["amount"]
     checkpoint = run.dir / "trainer" / "checkpoints" / f"step-{len(report['steps'])}"
     return Records(
         price=pool.price_per_token,
+        validator_price=rules.validator_price_per_token or 0,
         made=made,
         told=told,
         outcomes=dict(store_rows(net, "SELECT hash, outcome FROM submissions")),
@@ -87,6 +93,12 @@ def read_records(net, report):
             vote.verdict.submission_hash
             for vote in votes
             if vote.verdict.outcome is Outcome.ACCEPT and vote.signer(domain) in validators
+        },
+        replays={(submission, validator): tokens for submission, validator, tokens in replays},
+        signed_replays={
+            (vote.verdict.submission_hash, vote.signer(domain)): vote.verdict.statistics.tokens
+            for vote in votes
+            if vote.verdict.statistics and vote.signer(domain) not in barred and rules.validator_price_per_token
         },
         batches=[step["groups"] for step in report["steps"]],
         learned=[json.loads(line) for line in (run.dir / "metrics.jsonl").read_text().splitlines()],
@@ -135,8 +147,13 @@ def assert_each_group_is_paid_once(records):
     owed = Counter()
     for name in accepted:
         owed[records.made[name].owner] += records.made[name].tokens * records.price
-    assert owed == records.claimed
-    assert owed.total() == records.settled > 0
+    assert records.signed_replays.items() <= records.replays.items()
+    wages = Counter()
+    for (name, validator), tokens in records.replays.items():
+        assert tokens <= records.made[name].tokens
+        wages[validator] += tokens * records.validator_price
+    assert owed <= records.claimed <= owed + wages
+    assert owed.total() + wages.total() == records.settled > 0
 
 
 def assert_no_honest_party_is_slashed(records):

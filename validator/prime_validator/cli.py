@@ -9,7 +9,16 @@ import typer
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.group import Problem
-from prime_common.runtime.cli import JsonFlag, MetricsPort, PasswordFile, make_app, print_json, run_app, stop_on_signal
+from prime_common.runtime.cli import (
+    JsonFlag,
+    MetricsPort,
+    PasswordFile,
+    make_app,
+    print_json,
+    print_result,
+    run_app,
+    stop_on_signal,
+)
 from prime_common.runtime.config import load_section
 from prime_common.runtime.files import write_atomically
 from prime_common.runtime.run import RunSettings
@@ -67,6 +76,28 @@ def start(
         from prime_validator.daemon import validate
 
         validate(key, chain, pool, state_dir.expanduser(), devices, stop, shadow)
+
+
+@app.command()
+def claim(
+    wallet: Annotated[Path, typer.Option(envvar="PRIME_WALLET", help="The key that validated. It pays the gas.")],
+    password_file: PasswordFile = None,
+    deployment: DeploymentOption = None,
+    network: NetworkOption = None,
+    rpc_urls: RpcUrlsOption = None,
+    pool: PoolOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Claim the wallet's settled pay, and show what it has earned. Without --pool, from all of its pools."""
+    from prime_common.runtime.wallets import load_wallet
+    from prime_contracts.client import Chain
+    from prime_contracts.deployment import load_deployment
+    from prime_validator import claiming
+
+    key = load_wallet(wallet, password_file)
+    with Chain(load_deployment(deployment, network), rpc_urls or ()) as chain:
+        result = claiming.claim(chain, key, pool)
+    print_result(as_json, result, claiming.describe_pay(result))
 
 
 @app.command()

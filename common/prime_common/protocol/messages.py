@@ -280,13 +280,14 @@ class PastOrder(Message):
 
 class AdminState(Message):
     mode: Mode
-    safe_to_stop: bool  # it is draining, and all leased work is paid, refused or expired
+    safe_to_stop: bool  # it is draining, and all leased work is paid, refused or expired, and all replays are paid
     open_leases: Count
     queue: Count
     unsettled: Count
     open_cases: Count
     bans: dict[Address, str]  # with their reasons
     barred_validators: tuple[Address, ...]
+    unsettled_replays: Count = 0  # validators' paid replays that no posted root covers
     pending_accusations: Count = 0  # fraud decisions that have no case on chain yet
     validators_short: Count = 0  # how many more would make a quorum, counting none that is banned or barred
     orders: tuple[PastOrder, ...]  # the last 100, oldest first

@@ -89,6 +89,7 @@ class Admin:
             open_leases=work.open_leases,
             queue=work.queue,
             unsettled=work.unsettled,
+            unsettled_replays=work.unsettled_replays,
             open_cases=sum(bool(node.open_case) for node in context.members.view.nodes.values()),
             bans=context.bans.reasons,
             barred_validators=tuple(barred),

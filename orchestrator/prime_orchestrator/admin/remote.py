@@ -84,7 +84,8 @@ class Remote:
 
 
 def _outstanding(state: AdminState) -> str:
-    return f"Open leases: {state.open_leases}. Being checked: {state.queue}. Not yet settled: {state.unsettled}."
+    work = f"Open leases: {state.open_leases}. Being checked: {state.queue}. Not yet settled: {state.unsettled}."
+    return f"{work} Replays not yet settled: {state.unsettled_replays}." if state.unsettled_replays else work
 
 
 @contextmanager

@@ -12,12 +12,38 @@ from prime_common.protocol.verdict import SignedVerdict
 from prime_contracts.records import PoolStatus
 from prime_orchestrator.api.reports import PAGE, Filter, Page, Report
 from prime_orchestrator.context import Context
-from prime_orchestrator.store.tables import EpochRow, NodeRow, PaymentRow, SubmissionRow, Use, VoteRow
+from prime_orchestrator.store.tables import (
+    EpochRow,
+    NodeRow,
+    PaymentRow,
+    SubmissionRow,
+    Use,
+    ValidatorRow,
+    VoteRow,
+    WageRow,
+)
 from prime_orchestrator.verdicts.queue import read_panel
 from prime_orchestrator.verdicts.states import Life, life_of
+from prime_orchestrator.verdicts.wages import read_wages
 
 EXPLORERS = {84532: "https://sepolia.basescan.org"}
 _RECENT = 10
+_VALIDATORS = select(ValidatorRow).order_by(ValidatorRow.replayed_tokens.desc(), ValidatorRow.address).limit(PAGE)
+_SETTLED_REPLAYS = (
+    select(func.sum(WageRow.tokens)).join(EpochRow, EpochRow.index == WageRow.epoch).where(EpochRow.posted)
+)
+
+
+class ValidatorPay(Report):
+    address: Address
+    barred: bool
+    replayed_tokens: int
+    earned: Amount
+    """`replayed_tokens` times the validators' price."""
+    settled: Amount
+    """The part of `earned` that roots on chain cover, claimed or not."""
+    forfeited: Amount
+    """What was held when it was barred. It is no part of `earned`."""
 
 
 class PoolReport(Report):
@@ -26,6 +52,8 @@ class PoolReport(Report):
     model: str
     max_lag: int
     price_per_token: Amount
+    validator_price_per_token: Amount
+    """For each token replayed. 0 if the run does not pay its validators."""
     min_stake: Amount
     operator: Address
     chain_id: int
@@ -47,6 +75,12 @@ class PoolReport(Report):
     """For all accepted work."""
     settled: Amount
     """The part of `earned` that roots on chain cover, claimed or not."""
+    validators_earned: Amount
+    """For all replays, less what barred validators lost. It comes out of the escrow too, on top of `earned`."""
+    validators_settled: Amount
+    """The part of `validators_earned` that roots on chain cover. With `settled`, it is the newest root's total."""
+    validators_pay: tuple[ValidatorPay, ...]
+    """Each validator that has ever asked for work: the 500 that earned most."""
     time: float
     """The orchestrator's clock."""
 
@@ -64,6 +98,9 @@ class EpochReport(Report):
     groups: int
     tokens: int
     amount: Amount
+    """For the owners' accepted work."""
+    validators_amount: Amount
+    """For replays, on top of `amount`."""
 
 
 class Payment(Report):
@@ -125,6 +162,8 @@ class AddressReport(Report):
     earned: Amount
     settled: Amount | None
     """The part of `earned` that roots on chain cover, claimed or not. Null for a node: its owner is paid."""
+    validator: ValidatorPay | None
+    """For an owner that has also validated. Its leaf is then the sum of both `settled`."""
     recent: tuple[SubmissionReport, ...]
     """The last 10 submissions."""
 
@@ -138,6 +177,7 @@ def pool_report(db: Session, context: Context) -> PoolReport:
         model=rules.model.name,
         max_lag=rules.max_lag,
         price_per_token=rules.price_per_token,
+        validator_price_per_token=context.run.wage(1),
         chain_id=deployment.chain_id,
         chain_readable=not context.members.stale,
         explorer_url=EXPLORERS.get(deployment.chain_id),
@@ -151,13 +191,29 @@ def pool_report(db: Session, context: Context) -> PoolReport:
         funded=view.funded,
         earned=context.run.pay(earned),
         settled=context.run.pay(settled),
+        validators_earned=read_wages(db, context.run),
+        validators_settled=context.run.wage(db.scalar(_SETTLED_REPLAYS)),
+        validators_pay=tuple(_validator(db, context, row) for row in db.scalars(_VALIDATORS).all()),
         time=context.clock(),
     )
 
 
 def epoch_reports(db: Session, context: Context, page: Page) -> list[EpochReport]:
-    query = select(EpochRow).order_by(EpochRow.index.desc()).offset(page.offset).limit(page.limit)
-    return [EpochReport.of(row, epoch=row.index, amount=context.run.pay(row.tokens)) for row in db.scalars(query)]
+    replayed = select(func.sum(WageRow.tokens)).where(WageRow.epoch == EpochRow.index).scalar_subquery()
+    query = select(EpochRow, replayed).order_by(EpochRow.index.desc()).offset(page.offset).limit(page.limit)
+    return [
+        EpochReport.of(
+            row, epoch=row.index, amount=context.run.pay(row.tokens), validators_amount=context.run.wage(tokens)
+        )
+        for row, tokens in db.execute(query)
+    ]
+
+
+def _validator(db: Session, context: Context, row: ValidatorRow) -> ValidatorPay:
+    wage, settled = context.run.wage, db.scalar(_SETTLED_REPLAYS.where(WageRow.validator == row.address))
+    return ValidatorPay.of(
+        row, earned=wage(row.replayed_tokens), settled=wage(settled), forfeited=wage(row.forfeited_tokens)
+    )
 
 
 def payments(db: Session, context: Context, only: Filter, page: Page) -> list[Payment]:
@@ -225,6 +281,7 @@ def address_report(db: Session, context: Context, address: Address) -> AddressRe
     rows = db.scalars(select(NodeRow).where(*only.on(owner=NodeRow.owner, node=NodeRow.address))).all()
     settled = select(func.sum(PaymentRow.tokens)).join(EpochRow, EpochRow.index == PaymentRow.epoch)
     settled = settled.where(PaymentRow.owner == address, EpochRow.posted)
+    validator = db.get(ValidatorRow, address) if only.owner else None
     return AddressReport(
         address=address,
         role="owner" if only.owner else "node",
@@ -238,5 +295,6 @@ def address_report(db: Session, context: Context, address: Address) -> AddressRe
         fraud=sum(row.fraud for row in rows),
         earned=context.run.pay(sum(row.accepted_tokens for row in rows)),
         settled=context.run.pay(db.scalar(settled)) if only.owner else None,
+        validator=_validator(db, context, validator) if validator else None,
         recent=tuple(submission_reports(db, context, only, None, _RECENT)),
     )

@@ -71,6 +71,8 @@ class RunStatus(Report):
     """Submissions that wait for a verdict."""
     unsettled: int
     """Accepted submissions that no posted root covers yet."""
+    unsettled_replays: int
+    """Validators' paid replays that no posted root covers yet."""
     accusations: int
     """Fraud decisions whose case has not closed."""
     breaker_tripped: bool

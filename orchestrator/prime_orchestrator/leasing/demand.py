@@ -11,9 +11,10 @@ from sqlalchemy.orm import Session
 from prime_common.protocol.base import Address
 from prime_orchestrator.context import Context, Run
 from prime_orchestrator.store.memory import remembered
-from prime_orchestrator.store.tables import FIRST_WINDOW, LeaseRow, LeaseState, NodeRow, SubmissionRow
+from prime_orchestrator.store.tables import FIRST_WINDOW, EpochRow, LeaseRow, LeaseState, NodeRow, SubmissionRow
 from prime_orchestrator.training.batches import Progress
 from prime_orchestrator.verdicts.states import IN_QUEUE, IS_ACCEPTED
+from prime_orchestrator.verdicts.wages import read_wages
 
 _RECENT = 64
 _MIN_YIELD = 0.25
@@ -24,6 +25,7 @@ _NEWEST = SubmissionRow.received_at.desc()
 _FRESH_IN_QUEUE = select(func.count()).where(IN_QUEUE, SubmissionRow.policy_version >= bindparam("oldest"))
 _TOKENS_IN_QUEUE = select(func.sum(SubmissionRow.tokens)).where(IN_QUEUE)
 _TOKENS_ACCEPTED = select(func.sum(NodeRow.accepted_tokens))
+_TOKENS_IN_EPOCHS = select(func.sum(EpochRow.tokens))
 _SIGNALS = select(SubmissionRow.has_signal).where(IS_ACCEPTED).order_by(_NEWEST).limit(_RECENT)
 _TURNAROUNDS = (
     select(SubmissionRow.received_at - LeaseRow.issued_at).join(SubmissionRow.lease).order_by(_NEWEST).limit(_RECENT)
@@ -119,6 +121,9 @@ def _recent_yield(db: Session) -> float:
 
 
 def _leases_covered(db: Session, run: Run, funded: int) -> int:
-    """How many may be open. Each reserves the most that it can earn, so accepted work is always covered."""
-    accepted, queued = db.scalar(_TOKENS_ACCEPTED) or 0, db.scalar(_TOKENS_IN_QUEUE) or 0
-    return (funded // run.rules.price_per_token - int(accepted) - int(queued)) // run.lease_tokens
+    """How many may be open. Each reserves the most that it can cost, so work and its replays are always covered."""
+    accepted, queued = int(db.scalar(_TOKENS_ACCEPTED) or 0), int(db.scalar(_TOKENS_IN_QUEUE) or 0)
+    left, replays = funded - run.pay(accepted + queued), run.wage(run.paid_replays)
+    if replays:  # until an epoch takes it, accepted work can be replayed again
+        left -= read_wages(db, run) + replays * (queued + accepted - int(db.scalar(_TOKENS_IN_EPOCHS) or 0))
+    return left // (run.lease_tokens * (run.pay(1) + replays))

@@ -15,6 +15,7 @@ from prime_orchestrator.pay.settlement import epoch_due_at
 from prime_orchestrator.store.database import count_rows
 from prime_orchestrator.store.tables import UNRESOLVED, EpochRow, NodeRow
 from prime_orchestrator.training.batches import read_progress
+from prime_orchestrator.verdicts.wages import read_wages
 
 _STATES = ("starting", "training", "paused", "finished")
 _GAS_SECONDS = 60
@@ -50,6 +51,7 @@ class Vitals:
         with context.database.snapshot() as db:
             progress, work = read_progress(db, context.run), read_outstanding(db, context)
             earned = context.run.pay(db.scalar(select(func.sum(NodeRow.accepted_tokens))))
+            wages = read_wages(db, context.run)
             unposted_since = db.scalar(select(func.min(EpochRow.closed_at)).where(~EpochRow.posted))
             _OVERDUE_SECONDS.set(now - min(now, unposted_since or now, epoch_due_at(db, context.run) or now))
             _BREAKER.set(breaker_tripped(db, now))
@@ -65,7 +67,7 @@ class Vitals:
         _QUEUE.set(work.queue)
         _UNSETTLED.set(work.unsettled)
         _EARNED.set(earned / TOKEN)
-        _ESCROW.set((view.funded - earned) / TOKEN)
+        _ESCROW.set((view.funded - earned - wages) / TOKEN)
         _PEERS.labels("worker").set(len(context.nodes.present()))
         _PEERS.labels("validator").set(len(context.validators.present()))
 

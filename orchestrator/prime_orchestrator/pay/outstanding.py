@@ -8,8 +8,9 @@ from sqlalchemy.orm import Session
 from prime_orchestrator.context import Context
 from prime_orchestrator.leasing.demand import open_leases
 from prime_orchestrator.store.database import count_rows
-from prime_orchestrator.store.tables import EpochRow
+from prime_orchestrator.store.tables import EpochRow, ReplayRow
 from prime_orchestrator.verdicts.states import IN_QUEUE, IS_UNPAID, paid_in
+from prime_orchestrator.verdicts.wages import IS_HELD
 
 
 class Outstanding(NamedTuple):
@@ -17,13 +18,20 @@ class Outstanding(NamedTuple):
     leases_coming: int  # the open ones that are not late
     queue: int
     unsettled: int  # accepted, and under no root on chain
+    unsettled_replays: int  # held, or in an epoch that is not on chain
 
     @property
     def nothing_owed(self) -> bool:
-        return not (self.open_leases or self.queue or self.unsettled)
+        return not (self.open_leases or self.queue or self.unsettled or self.unsettled_replays)
 
 
 def read_outstanding(db: Session, context: Context) -> Outstanding:
     leases = open_leases(db, context)
-    unsettled = count_rows(db, IS_UNPAID) + count_rows(db, paid_in(select(EpochRow.index).where(~EpochRow.posted)))
-    return Outstanding(len(leases), sum(not lease.late for lease in leases), count_rows(db, IN_QUEUE), unsettled)
+    unposted = select(EpochRow.index).where(~EpochRow.posted)
+    return Outstanding(
+        open_leases=len(leases),
+        leases_coming=sum(not lease.late for lease in leases),
+        queue=count_rows(db, IN_QUEUE),
+        unsettled=count_rows(db, IS_UNPAID) + count_rows(db, paid_in(unposted)),
+        unsettled_replays=count_rows(db, IS_HELD) + count_rows(db, ReplayRow.epoch.in_(unposted)),
+    )

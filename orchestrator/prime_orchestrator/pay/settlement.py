@@ -1,4 +1,6 @@
-"""Turns accepted work into one cumulative Merkle root an epoch."""
+"""Turns accepted work and validators' replays into one cumulative Merkle root an epoch."""
+
+import math
 
 import structlog
 from sqlalchemy import func, select, update
@@ -12,9 +14,10 @@ from prime_contracts.records import PoolStatus
 from prime_orchestrator.context import Context, Run
 from prime_orchestrator.pay.outstanding import read_outstanding
 from prime_orchestrator.store.database import Database
-from prime_orchestrator.store.tables import EpochRow, PaymentRow, SubmissionRow
+from prime_orchestrator.store.tables import EpochRow, PaymentRow, SubmissionRow, WageRow
 from prime_orchestrator.training.batches import read_progress
 from prime_orchestrator.verdicts.states import IS_UNPAID, pay_all
+from prime_orchestrator.verdicts.wages import oldest_held_at, release_held
 
 log = structlog.get_logger()
 
@@ -35,13 +38,20 @@ def settle(context: Context, origin: shardcast.Store) -> None:
 
 
 def epoch_due_at(db: Session, run: Run) -> float | None:
-    """When the oldest unpaid work will have waited an epoch. None if there is no such work."""
-    oldest = db.scalar(select(func.min(SubmissionRow.received_at)).where(IS_UNPAID))
-    return None if oldest is None else oldest + run.settings.epoch_seconds
+    """When the oldest unpaid work will have waited an epoch, or the oldest held replay two. None if there is neither.
+
+    A replay is held for one. Were an epoch due as soon as that ends, each replay could get a root of its own.
+    """
+    waits = ((db.scalar(select(func.min(SubmissionRow.received_at)).where(IS_UNPAID)), 1), (oldest_held_at(db), 2))
+    due = (since + epochs * run.settings.epoch_seconds for since, epochs in waits if since is not None)
+    return min(due, default=None)
 
 
 def close_epoch(db: Session, run: Run, now: float, early: bool) -> None:
-    """Fixes the next pay roll when it is due, or at once if `early`."""
+    """Fixes the next pay roll when it is due, or at once if `early`.
+
+    `early` also ends the hold on replays, so pass it only when no verdict is to come that could bar a validator.
+    """
     if (due_at := epoch_due_at(db, run)) is None or (now < due_at and not early):
         return
     last = db.scalar(select(EpochRow).order_by(EpochRow.index.desc()).limit(1))
@@ -54,6 +64,9 @@ def close_epoch(db: Session, run: Run, now: float, early: bool) -> None:
     ]
     for payment in payments:
         owed[payment.owner] = owed.get(payment.owner, 0) + run.pay(payment.tokens)
+    for validator, tokens in release_held(db, index, math.inf if early else now - run.settings.epoch_seconds).items():
+        db.add(WageRow(validator=validator, epoch=index, tokens=tokens))
+        owed[validator] = owed.get(validator, 0) + run.wage(tokens)
     leaves = Leaves.of(run.pool_id, index, owed)
     epoch = EpochRow(
         index=index,

@@ -1,4 +1,4 @@
-"""The schema. A change here needs a migration. Pay is kept in tokens, since a run has one price."""
+"""The schema. A change here needs a migration. Pay is kept in tokens, since a run's prices are fixed."""
 
 from enum import StrEnum
 from typing import Any, ClassVar
@@ -49,6 +49,8 @@ class ValidatorRow(Table):
     strikes: Mapped[float] = mapped_column(default=0)
     barred: Mapped[bool] = mapped_column(default=False)
     passed_over_until: Mapped[float] = mapped_column(default=0)  # because it held a check and gave no verdict
+    replayed_tokens: Mapped[int] = mapped_column(default=0)  # of its replays, held or settled
+    forfeited_tokens: Mapped[int] = mapped_column(default=0)
 
 
 class PolicyRow(Table):
@@ -202,6 +204,28 @@ class PaymentRow(Table):
     owner: Mapped[str] = mapped_column(primary_key=True)
     epoch: Mapped[int] = mapped_column(primary_key=True, index=True)
     groups: Mapped[int]
+    tokens: Mapped[int]
+
+
+class ReplayRow(Table):
+    """A replay that earns pay. Unlike a vote, it stays whatever is decided."""
+
+    __tablename__ = "replays"
+    __table_args__ = (Index("ix_replays_epoch", "epoch", "forfeited", "done_at"),)
+    submission: Mapped[str] = mapped_column(ForeignKey("submissions.hash"), primary_key=True)
+    validator: Mapped[str] = mapped_column(primary_key=True)
+    tokens: Mapped[int]
+    done_at: Mapped[float]
+    forfeited: Mapped[bool] = mapped_column(default=False)
+    epoch: Mapped[int | None]
+
+
+class WageRow(Table):
+    """What one epoch added to one validator's pay."""
+
+    __tablename__ = "wages"
+    validator: Mapped[str] = mapped_column(primary_key=True)
+    epoch: Mapped[int] = mapped_column(primary_key=True, index=True)
     tokens: Mapped[int]
 
 

@@ -19,6 +19,7 @@ from prime_orchestrator.verdicts import states
 from prime_orchestrator.verdicts.decision import STRIKES_TO_BAR, Decision, Vote, decide
 from prime_orchestrator.verdicts.results import halt_if_ungraded, record_decision, reopen
 from prime_orchestrator.verdicts.scrutiny import find_verdict_fault, make_check
+from prime_orchestrator.verdicts.wages import credit_replay, forfeit_held
 
 log = structlog.get_logger()
 
@@ -111,6 +112,7 @@ def take_verdict(db: Session, run: Run, panel: Panel, peer: Address, report: Rep
         raise Refused(RefusalCode.INVALID, "That submission is not this validator's to check.")
     if fault := find_verdict_fault(run, row, peer, report):
         raise Refused(RefusalCode.INVALID, f"The verdict is unusable: {fault}.")
+    credit_replay(db, run, row, peer, verdict, now)
     row.votes.append(VoteRow(validator=peer, cast_at=now, document=report.verdict.encode(), logprobs=report.logprobs))
     states.take_back(row, called_fraud=verdict.outcome is Outcome.FRAUD)
     _conclude(db, run, panel, row, now)
@@ -154,6 +156,7 @@ def _conclude(db: Session, run: Run, panel: Panel, row: SubmissionRow, now: floa
 def _bar(db: Session, validator: ValidatorRow) -> None:
     """Takes back its checks and voids its votes on unpaid work. What it alone accepted is replayed again."""
     validator.barred = True
+    forfeit_held(db, validator)
     for row in db.scalars(select(SubmissionRow).where(states.dealt_to(validator.address))).all():
         states.take_back(row)
     voted = SubmissionRow.votes.any(VoteRow.validator == validator.address)

@@ -34,7 +34,7 @@ function totals() {
         .map((it) => it.accuracy.toFixed(2))
         .join(" → ")
     : NONE;
-  const left = BigInt(pool.funded) - BigInt(pool.earned);
+  const left = BigInt(pool.funded) - BigInt(pool.earned) - BigInt(pool.validators_earned);
   return [
     tile("Policy version", version == null ? NONE : count(version), `of ${plural(status.steps, "step")}`),
     tile(
