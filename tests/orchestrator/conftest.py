@@ -34,6 +34,7 @@ from prime_orchestrator.peers.router import Router
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.database import Database
 from prime_orchestrator.store.tables import Table
+from prime_orchestrator.verdicts.queue import barred_validators
 from tests.support.calibration import make_rounding, make_statistics
 from tests.support.chain import embedded_chain, make_rules, new_key
 from tests.support.postgres import new_postgres_url  # noqa: F401
@@ -199,6 +200,20 @@ class Pool:
         validator, check = self.next_check()
         self.call(validator, self.report(validator, check, outcome, **changes))
         return validator
+
+    def judge_all(self, outcome_of=lambda validator, submission_hash: Outcome.ACCEPT):
+        """Until no validator has a check. One that is barred on the way is left out from then on."""
+        while found := self.next_check():
+            validator, check = found
+            self.call(validator, self.report(*found, outcome_of(validator, check.receipt.submission_hash)))
+            with self.database.transaction() as db:
+                barred = barred_validators(db)
+            self.validators = [each for each in self.validators if each.address not in barred]
+
+    def only(self, *validators):
+        """The other validators go away, and stay bonded."""
+        self.validators = list(validators)
+        self.context.validators._heard.clear()
 
     def accepted(self, node, **changes):
         submission_hash = self.submit(node)

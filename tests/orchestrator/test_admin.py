@@ -190,7 +190,10 @@ def test_the_operator_is_warned_of_a_coming_case_and_of_a_lost_quorum(pool):
     pool.duties.read_chain()
     assert "Open cases: 1. Accusations that may open one: 0." in shown(pool.admin_state())
     assert "short of a quorum: 1" in shown(pool.order("ban", pool.validators[0].address))
-    assert "quorum" not in shown(pool.order("unban", pool.validators[0].address))
+    state = pool.order("unban", pool.validators[0].address)
+    assert (state.validators_short, state.validators_wanted) == (0, 1)
+    assert "short of a quorum" not in shown(state)
+    assert "Validators to admit: 1" in shown(state)
 
 
 @one_database

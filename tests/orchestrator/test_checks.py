@@ -236,7 +236,8 @@ def test_the_breaker_trips_for_clean_owners_and_not_for_new_ones(make_pool, monk
     for node in [pool.add_node() for _ in range(3)]:
         if established:
             pool.accepted(node)
-        convict(pool, node)
+        junk = pool.submit(node)
+        pool.judge_all(lambda _, name, junk=junk: Outcome.FRAUD if name == junk else Outcome.ACCEPT)
     pool.ahead_seconds = 51
     assert pool.status().breaker_tripped is established
     assert bool(offered(pool)) is not established

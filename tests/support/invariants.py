@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
+from prime_common.protocol.messages import Result
 from prime_common.protocol.payload import decode_payload
 from prime_common.protocol.reasons import Outcome
 from prime_common.protocol.verdict import SignedVerdict
@@ -33,6 +34,7 @@ class Records:
     told: dict  # the outcomes that the workers were sent
     outcomes: dict  # from the store
     signed_accepts: set  # by a validator's key
+    once_accepted: set  # the same, with those that a recheck has since refused
     replays: dict  # the tokens that the store pays for, by submission and validator
     signed_replays: dict  # the same, from the signed verdicts that the store has kept
     batches: list  # from the report
@@ -79,6 +81,15 @@ def read_records(net, report):
     votes = [SignedVerdict.decode(document) for (document,) in store_rows(net, "SELECT document FROM votes")]
     replays = store_rows(net, "SELECT submission, validator, tokens FROM replays WHERE NOT forfeited")
     barred = {address for (address,) in store_rows(net, "SELECT address FROM validators WHERE forfeited_tokens")}
+    results = (Result.decode(document) for (document,) in store_rows(net, "SELECT document FROM results"))
+
+    def accepted_by(signed):
+        return {
+            vote.verdict.submission_hash
+            for vote in signed
+            if vote.verdict.outcome is Outcome.ACCEPT and vote.signer(domain) in validators
+        }
+
     claimed = Counter()
     for event in (event for event in events if event.kind == "Claimed"):
         claimed[event.args["owner"]] += event.args["amount"]
@@ -89,11 +100,8 @@ def read_records(net, report):
         made=made,
         told=told,
         outcomes=dict(store_rows(net, "SELECT hash, outcome FROM submissions")),
-        signed_accepts={
-            vote.verdict.submission_hash
-            for vote in votes
-            if vote.verdict.outcome is Outcome.ACCEPT and vote.signer(domain) in validators
-        },
+        signed_accepts=accepted_by(votes),
+        once_accepted=accepted_by(vote for result in results for vote in result.verdicts),
         replays={(submission, validator): tokens for submission, validator, tokens in replays},
         signed_replays={
             (vote.verdict.submission_hash, vote.signer(domain)): vote.verdict.statistics.tokens
@@ -128,7 +136,7 @@ def assert_nothing_acknowledged_is_lost(records):
 def assert_each_group_is_trained_on_once(records):
     trained = [name for batch in records.batches for name in batch]
     assert len({records.made[name].lease for name in trained}) == len(trained)
-    assert records.signed_accepts.issuperset(trained)
+    assert records.once_accepted.issuperset(trained)
     tokens = [sum(records.made[name].tokens for name in batch) for batch in records.batches]
     assert [(line["step"], line["tokens"]) for line in records.learned] == list(enumerate(tokens, 1))
     assert records.updates == sum(line["updates"] for line in records.learned)

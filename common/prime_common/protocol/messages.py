@@ -278,6 +278,15 @@ class PastOrder(Message):
     signed: SignedOrder
 
 
+class Dispute(Message):
+    """Two validators keep contradicting each other, and no majority shows which is wrong."""
+
+    validators: tuple[Address, Address]
+    since: Count
+    groups: Count
+    frauds: Count  # of those groups, the ones that one accepted and the other called fraud
+
+
 class AdminState(Message):
     mode: Mode
     safe_to_stop: bool  # it is draining, and all leased work is paid, refused or expired, and all replays are paid
@@ -290,6 +299,9 @@ class AdminState(Message):
     unsettled_replays: Count = 0  # validators' paid replays that no posted root covers
     pending_accusations: Count = 0  # fraud decisions that have no case on chain yet
     validators_short: Count = 0  # how many more would make a quorum, counting none that is banned or barred
+    validators_wanted: Count = 0  # how many more would make one more than a quorum, counted the same way
+    disputes: tuple[Dispute, ...] = ()
+    stranded: Count = 0  # submissions that need another verdict, which no validator that is present can give
     orders: tuple[PastOrder, ...]  # the last 100, oldest first
     time: float
 

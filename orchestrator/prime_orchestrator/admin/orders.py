@@ -18,7 +18,8 @@ from prime_orchestrator.members.bans import ban, unban
 from prime_orchestrator.pay.outstanding import read_outstanding
 from prime_orchestrator.store.database import count_rows, set_fact
 from prime_orchestrator.store.tables import AccusationRow, AccusationState, AdminActionRow
-from prime_orchestrator.verdicts.queue import barred_validators, read_panel
+from prime_orchestrator.verdicts.disputes import read_disputes
+from prime_orchestrator.verdicts.queue import barred_validators, count_stranded, read_panel, voters
 
 log = structlog.get_logger()
 
@@ -82,7 +83,9 @@ class Admin:
             barred = sorted(barred_validators(db))
             rows = db.scalars(select(AdminActionRow).order_by(AdminActionRow.sequence.desc()).limit(_ORDERS_SHOWN))
             orders = [PastOrder(received_at=row.received_at, signed=SignedOrder.decode(row.document)) for row in rows]
-        voters = read_panel(context).bonded - set(barred)
+            panel = read_panel(context)
+            able, stranded = voters(db, panel), count_stranded(db, panel)
+            disputes = read_disputes(db, able, context.clock())
         return AdminState(
             mode=context.mode,
             safe_to_stop=context.mode == "draining" and work.nothing_owed,
@@ -94,7 +97,10 @@ class Admin:
             bans=context.bans.reasons,
             barred_validators=tuple(barred),
             pending_accusations=pending,
-            validators_short=max(context.run.quorum - len(voters), 0),
+            validators_short=max(context.run.quorum - len(able), 0),
+            validators_wanted=max(context.run.quorum + 1 - len(able), 0),
+            disputes=disputes,
+            stranded=stranded,
             orders=tuple(reversed(orders)),
             time=context.clock(),
         )

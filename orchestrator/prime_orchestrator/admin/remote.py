@@ -19,6 +19,7 @@ from prime_common.text import printable
 from prime_contracts.cli.session import Session
 from prime_contracts.units import format_time
 from prime_orchestrator.settings import OrchestratorSettings
+from prime_orchestrator.verdicts.disputes import describe_dispute
 
 _ORDER_SECONDS = 300
 _POLL_SECONDS = 1
@@ -74,6 +75,17 @@ class Remote:
             lines.append(f"{cases} A stopped orchestrator relays no appeal.")
         if state.validators_short:
             lines.append(f"Validators short of a quorum: {state.validators_short}. No cheater can be slashed.")
+        if state.validators_wanted:
+            lines.append(
+                f"Validators to admit: {state.validators_wanted}. "
+                "It takes one more than the quorum to outvote a dishonest validator."
+            )
+        lines += map(describe_dispute, state.disputes)
+        if state.stranded:
+            lines.append(
+                f"Submissions that wait for a validator that is away: {state.stranded}. "
+                "Bring it back, admit another, or ban it."
+            )
         lines += [f"Banned: {address} {reason}".rstrip() for address, reason in state.bans.items()]
         lines += [f"Barred validator: {address}" for address in state.barred_validators]
         for past in state.orders if history else ():

@@ -13,7 +13,7 @@ from prime_orchestrator.context import Context, Run
 from prime_orchestrator.store.memory import remembered
 from prime_orchestrator.store.tables import FIRST_WINDOW, EpochRow, LeaseRow, LeaseState, NodeRow, SubmissionRow
 from prime_orchestrator.training.batches import Progress
-from prime_orchestrator.verdicts.states import IN_QUEUE, IS_ACCEPTED
+from prime_orchestrator.verdicts.states import BETWEEN_VALIDATORS, IN_QUEUE, IS_ACCEPTED
 from prime_orchestrator.verdicts.wages import read_wages
 
 _RECENT = 64
@@ -22,7 +22,9 @@ _MIN_PATIENCE_SECONDS = 3
 
 # Built once, since these run after every write, and building a query takes longer than running it.
 _NEWEST = SubmissionRow.received_at.desc()
-_FRESH_IN_QUEUE = select(func.count()).where(IN_QUEUE, SubmissionRow.policy_version >= bindparam("oldest"))
+_FRESH_IN_QUEUE = select(func.count()).where(
+    IN_QUEUE, ~BETWEEN_VALIDATORS, SubmissionRow.policy_version >= bindparam("oldest")
+)
 _TOKENS_IN_QUEUE = select(func.sum(SubmissionRow.tokens)).where(IN_QUEUE)
 _TOKENS_ACCEPTED = select(func.sum(NodeRow.accepted_tokens))
 _TOKENS_IN_EPOCHS = select(func.sum(EpochRow.tokens))

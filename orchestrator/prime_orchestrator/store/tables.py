@@ -41,6 +41,8 @@ class NodeRow(Table):
     trained: Mapped[int] = mapped_column(default=0)
     accepted_tokens: Mapped[int] = mapped_column(default=0)
     last_reason: Mapped[str | None]
+    doubted_at: Mapped[float] = mapped_column(default=0)  # `verdicts.doubt` explains this and the next
+    accepts_to_clear: Mapped[int] = mapped_column(default=0)
 
 
 class ValidatorRow(Table):
@@ -51,6 +53,18 @@ class ValidatorRow(Table):
     passed_over_until: Mapped[float] = mapped_column(default=0)  # because it held a check and gave no verdict
     replayed_tokens: Mapped[int] = mapped_column(default=0)  # of its replays, held or settled
     forfeited_tokens: Mapped[int] = mapped_column(default=0)
+
+
+class DisputeRow(Table):
+    """A running count of the groups on which two validators contradicted each other, with no majority for either."""
+
+    __tablename__ = "disputes"
+    first: Mapped[str] = mapped_column(primary_key=True)
+    second: Mapped[str] = mapped_column(primary_key=True)
+    since: Mapped[float]
+    last_at: Mapped[float]
+    groups: Mapped[int]
+    frauds: Mapped[int]
 
 
 class PolicyRow(Table):

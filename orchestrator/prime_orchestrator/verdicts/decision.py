@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 
 from prime_common.protocol.base import Address
 from prime_common.protocol.judging import compare_accepts
@@ -30,9 +31,12 @@ class Decision:
     detail: str = ""
     backers: tuple[Vote, ...] = ()
     strikes: dict[Address, float] = field(default_factory=dict)  # against validators whom two others contradict
+    contradictions: tuple[tuple[Vote, Vote], ...] = ()  # that no majority settled
 
 
-def decide(votes: Sequence[Vote], *, quorum: int, audited: bool, more_to_come: bool, rules: Rules) -> Decision | None:
+def decide(
+    votes: Sequence[Vote], *, quorum: int, audited: bool, needs_two: bool, more_to_come: bool, rules: Rules
+) -> Decision | None:
     """None means that another validator must replay it. What stays in dispute is neither paid nor slashed."""
     if not votes:
         return None
@@ -55,13 +59,17 @@ def decide(votes: Sequence[Vote], *, quorum: int, audited: bool, more_to_come: b
         return _backed_by(agreed, {v.validator: STRIKES_TO_BAR if v in frauds else 1.0 for v in dissent})
     if len(rejects) >= 2 and 2 * len(rejects) > len(votes):
         return _backed_by(rejects, {vote.validator: 1.0 for vote in accepts})
-    if len(votes) == 1 and not frauds and not ((audited or ungraded) and more_to_come):
+    if len(votes) == 1 and not frauds and not ((audited or needs_two or ungraded) and more_to_come):
+        if needs_two and accepts:
+            return Decision(Outcome.REJECT, Reason.UNCHECKED, "it needed two accepts, and no second validator came")
         return _backed_by(votes, {})
     # Twice the quorum at most, so that a split vote does not go round every validator.
     if more_to_come and len(votes) < 2 * quorum:
         return None
     if accepts:
-        return Decision(Outcome.REJECT, Reason.DISPUTED, "validators disagreed", (*rejects, *frauds))
+        pairs = [(a, b) for a, b in combinations(accepts, 2) if not _agree(a, b, rules)]
+        pairs += [(accept, refusal) for accept in accepts for refusal in (*rejects, *frauds)]
+        return Decision(Outcome.REJECT, Reason.DISPUTED, "validators disagreed", (*rejects, *frauds), {}, tuple(pairs))
     return replace(_backed_by([*rejects, *frauds], {}), outcome=Outcome.REJECT)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 import structlog
-from sqlalchemy import select
-from sqlalchemy.orm import Session
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session, selectinload
 
 from prime_common.p2p.frames import Refused
 from prime_common.protocol.base import Address
@@ -14,9 +14,11 @@ from prime_common.protocol.messages import Check, RefusalCode, ReportVerdict, Re
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.verdict import SignedVerdict
 from prime_orchestrator.context import Context, Run
-from prime_orchestrator.store.tables import SubmissionRow, ValidatorRow, VoteRow
+from prime_orchestrator.store.tables import NodeRow, SubmissionRow, ValidatorRow, VoteRow
 from prime_orchestrator.verdicts import states
 from prime_orchestrator.verdicts.decision import STRIKES_TO_BAR, Decision, Vote, decide
+from prime_orchestrator.verdicts.disputes import count_disputes
+from prime_orchestrator.verdicts.doubt import begin_doubt, casts_doubt, needs_two_accepts
 from prime_orchestrator.verdicts.results import halt_if_ungraded, record_decision, reopen
 from prime_orchestrator.verdicts.scrutiny import find_verdict_fault, make_check
 from prime_orchestrator.verdicts.wages import credit_replay, forfeit_held
@@ -26,6 +28,8 @@ log = structlog.get_logger()
 _FORGIVEN_PER_AGREEMENT = 0.05
 _MAX_RETURN_BACKOFF_SECONDS = 300
 MAX_RETURNS = 32  # about two hours. A problem whose own tests are broken would stay in the queue for ever.
+# How long accepted work of a node in doubt waits for a validator that is away. The operator has that long to act.
+DOUBT_PATIENCE_SECONDS = 86400
 
 
 @dataclass(frozen=True)
@@ -46,9 +50,11 @@ def next_checks(db: Session, run: Run, panel: Panel, peer: Address, request: Req
         raise Refused(RefusalCode.NOT_ADMITTED, "Other validators contradicted this one's verdicts. Ask the operator.")
     _deal(db, run, panel, now)
     query = select(SubmissionRow).where(states.dealt_to(peer))
-    rows = db.scalars(query.order_by(SubmissionRow.policy_version, SubmissionRow.received_at).limit(256)).all()
-    # Changing weights is slow, so finish the loaded version first.
-    versions = {row.policy_version for row in rows}
+    order = (SubmissionRow.suspect.desc(), SubmissionRow.policy_version, SubmissionRow.received_at)
+    rows = db.scalars(query.order_by(*order).limit(256)).all()
+    # Changing weights is slow, so finish the loaded version first. But a fraud vote cannot wait behind the rechecks
+    # that it caused: its evidence expires.
+    versions = {row.policy_version for row in rows if row.suspect == rows[0].suspect}
     version = request.loaded_version if request.loaded_version in versions else min(versions, default=None)
     return [
         make_check(db, run, row) for row in [row for row in rows if row.policy_version == version][: request.capacity]
@@ -74,6 +80,18 @@ def _deal(db: Session, run: Run, panel: Panel, now: float) -> None:
 
 def _yet_to_vote(validators: Set[Address], row: SubmissionRow) -> Set[Address]:
     return validators - {row.owner, row.node} - {vote.validator for vote in row.votes}
+
+
+def voters(db: Session, panel: Panel) -> Set[Address]:
+    """The validators whose verdicts count, present or not."""
+    return panel.bonded - barred_validators(db)
+
+
+def count_stranded(db: Session, panel: Panel) -> int:
+    """Submissions that need another verdict, which no validator that is present can give."""
+    present = panel.present & voters(db, panel)
+    rows = db.scalars(select(SubmissionRow).where(states.BETWEEN_VALIDATORS).options(selectinload(SubmissionRow.votes)))
+    return sum(not _yet_to_vote(present, row) for row in rows)
 
 
 def barred_validators(db: Session) -> set[Address]:
@@ -115,7 +133,25 @@ def take_verdict(db: Session, run: Run, panel: Panel, peer: Address, report: Rep
     credit_replay(db, run, row, peer, verdict, now)
     row.votes.append(VoteRow(validator=peer, cast_at=now, document=report.verdict.encode(), logprobs=report.logprobs))
     states.take_back(row, called_fraud=verdict.outcome is Outcome.FRAUD)
+    if casts_doubt(_outcomes(row)):
+        _doubt(db, panel, db.get_one(NodeRow, row.node), now)
     _conclude(db, run, panel, row, now)
+
+
+def _outcomes(row: SubmissionRow) -> list[Outcome]:
+    return [SignedVerdict.decode(vote.document).verdict.outcome for vote in row.votes]
+
+
+def _doubt(db: Session, panel: Panel, node: NodeRow, now: float) -> None:
+    """The node's unsettled work that one validator alone accepted goes to another. That first accept still counts."""
+    begin_doubt(node, now)
+    votes = select(func.count()).where(VoteRow.submission == SubmissionRow.hash).scalar_subquery()
+    query = select(SubmissionRow).where(states.IS_UNPAID, SubmissionRow.node == node.address, votes == 1)
+    able = voters(db, panel)
+    rows = [row for row in db.scalars(query).all() if _yet_to_vote(able, row)]
+    for row in rows:
+        reopen(db, row)
+    log.warning("node needs two accepts", node=node.address, rechecks=len(rows))
 
 
 def conclude_overdue(db: Session, run: Run, panel: Panel, now: float) -> None:
@@ -128,17 +164,29 @@ def conclude_overdue(db: Session, run: Run, panel: Panel, now: float) -> None:
 def _conclude(db: Session, run: Run, panel: Panel, row: SubmissionRow, now: float) -> None:
     if not row.votes:
         return
-    waited_seconds = now - max(row.votes[-1].cast_at, run.started_at)
-    others = _yet_to_vote(panel.bonded - barred_validators(db), row)
-    more_to_come = bool(others) and waited_seconds < 2 * run.settings.check_seconds
+    node, others = db.get_one(NodeRow, row.node), _yet_to_vote(voters(db, panel), row)
+    # A pool with one validator rests on that one's word for every node, so there one accept must do.
+    needs_two = bool(others) and needs_two_accepts(node, row)
+    patience_seconds = 2 * run.settings.check_seconds
+    if needs_two and Outcome.ACCEPT in _outcomes(row):
+        patience_seconds = max(patience_seconds, DOUBT_PATIENCE_SECONDS)
+    waited_seconds = now - max(row.votes[-1].cast_at, run.started_at, node.doubted_at)
+    more_to_come = bool(others) and waited_seconds < patience_seconds
+    # A validator that has been outvoted is audited every time, until it is forgiven or barred.
+    audited = row.audited or _validator_row(db, row.votes[0].validator).strikes > 0
+    if len(row.votes) == 1 and needs_two and more_to_come:
+        return  # spares reading the log-probabilities of every recheck, at every round
     votes = [Vote(vote.validator, SignedVerdict.decode(vote.document), vote.logprobs) for vote in row.votes]
-    decision = decide(votes, quorum=run.quorum, audited=row.audited, more_to_come=more_to_come, rules=run.rules)
+    decision = decide(
+        votes, quorum=run.quorum, audited=audited, needs_two=needs_two, more_to_come=more_to_come, rules=run.rules
+    )
     if decision is None:
         return
     # Only the votes behind the decision stay: the trainer and an accusation are built from them.
     backers = {vote.validator for vote in decision.backers}
     row.votes = [vote for vote in row.votes if vote.validator in backers]
     record_decision(db, run, row, decision, now)
+    count_disputes(db, decision, now)
     if len(backers) > 1 or not others:  # one validator alone must not be able to halt a pool that has others
         halt_if_ungraded(db, row, decision)
     if len(backers) > 1 and decision.reason != Reason.DISPUTED:

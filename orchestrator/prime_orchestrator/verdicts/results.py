@@ -13,9 +13,10 @@ from prime_common.text import printable
 from prime_orchestrator.context import Run
 from prime_orchestrator.members.reputation import add_to_bias, narrow_window, widen_window
 from prime_orchestrator.store.database import get_fact, set_fact
-from prime_orchestrator.store.tables import AccusationRow, NodeRow, ReasonRow, ResultRow, SubmissionRow
+from prime_orchestrator.store.tables import FIRST_WINDOW, AccusationRow, NodeRow, ReasonRow, ResultRow, SubmissionRow
 from prime_orchestrator.verdicts import states
 from prime_orchestrator.verdicts.decision import Decision
+from prime_orchestrator.verdicts.doubt import count_double_accept
 
 log = structlog.get_logger()
 
@@ -34,20 +35,24 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
         add_to_bias(node, verdict, run.rules, now)
 
     if decision.outcome is Outcome.ACCEPT and verdict:
+        if states.Life.GRADED not in states.life_of(row):
+            _ACCEPTED_TOKENS.inc(row.tokens)
         states.grade(row, verdict.task_rewards)
+        if len(decision.backers) > 1:
+            count_double_accept(node, row)
         node.accepted += 1
         node.accepted_tokens += row.tokens
-        _ACCEPTED_TOKENS.inc(row.tokens)
         widen_window(node)
     elif decision.outcome is Outcome.FRAUD:
-        clean = node.accepted >= CLEAN_HISTORY_GROUPS and not node.fraud
+        clean = _has_clean_history(db, node)
         db.add(AccusationRow(submission=row.hash, node=row.node, owner=row.owner, found_at=now, clean_history=clean))
         node.fraud += 1
         node.window = 1
     else:
         node.rejected += 1
-        # A late submission already cost the node when its lease expired. The other two are not the node's fault.
-        if decision.reason not in (Reason.LATE, Reason.DISPUTED, Reason.UNCHECKED):
+        # A late submission already cost the node when its lease expired. The other two are not the node's fault,
+        # unless a validator refused the work.
+        if decision.backers or decision.reason not in (Reason.LATE, Reason.DISPUTED, Reason.UNCHECKED):
             narrow_window(node, now + run.settings.lease_seconds / 10, "This node's work keeps being rejected.")
 
     result = Result(
@@ -62,6 +67,13 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
     db.add(ResultRow(node=row.node, document=result.encode()))
     _DECISIONS.labels(decision.outcome, decision.reason or "").inc()
     log.info("decided", submission=row.hash, node=row.node, outcome=decision.outcome, reason=decision.reason)
+
+
+def _has_clean_history(db: Session, node: NodeRow) -> bool:
+    """`node.accepted` will not do: the first fraud vote has sent the node's unsettled accepts back to the queue."""
+    its_own = (SubmissionRow.owner == node.owner) & (SubmissionRow.node == node.address)
+    accepted = db.scalars(select(SubmissionRow.hash).where(its_own, states.WAS_ACCEPTED).limit(CLEAN_HISTORY_GROUPS))
+    return len(accepted.all()) == CLEAN_HISTORY_GROUPS and not node.fraud
 
 
 def halt_if_ungraded(db: Session, row: SubmissionRow, decision: Decision) -> None:
@@ -80,10 +92,12 @@ def _note_reason(db: Session, node: NodeRow, row: SubmissionRow, decision: Decis
 
 
 def reopen(db: Session, row: SubmissionRow) -> None:
-    """Puts an accepted, unsettled submission back in the queue."""
+    """Puts an accepted, unsettled submission back in the queue, and takes back what the accept gave its node."""
     node = db.get_one(NodeRow, row.node)
     node.accepted -= 1
     node.accepted_tokens -= row.tokens
+    if node.window > FIRST_WINDOW:
+        node.window -= 1
     states.reopen(row)
 
 

@@ -26,6 +26,8 @@ IS_ACCEPTED: Condition = SubmissionRow.outcome == Outcome.ACCEPT
 IS_DEALT = IN_QUEUE & SubmissionRow.checker.is_not(None)
 IS_UNPAID = IS_ACCEPTED & SubmissionRow.epoch.is_(None)
 IS_UNUSED = IS_ACCEPTED & SubmissionRow.step.is_(None)
+BETWEEN_VALIDATORS = IN_QUEUE & SubmissionRow.checker.is_(None) & SubmissionRow.votes.any()
+WAS_ACCEPTED: Condition = SubmissionRow.task_reward.is_not(None)  # has no index of its own
 
 
 def dealt_to(validator: Address) -> Condition:
@@ -45,7 +47,7 @@ def shown_at(step: int) -> Condition:
 
 
 def trained_in(first_step: int, last_step: int) -> list[Condition]:
-    """One query for each, to stay on the index. A trained group is back in the queue if its validator was barred."""
+    """One query for each, to stay on the index. A trained group is back in the queue while it is checked again."""
     trained = SubmissionRow.step.between(first_step, last_step) & (SubmissionRow.use == Use.TRAINED)
     return [IS_DECIDED & trained, IN_QUEUE & trained]
 
