@@ -50,7 +50,7 @@ def test_a_line_is_dealt_like_cards_and_keeps_no_place_for_the_silent():
     turns = Turns()
 
     def share(node, appetite, supply, now=0):
-        return turns.share(node, 2, appetite, Demand(for_anyone=supply), now, now + 5)
+        return turns.share(node, False, appetite, Demand(for_anyone=supply), now, now + 5)
 
     assert [share(node, 9, 0) for node in "abc"] == [0, 0, 0]
     assert [share("c", 9, 2), share("b", 9, 2), share("b", 9, 1), share("a", 9, 1)] == [0, 1, 0, 1]

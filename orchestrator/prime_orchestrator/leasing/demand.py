@@ -1,7 +1,6 @@
 """How many more leases the trainer can use and the escrow can pay for."""
 
 import math
-import statistics
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,12 +12,12 @@ from prime_orchestrator.context import Context, Run
 from prime_orchestrator.store.memory import remembered
 from prime_orchestrator.store.tables import FIRST_WINDOW, EpochRow, LeaseRow, LeaseState, NodeRow, SubmissionRow
 from prime_orchestrator.training.batches import Progress
+from prime_orchestrator.verdicts.pace import Pace, read_pace
 from prime_orchestrator.verdicts.states import BETWEEN_VALIDATORS, IN_QUEUE, IS_ACCEPTED
 from prime_orchestrator.verdicts.wages import read_wages
 
 _RECENT = 64
 _MIN_YIELD = 0.25
-_MIN_PATIENCE_SECONDS = 3
 
 # Built once, since these run after every write, and building a query takes longer than running it.
 _NEWEST = SubmissionRow.received_at.desc()
@@ -29,11 +28,8 @@ _TOKENS_IN_QUEUE = select(func.sum(SubmissionRow.tokens)).where(IN_QUEUE)
 _TOKENS_ACCEPTED = select(func.sum(NodeRow.accepted_tokens))
 _TOKENS_IN_EPOCHS = select(func.sum(EpochRow.tokens))
 _SIGNALS = select(SubmissionRow.has_signal).where(IS_ACCEPTED).order_by(_NEWEST).limit(_RECENT)
-_TURNAROUNDS = (
-    select(SubmissionRow.received_at - LeaseRow.issued_at).join(SubmissionRow.lease).order_by(_NEWEST).limit(_RECENT)
-)
 _OPEN_LEASES = (
-    select(LeaseRow.node, NodeRow.window, LeaseRow.policy_version, LeaseRow.issued_at)
+    select(LeaseRow.node, NodeRow.window, NodeRow.turnaround_seconds, LeaseRow.policy_version, LeaseRow.issued_at)
     .join(NodeRow)
     .where(LeaseRow.state == LeaseState.OPEN)
 )
@@ -41,22 +37,27 @@ _OPEN_LEASES = (
 
 @dataclass(frozen=True)
 class Demand:
-    """A node is proven while it holds no late lease, and accepted work has widened its window."""
+    """A node is proven while accepted work has widened its window, it keeps the pace, and it holds no late lease."""
 
     for_anyone: int = 0
     for_proven: int = 0  # on top of those
     short_of_escrow: bool = False  # the trainer wants more than `for_anyone`
     late_nodes: frozenset[Address] = frozenset()
+    patience_seconds: float = math.inf
 
-    def is_proven(self, node: Address, window: int) -> bool:
-        return window > FIRST_WINDOW and node not in self.late_nodes
+    def is_proven(self, node: Address, window: int, turnaround_seconds: float) -> bool:
+        return window > FIRST_WINDOW and turnaround_seconds < self.patience_seconds and node not in self.late_nodes
 
 
 class OpenLease(NamedTuple):
+    """Both late and overdue leases are paid until their deadline."""
+
     node: Address
     window: int
+    turnaround_seconds: float
     policy_version: int
-    late: bool
+    late: bool  # a proven node gets the same amount of work
+    overdue: bool  # any node does
 
 
 def read_demand(db: Session, context: Context, progress: Progress) -> Demand:
@@ -69,12 +70,14 @@ def _read_demand(db: Session, context: Context, progress: Progress, funded: int)
     """Nodes that take leases and never return them are unproven. However many they are, they cannot starve the run."""
     if not (needed := _groups_needed(db, context.run, progress)):
         return Demand()
-    leases = open_leases(db, context)
-    known = Demand(late_nodes=frozenset(lease.node for lease in leases if lease.late))
-    unproven = [lease for lease in leases if not known.is_proven(lease.node, lease.window)]
+    pace = read_pace(db, context.run, context.nodes)
+    leases = open_leases(db, context, pace)
+    late_nodes = frozenset(lease.node for lease in leases if lease.late)
+    known = Demand(late_nodes=late_nodes, patience_seconds=pace.patience_seconds)
+    unproven = [lease for lease in leases if not known.is_proven(lease.node, lease.window, lease.turnaround_seconds)]
 
     def count_coming(among: list[OpenLease]) -> int:
-        return sum(not lease.late and lease.policy_version >= progress.oldest_version for lease in among)
+        return sum(not lease.overdue and lease.policy_version >= progress.oldest_version for lease in among)
 
     wanted = needed - count_coming(leases)
     # When leases run late, stop relying on as many leases of unproven nodes, and give that work to proven ones too.
@@ -85,7 +88,7 @@ def _read_demand(db: Session, context: Context, progress: Progress, funded: int)
     total = max(min(wanted + doubled, covered - len(leases)), 0)
     # Unproven nodes together reserve half of the escrow at most.
     for_anyone = max(min(total, wanted, (covered + 1) // 2 - len(unproven)), 0)
-    return Demand(for_anyone, total - for_anyone, wanted > for_anyone, known.late_nodes)
+    return Demand(for_anyone, total - for_anyone, wanted > for_anyone, late_nodes, pace.patience_seconds)
 
 
 def _groups_needed(db: Session, run: Run, progress: Progress) -> int:
@@ -100,20 +103,15 @@ def _groups_needed(db: Session, run: Run, progress: Progress) -> int:
     return max(math.ceil(missing / _recent_yield(db)) - queued, 0)
 
 
-def open_leases(db: Session, context: Context) -> list[OpenLease]:
-    """A lease is late when it is overdue, or its node is silent.
-
-    It is still paid until its deadline. But its work is also given to another, so its node cannot stall the run.
-    """
-    run, present, now = context.run, context.nodes, context.clock()
-    turnarounds = db.scalars(_TURNAROUNDS).all()
-    patience_seconds = 3 * statistics.median(turnarounds) if turnarounds else run.settings.lease_seconds / 10
-    overdue_before = now - max(patience_seconds, _MIN_PATIENCE_SECONDS)
-    reconnecting = now < run.started_at + present.reconnect_seconds
-    return [
-        OpenLease(node, window, version, late=issued_at <= overdue_before or not (reconnecting or node in present))
-        for node, window, version, issued_at in db.execute(_OPEN_LEASES)
-    ]
+def open_leases(db: Session, context: Context, pace: Pace) -> list[OpenLease]:
+    """A silent node's leases are late and overdue at once."""
+    present, now = context.nodes, context.clock()
+    reconnecting = now < context.run.started_at + present.reconnect_seconds
+    leases = []
+    for node, window, turnaround, version, issued_at in db.execute(_OPEN_LEASES):
+        age = now - issued_at if reconnecting or node in present else math.inf
+        leases.append(OpenLease(node, window, turnaround, version, pace.is_late(age), pace.is_overdue(age, turnaround)))
+    return leases
 
 
 def _recent_yield(db: Session) -> float:

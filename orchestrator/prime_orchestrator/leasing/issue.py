@@ -14,7 +14,8 @@ from prime_orchestrator.context import Run
 from prime_orchestrator.leasing.prompts import Prompts
 from prime_orchestrator.members.reputation import narrow_window
 from prime_orchestrator.store.database import count_rows
-from prime_orchestrator.store.tables import LeaseRow, LeaseState, NodeRow
+from prime_orchestrator.store.tables import LeaseRow, LeaseState, NodeRow, RedoRow
+from prime_orchestrator.verdicts.redo import next_redo, pass_on
 
 log = structlog.get_logger()
 _LEASES = counter_by(
@@ -23,25 +24,23 @@ _LEASES = counter_by(
 
 
 def issue_lease(
-    db: Session, run: Run, prompts: Prompts, node: Address, policy: PolicyVersion, now: float
+    db: Session, run: Run, prompts: Prompts, node: Address, proven: bool, policy: PolicyVersion, now: float
 ) -> SignedAssignment:
-    prompt = prompts.take(db, _speed_rank(db, db.get_one(NodeRow, node)) if prompts.sorts_by_speed else 0)
+    """Only a proven node takes over what another left, so that new addresses cannot use up a problem's attempts."""
+    if proven and (draw := next_redo(db, node)):
+        db.delete(draw)
+    else:
+        draw = _new_draw(db, run, prompts, node)
     assignment = Assignment(
         pool_id=run.pool_id,
         run_hash=run.run_hash,
         policy_version=policy.version,
         policy_hash=policy.hash,
         node=node,
-        sampling=Sampling(
-            prompt_tokens=prompt.tokens,
-            group_size=run.rules.group_size,
-            temperature=run.rules.temperature,
-            max_tokens=run.rules.max_tokens,
-            stop_tokens=run.rules.model.stop_tokens,
-            seed="0x" + secrets.token_hex(32),
-        ),
+        sampling=Sampling.decode(draw.sampling),
         issued_at=int(now),
-        deadline=int(now) + run.settings.lease_seconds,
+        # A second more for each attempt, so that no two leases have the same hash.
+        deadline=int(now) + run.settings.lease_seconds + draw.attempt - 1,
     )
     lease = sign_assignment(run.key, run.domain, assignment)
     db.add(
@@ -51,13 +50,29 @@ def issue_lease(
             policy_version=policy.version,
             issued_at=now,
             deadline=assignment.deadline,
-            target_tokens=prompt.target_tokens,
-            problem=prompt.problem.encode(),
+            target_tokens=draw.target_tokens,
+            attempt=draw.attempt,
+            problem=draw.problem,
             document=lease.encode(),
         )
     )
     _LEASES.labels("issued").inc()
     return lease
+
+
+def _new_draw(db: Session, run: Run, prompts: Prompts, node: Address) -> RedoRow:
+    """A first attempt, in the form of the later ones. It is never stored."""
+    prompt = prompts.take(db, _speed_rank(db, db.get_one(NodeRow, node)) if prompts.sorts_by_speed else 0)
+    sampling = Sampling(
+        prompt_tokens=prompt.tokens,
+        group_size=run.rules.group_size,
+        temperature=run.rules.temperature,
+        max_tokens=run.rules.max_tokens,
+        stop_tokens=run.rules.model.stop_tokens,
+        seed="0x" + secrets.token_hex(32),
+    )
+    problem = prompt.problem.encode()
+    return RedoRow(attempt=1, target_tokens=prompt.target_tokens, problem=problem, sampling=sampling.encode())
 
 
 def _speed_rank(db: Session, node: NodeRow) -> float:
@@ -68,13 +83,18 @@ def _speed_rank(db: Session, node: NodeRow) -> float:
 
 
 def expire_leases(db: Session, run: Run, now: float) -> None:
-    """Each expiry halves the node's window, so a node that holds back the groups it dislikes gets less work."""
     query = select(LeaseRow).where(LeaseRow.state == LeaseState.OPEN, LeaseRow.deadline < int(now))
     for lease in db.scalars(query).all():
-        lease.state, lease.problem, lease.document = LeaseState.EXPIRED, None, None
-        node = db.get_one(NodeRow, lease.node)
-        node.expired += 1
-        if lease.issued_at >= run.started_at:
-            narrow_window(node, now + run.settings.lease_seconds, "This node let its leases expire.")
-        _LEASES.labels("expired").inc()
-        log.info("lease expired", node=node.address, lease=lease.hash)
+        expire_lease(db, run, lease, now)
+
+
+def expire_lease(db: Session, run: Run, lease: LeaseRow, now: float) -> None:
+    """Each expiry halves the node's window, so a node that drops the groups it dislikes gets less work."""
+    pass_on(db, lease)
+    lease.state, lease.problem, lease.document = LeaseState.EXPIRED, None, None
+    node = db.get_one(NodeRow, lease.node)
+    node.expired += 1
+    if lease.issued_at >= run.started_at:
+        narrow_window(node, now + run.settings.lease_seconds, "This node let its leases expire.")
+    _LEASES.labels("expired").inc()
+    log.info("lease expired", node=node.address, lease=lease.hash)

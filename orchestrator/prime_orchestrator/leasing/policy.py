@@ -53,9 +53,10 @@ class LeasePolicy:
         if waits := not unfit and appetite > 0:
             wanted = Demand() if halted else read_demand(db, context, progress)
             until = now + 2 * retry_seconds + 1
-            for _ in range(self._turns.share(node.address, record.window, appetite, wanted, now, until)):
+            proven = wanted.is_proven(node.address, record.window, record.turnaround_seconds)
+            for _ in range(self._turns.share(node.address, proven, appetite, wanted, now, until)):
                 assert progress.policy is not None
-                given.append(issue_lease(db, run, self._prompts, node.address, progress.policy, now))
+                given.append(issue_lease(db, run, self._prompts, node.address, proven, progress.policy, now))
             idle_reason = halted or _why_none(wanted)
         else:
             idle_reason = unfit or halted or _WINDOW_IS_FULL

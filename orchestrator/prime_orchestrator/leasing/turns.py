@@ -18,14 +18,14 @@ class Turns:
         self._tickets: dict[Address, int] = {}
         self._numbers = count()
 
-    def share(self, node: Address, window: int, appetite: int, demand: Demand, now: float, until: float) -> int:
+    def share(self, node: Address, proven: bool, appetite: int, demand: Demand, now: float, until: float) -> int:
         """How many leases are the node's. With none it stays in line, if it asks again by `until`."""
         if node not in self._tickets:
             self._tickets[node] = next(self._numbers)
         self.leave(node)
         place = _PlaceInLine(self._tickets[node], appetite, until)
         share = self._everyone.join(node, place, demand.for_anyone, now)
-        if demand.is_proven(node, window):
+        if proven:
             share += self._proven.join(node, place, demand.for_proven, now)
         if share:
             self.leave(node)

@@ -20,6 +20,7 @@ _NODE = bindparam("node", type_=String)
 _RECORD = select(
     NodeRow.address,
     NodeRow.window,
+    NodeRow.turnaround_seconds,
     NodeRow.paused_until,
     NodeRow.paused_for,
     NodeRow.fraud,
@@ -38,6 +39,7 @@ class Record(NamedTuple):
 
     address: Address
     window: int
+    turnaround_seconds: float
     paused_until: float
     paused_for: str
     fraud: int

@@ -7,6 +7,7 @@ from prime_common.protocol.messages import Done, Message, RefusalCode
 from prime_contracts.errors import Reverted
 from prime_contracts.records import CaseStatus, Node
 from prime_orchestrator.context import Context
+from prime_orchestrator.leasing.arrival import note_arrival
 from prime_orchestrator.leasing.policy import LeasePolicy
 from prime_orchestrator.members.presence import HEARTBEATS_PER_SECOND, pace_seconds
 from prime_orchestrator.members.reputation import enrol
@@ -25,7 +26,9 @@ def answer(context: Context, policy: LeasePolicy, peer: Address, request: Reques
     context.nodes.hear(peer, next_seconds if isinstance(request, messages.Heartbeat) else None)
     with context.database.transaction() as db:
         if isinstance(request, messages.Submit):
-            return messages.Submitted(receipt=take_submission(db, run, peer, request.submission, context.clock()))
+            now = context.clock()
+            note_arrival(db, context, peer, request.submission.assignment, now)
+            return messages.Submitted(receipt=take_submission(db, run, peer, request.submission, now))
         record, progress = enrol(db, node, context.clock()), read_progress(db, run)
         if isinstance(request, messages.RequestWork):
             return policy.give_work(db, node, record, request, progress)

@@ -33,6 +33,8 @@ class NodeRow(Table):
     paused_for: Mapped[str] = mapped_column(default="")
     bias: Mapped[bytes | None]
     tokens_per_second: Mapped[float] = mapped_column(default=0)
+    turnaround_seconds: Mapped[float] = mapped_column(default=0)  # from lease to receipt, of its accepted work
+    timed_at: Mapped[float] = mapped_column(default=0)
     submitted: Mapped[int] = mapped_column(default=0)
     accepted: Mapped[int] = mapped_column(default=0)
     rejected: Mapped[int] = mapped_column(default=0)
@@ -92,8 +94,23 @@ class LeaseRow(Table):
     issued_at: Mapped[float]
     deadline: Mapped[int]
     target_tokens: Mapped[int | None]
+    attempt: Mapped[int] = mapped_column(default=1)  # at this problem and seed
+    held_back: Mapped[bool] = mapped_column(default=False)  # if its group goes stale, the node is to blame
+    passed_on: Mapped[bool] = mapped_column(default=False)  # its problem and seed have been queued for another node
     problem: Mapped[bytes | None] = mapped_column(deferred=True)
     document: Mapped[bytes | None] = mapped_column(deferred=True)
+
+
+class RedoRow(Table):
+    """A problem and seed that wait for another lease."""
+
+    __tablename__ = "redos"
+    sequence: Mapped[int] = mapped_column(BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
+    node: Mapped[str]  # which had the last one
+    attempt: Mapped[int]
+    target_tokens: Mapped[int | None]
+    problem: Mapped[bytes]
+    sampling: Mapped[bytes]
 
 
 class Use(StrEnum):

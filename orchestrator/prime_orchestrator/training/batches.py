@@ -19,6 +19,7 @@ from prime_orchestrator.store.memory import remembered
 from prime_orchestrator.store.tables import BatchRow, NodeRow, PolicyRow, SubmissionRow, Use
 from prime_orchestrator.training.rollouts import accepting_verdict, read_tokens, ungraded_group
 from prime_orchestrator.verdicts import states
+from prime_orchestrator.verdicts.redo import pass_on_stale
 
 log = structlog.get_logger()
 
@@ -146,6 +147,7 @@ def _build_batch(db: Session, run: Run, progress: Progress, now: float) -> Batch
     groups = tuple(_training_group(run, row) for row in trained)
     batch = Batch(groups=groups, task_reward=task_reward, reward_parts=parts)
     states.show_refused(db, step)
+    pass_on_stale(db, run, [row for row in seen if row.use == Use.STALE], progress.oldest_version + 1, now)
     db.add(
         BatchRow(
             step=step,

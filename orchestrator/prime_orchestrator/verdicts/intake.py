@@ -63,6 +63,4 @@ def _add(db: Session, run: Run, lease: LeaseRow, submission: Submission, hash: s
         return row
     row.payload = PayloadRow(document=submission.encode())
     row.tokens = sum(len(completion.tokens) for completion in completions)
-    speed = row.tokens / max(now - lease.issued_at, 0.001)
-    node.tokens_per_second += (speed - node.tokens_per_second) * (0.3 if node.tokens_per_second else 1)
     return row

@@ -11,12 +11,14 @@ from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.runtime.metrics import counter_by_outcome
 from prime_common.text import printable
 from prime_orchestrator.context import Run
-from prime_orchestrator.members.reputation import add_to_bias, narrow_window, widen_window
+from prime_orchestrator.members.reputation import add_to_bias, widen_window
 from prime_orchestrator.store.database import get_fact, set_fact
 from prime_orchestrator.store.tables import FIRST_WINDOW, AccusationRow, NodeRow, ReasonRow, ResultRow, SubmissionRow
 from prime_orchestrator.verdicts import states
 from prime_orchestrator.verdicts.decision import Decision
 from prime_orchestrator.verdicts.doubt import count_double_accept
+from prime_orchestrator.verdicts.pace import time_accepted
+from prime_orchestrator.verdicts.redo import charge_for_waste, pass_on
 
 log = structlog.get_logger()
 
@@ -30,6 +32,8 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
     states.decide(row, decision.outcome)
     if decision.outcome is not Outcome.ACCEPT:
         _note_reason(db, node, row, decision)
+        if decision.reason != Reason.UNCHECKED:  # no validator could grade that problem
+            pass_on(db, row.lease)
     verdict = decision.backers[0].signed.verdict if decision.backers else None
     if verdict and verdict.outcome is not Outcome.FRAUD and decision.reason != Reason.DISPUTED:
         add_to_bias(node, verdict, run.rules, now)
@@ -43,6 +47,7 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
         node.accepted += 1
         node.accepted_tokens += row.tokens
         widen_window(node)
+        time_accepted(node, row, run)
     elif decision.outcome is Outcome.FRAUD:
         clean = _has_clean_history(db, node)
         db.add(AccusationRow(submission=row.hash, node=row.node, owner=row.owner, found_at=now, clean_history=clean))
@@ -53,7 +58,7 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
         # A late submission already cost the node when its lease expired. The other two are not the node's fault,
         # unless a validator refused the work.
         if decision.backers or decision.reason not in (Reason.LATE, Reason.DISPUTED, Reason.UNCHECKED):
-            narrow_window(node, now + run.settings.lease_seconds / 10, "This node's work keeps being rejected.")
+            charge_for_waste(node, row, run, now, "This node's work keeps being rejected.")
 
     result = Result(
         sequence=0,
