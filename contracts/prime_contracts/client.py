@@ -14,6 +14,7 @@ from prime_common.protocol.rules import Rules
 from prime_common.protocol.signing import Domain, Key, hash_bytes, unhex
 from prime_common.protocol.verdict import Accusation, SignedVerdict
 from prime_contracts.deployment import Deployment
+from prime_contracts.errors import OutOfGasFunds
 from prime_contracts.reader import ChainReader
 from prime_contracts.records import Hardware, Pool, Requirements, TransactionReceipt
 from prime_contracts.rpc.failover import Json
@@ -29,6 +30,7 @@ _PERMIT_TYPE = "Permit(address owner,address spender,uint256 value,uint256 nonce
 _TOKEN_NAME = "Swarm"
 _PERMIT_SECONDS = 3600
 _MAX_VOTES = 9
+_MAX_ETH_TRANSFER_GAS = 60_000  # an address with code could otherwise burn millions
 
 
 class Chain(ChainReader):
@@ -94,6 +96,19 @@ class Chain(ChainReader):
         call = self.encode("Token", "transfer", to, amount)
         intent = self._intent("Token", "transfer", once or call.data)
         return self._send(key, intent, call, pays=True, once=bool(once))
+
+    def send_eth(self, key: Key, to: Address, wei: int, once: str) -> TransactionReceipt:
+        """A later call with the same `once` label returns the first one's receipt, and sends nothing."""
+
+        def build() -> Call:
+            # A node refuses to estimate what the sender cannot pay for, and that would look like a revert.
+            if (balance := self.gas_balance(key.address)) < wei:
+                raise OutOfGasFunds(
+                    f"{key.address} holds {format_tokens(balance)} ETH, and owes {format_tokens(wei)}. Send it ETH."
+                )
+            return Call(to, b"", wei, _MAX_ETH_TRANSFER_GAS)
+
+        return self._send(key, f"ETH {once}", build, pays=True, once=True)
 
     # Pools
 

@@ -232,7 +232,7 @@ class ChainReader:
 
     # History
 
-    def events(self, since_block: int = 0) -> tuple[list[Event], int]:
+    def events(self, since_block: int = 0, requests: int = _LOG_REQUESTS_PER_CALL) -> tuple[list[Event], int]:
         """Events from that block on, and the block to ask from next. One call covers 10,000 blocks at most.
 
         Blocks that the node has pruned are skipped with a warning, so events must never be the only source of a fact.
@@ -248,7 +248,7 @@ class ChainReader:
                 "eth_getLogs", query, parse=self._events, prunable=settled - first > KEPT_BLOCKS
             )
 
-        for _ in range(_LOG_REQUESTS_PER_CALL):
+        for _ in range(requests):
             if start <= settled and page(start) is None:
                 kept = bisect_left(range(settled + 1), True, start, key=lambda first: page(first) is not None)
                 log.warning("the RPC node has pruned these blocks: skipping their events", first=start, last=kept - 1)
@@ -258,6 +258,19 @@ class ChainReader:
             events += page(start)
             start = min(start + _LOG_BLOCKS, settled + 1)
         return events, start
+
+    def accusation_receipt(self, case: Case) -> TransactionReceipt | None:
+        """Of the transaction that opened it. None while a reorg could undo that, and if the node has pruned it."""
+
+        def is_after(number: int) -> bool:
+            block = self.state.old_block(number)
+            return block is not None and block.timestamp >= case.opened_at
+
+        # The case has no block number, and a search through the logs would take a request for every 200 blocks.
+        first = bisect_left(range(self.state.settled_block() + 1), True, self.deployment.block, key=is_after)
+        events, _ = self.events(first, requests=1)
+        opened = (event for event in events if event.kind == "Accused" and event.args["case_id"] == case.id)
+        return next((self.receipt(event.tx_hash) for event in opened), None)
 
     def _events(self, logs: list[Json]) -> list[Event]:
         events = []

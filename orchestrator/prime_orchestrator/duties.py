@@ -8,6 +8,7 @@ from prime_orchestrator.context import Context
 from prime_orchestrator.leasing.issue import expire_leases
 from prime_orchestrator.monitoring.announcing import Announcer
 from prime_orchestrator.monitoring.webhooks import Webhooks
+from prime_orchestrator.pay.gas import GasRepayer
 from prime_orchestrator.pay.settlement import settle
 from prime_orchestrator.verdicts.pruning import needed_versions, prune_payloads
 from prime_orchestrator.verdicts.queue import conclude_overdue, read_panel
@@ -17,11 +18,12 @@ class Duties:
     def __init__(self, context: Context, origin: shardcast.Store) -> None:
         self._context, self._origin = context, origin
         self.watcher = CaseWatcher(context)
+        self.repayer = GasRepayer(context, self.watcher)
         self.webhooks = Webhooks(context.database, context.run.settings.webhook_urls, context.clock)
         self.announcer = Announcer(context, self.watcher, self.webhooks)
 
     def all(self) -> list[Callable[[], None]]:
-        cases = [self.watcher.read_cases, self.watcher.follow_cases]
+        cases = [self.watcher.read_cases, self.watcher.follow_cases, self.repayer.repay_gas]
         announcing = [self.announcer.announce_cases, self.announcer.announce_stalls, self.webhooks.call_webhooks]
         return [self.read_chain, self.keep_time, self.settle, self.prune, *cases, *announcing]
 

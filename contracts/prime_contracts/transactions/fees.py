@@ -1,5 +1,6 @@
 """What a transaction may cost: gas on the chain itself, and on Base the fee for posting its bytes to Ethereum."""
 
+import hashlib
 import os
 from dataclasses import dataclass
 from decimal import Decimal
@@ -46,6 +47,12 @@ def raise_fees(old: Fees, quote: Fees) -> Fees | None:
     tip = max(quote.tip, old.tip * 9 // 8 + 1)
     max_fee = max(quote.max_fee, old.max_fee * 9 // 8 + 1, tip)
     return Fees(max_fee, tip) if max_fee <= _ceiling() else None
+
+
+def fair_fee(state: ChainState, block: int, gas: int, size_bytes: int) -> int:
+    """The most that a transaction had to cost in that block. The tip and the L1 part are priced as they are now."""
+    price = 2 * (state.block(block).base_fee + quote_fees(state).tip)
+    return gas * price + l1_fee(state, hashlib.shake_128().digest(size_bytes))  # bytes that do not compress
 
 
 def l1_fee(state: ChainState, transaction: bytes) -> int:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from prime_common.protocol.base import Address, Amount, Count, Document, Hash
+from prime_common.protocol.base import Address, Amount, Count, Document, Hash, added_field
 from prime_common.runtime.files import write_atomically
 from prime_contracts.errors import ChainUnavailable
 
@@ -20,6 +20,7 @@ class Transaction(Document):
     nonce: Count
     to: Address | None = None
     data: bytes
+    wei: Amount | None = added_field()
     gas: Count
     max_fee: Amount
     tip: Amount

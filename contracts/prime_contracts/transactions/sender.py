@@ -46,6 +46,8 @@ class SendingPace:
 class Call:
     to: Address | None
     data: bytes
+    wei: int = 0
+    max_gas: int = _MAX_GAS
 
 
 @dataclass(frozen=True)
@@ -90,13 +92,13 @@ class Sender:
             _Turn(self._state, self._pace, key).forget(*intents)
 
 
-def _message(sender: Address, to: Address | None, data: bytes) -> Json:
-    return {"from": sender, "data": data} | ({"to": to} if to else {})
+def _message(sender: Address, call: Call) -> Json:
+    return {"from": sender, "data": call.data} | {name: it for name, it in (("to", call.to), ("value", call.wei)) if it}
 
 
 def estimate_gas(state: ChainState, sender: Address, call: Call) -> int:
     tag = "pending" if state.rpc.simulated else state.tag()
-    return int(state.contracts.simulate("estimate_gas", _message(sender, call.to, call.data), tag))
+    return int(state.contracts.simulate("estimate_gas", _message(sender, call), tag))
 
 
 def _hash_of(done: Json | Hash) -> Hash:
@@ -195,7 +197,7 @@ class _Turn:
         """None if another machine with this key took the nonce."""
         address = self._key.address
         nonce = self._state.nonce(address)
-        gas = min(estimate_gas(self._state, address, call) * 5 // 4, _MAX_GAS)
+        gas = min(estimate_gas(self._state, address, call) * 5 // 4, call.max_gas)
         fees = quote_fees(self._state)
         refused = self._history.pending
         transaction = Transaction(
@@ -204,12 +206,13 @@ class _Turn:
             nonce=nonce,
             to=call.to,
             data=call.data,
+            wei=call.wei or None,
             gas=gas,
             max_fee=fees.max_fee,
             tip=fees.tip,
             hashes=refused.hashes if refused and (refused.intent, refused.nonce) == (intent, nonce) else (),
         )
-        cost = gas * fees.max_fee + l1_fee(self._state, self._sign(transaction))
+        cost = call.wei + gas * fees.max_fee + l1_fee(self._state, self._sign(transaction))
         if (balance := self._state.balance(address)) < cost:
             raise OutOfGasFunds(
                 f"{address} holds {format_tokens(balance)} ETH, and this transaction may cost {format_tokens(cost)}. "
@@ -222,7 +225,7 @@ class _Turn:
             raise error(f"The RPC node refused the transaction from {address}: {refusal}.") from None
         if receipt and not _succeeded(receipt):
             # The estimate passed, so another transaction got in between. A receipt has no reason: ask again.
-            self._state.contracts.simulate("call", _message(address, call.to, call.data), receipt["blockNumber"])
+            self._state.contracts.simulate("call", _message(address, call), receipt["blockNumber"])
             raise PrimeError(f"Transaction {_hash_of(receipt)} failed on chain, and only its fee was spent. Try again.")
         return receipt
 
@@ -302,6 +305,7 @@ class _Turn:
             "chainId": self._state.rpc.chain_id,
             "nonce": transaction.nonce,
             "data": transaction.data,
+            "value": transaction.wei or 0,
             "gas": transaction.gas,
             "maxFeePerGas": transaction.max_fee,
             "maxPriorityFeePerGas": transaction.tip,

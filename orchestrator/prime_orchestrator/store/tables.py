@@ -260,6 +260,17 @@ class WageRow(Table):
     tokens: Mapped[int]
 
 
+class RepaymentRow(Table):
+    """The gas of the transaction that opened a case on this submission."""
+
+    __tablename__ = "repayments"
+    submission: Mapped[str] = mapped_column(ForeignKey("submissions.hash"), primary_key=True)
+    validator: Mapped[str | None]  # null if no accuser sent it, or it was never found
+    wei: Mapped[int]
+    due: Mapped[bool]
+    tx_hash: Mapped[str | None]  # of the repayment
+
+
 class AccusationState(StrEnum):
     PENDING = "pending"
     OPENED = "opened"  # the node's stake is frozen on chain
