@@ -167,6 +167,14 @@ def test_rules_keep_their_hash_however_they_are_saved_and_unsafe_ones_are_refuse
     assert "could slash an honest worker" in cli.error(line, operator)
 
 
+def test_a_new_pool_shows_what_its_validators_cost(cli, operator, tmp_path):
+    line = f"pool create --rules rules.json --orchestrator {ADDRESS}"
+    assert "replayed" not in cli.text(line, operator)
+    (tmp_path / "rules.json").write_bytes(make_rules(validator_price_per_token=10**14).encode())
+    assert "0.0001 tokens for each token replayed" in cli.text(line, operator)
+    assert cli(line, operator)["validator_price_per_token"] == str(10**14)
+
+
 def test_a_failed_read_after_a_payment_does_not_invite_a_second(cli, dev, operator, monkeypatch):
     def fail(*_):
         raise ChainUnavailable("Try again.")

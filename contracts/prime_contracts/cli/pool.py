@@ -69,10 +69,12 @@ def create(
         escrow=parse_amount(escrow),
     )
     with session.after_paying(f"Pool {pool.id} was created"):
-        _show(session, pool)
+        _show(session, pool, run_rules.validator_price_per_token)
 
 
-def _show(session: Session, pool: Pool) -> None:
+def _show(session: Session, pool: Pool, validator_price: int | None = None) -> None:
+    """The chain does not hold the validators' price: only the rules do."""
+    wage = {"validator_price_per_token": validator_price} if validator_price else {}
     escrow, epoch = session.chain.escrow(pool.id), session.chain.latest_epoch(pool.id)
     least = ", ".join(f"{name} {value}" for name, value in asdict(pool.requirements).items() if value)
     rows = [
@@ -81,6 +83,10 @@ def _show(session: Session, pool: Pool) -> None:
         ("orchestrator", pool.orchestrator),
         ("run hash", pool.run_hash),
         ("price", f"{tokens(pool.price_per_token)} for each accepted completion token"),
+        *(
+            ("validators' price", f"{tokens(price)} for each token replayed, also from escrow")
+            for price in wage.values()
+        ),
         ("least stake", tokens(pool.min_stake)),
         ("slash", f"{pool.slash_bps / 100:g}% of the stake, on the word of {pool.quorum} validators"),
         ("least hardware", f"{least} (self-reported)" if least else "any"),
@@ -92,7 +98,7 @@ def _show(session: Session, pool: Pool) -> None:
         ),
         ("epochs", epoch.index if epoch else 0),
     ]
-    session.show(asdict(pool) | {"escrow": escrow, "latest_epoch": epoch}, table(rows))
+    session.show(asdict(pool) | wage | {"escrow": escrow, "latest_epoch": epoch}, table(rows))
 
 
 @command(app, signs=False, in_pool=True)

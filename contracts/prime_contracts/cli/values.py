@@ -23,7 +23,7 @@ _MAX_AMOUNT = 2**96 - 1
 _MAX_FILE_BYTES = 64 * 2**20
 _AMOUNTS = {
     *("amount", "appeal_bond", "balance", "bond", "faucet_amount", "fee", "funded", "min_stake", "paid", "penalty"),
-    *("price_per_token", "refunded", "settled", "stake", "stake_floor", "total"),
+    *("price_per_token", "refunded", "settled", "stake", "stake_floor", "total", "validator_price_per_token"),
 }
 _ENDPOINT = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([0-9A-Za-z.:-]+)/tcp/([0-9]{1,5})(/p2p/[0-9A-Za-z]+)?")
 
