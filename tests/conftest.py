@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -19,3 +20,12 @@ def public_data():
     if not folder:
         pytest.skip("PRIME_TEST_DATA does not name the folder with the public test sets")
     return Path(folder) / "data" if (Path(folder) / "data").is_dir() else Path(folder)
+
+
+def pytest_collection_modifyitems(items):
+    """Files of short tests go last, so that processes which run side by side end together."""
+    items.sort(key=lambda item: item.nodeid.startswith("tests/common/"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would walk all that the test files have imported, for half a second

@@ -1,5 +1,6 @@
 """Interpreter settings that every command starts with."""
 
+import atexit
 import gc
 import sys
 from contextlib import suppress
@@ -8,6 +9,7 @@ from importlib import import_module
 
 def configure_interpreter() -> None:
     gc.set_threshold(50_000, 20, 20)  # the default spends seconds walking what torch and transformers import
+    atexit.register(gc.freeze)  # or the exit would walk it all again, for over a second
 
     # eth-account imports py_ecc, which raises the recursion limit to 100,000. Deeply nested JSON from a peer would
     # then overflow the C stack and kill the process, where it should raise RecursionError. It does so only once.

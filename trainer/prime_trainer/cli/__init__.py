@@ -1,5 +1,6 @@
 """prime-trainer."""
 
+import gc
 import math
 import sys
 from pathlib import Path
@@ -60,6 +61,7 @@ def start(config: Config, wallet: Wallet, password_file: PasswordFile = None, me
     stop = stop_on_signal()
     from prime_trainer.starting import start_trainer
 
+    gc.freeze()  # the trainer frees each model with a full collection, which need not walk the imports
     start_trainer(job, wallet, password_file, metrics_port, stop)
 
 
@@ -79,6 +81,7 @@ def local(
     stop = stop_on_signal()
     from prime_trainer.local import train_locally
 
+    gc.freeze()  # as in `start`
     if (ending := train_locally(job, stop)) is None:
         raise typer.Exit(_INTERRUPTED)
     before, after, model = ending.before, ending.after, job.run.dir / "final-model"
