@@ -54,7 +54,7 @@ def survey_text(raw: IO[bytes], path: Path, allowance: Allowance) -> bytes:
                 if not sample or (len(sample) < _SAMPLE_BYTES and not block.isascii()):
                     sample += block
         total_bytes += len(chunk)
-        breaks = max(chunk.count(b"\n"), chunk.count(b"\r"))
+        breaks = max(chunk.count(mark) if mark in chunk else 0 for mark in (b"\n", b"\r"))  # `in` is far faster
         lines += breaks
         line_bytes = 0 if breaks else line_bytes + len(chunk)
         if line_bytes >= MAX_LINE_BYTES:
