@@ -21,6 +21,7 @@ SAYS_OK = {"test_cases": {"inputs": [""], "outputs": ["ok"]}}
 ADD = "def add(a, b):\n    return a + b\n"
 MAIN = "if __name__ == '__main__':\n    print(add(*map(int, input().split())))\n"
 every_kind = pytest.mark.parametrize("info", [STDIN, CALLS, ASSERTS, CHECK], ids=["stdin", "calls", "asserts", "check"])
+sample_or_all = pytest.mark.parametrize("step", [6, pytest.param(1, marks=pytest.mark.slow)], ids=["sample", "all"])
 
 MISJUDGED = [json.loads(line) for line in Path(__file__).with_name("code_misjudged.jsonl").read_text().splitlines()]
 
@@ -205,15 +206,16 @@ def test_broken_tests_are_a_fault(test):
         reward({"test": test}, ADD)
 
 
-def test_humaneval_solutions_pass_and_empty_bodies_fail(public_data):
+@sample_or_all
+def test_humaneval_solutions_pass_and_empty_bodies_fail(public_data, step):
     path = public_data / "humaneval_60.jsonl"
     rows = [json.loads(line) for line in path.read_text().splitlines()]
     with Grader() as grader:
         rewards = [
             [grader.grade(task, block(row["prompt"] + body)).reward for body in (row["canonical_solution"], "    pass")]
-            for task, row in zip(read_problems(path), rows, strict=True)
+            for task, row in list(zip(read_problems(path), rows, strict=True))[::step]
         ]
-        assert rewards == [[1, 0]] * 60
+        assert rewards == [[1, 0]] * (60 // step)
         assert grader.grade(read_problems(path)[0], block(rows[0]["canonical_solution"])).reward == 1
 
 
@@ -224,14 +226,16 @@ def test_model_labelled_cases_get_their_verdict(case, tmp_path):
     assert Coding().grade(task, Reply(case["completion"])).reward == case["reward"]
 
 
-def test_mbpp_solutions_pass_and_each_prompt_names_its_function(public_data):
+@sample_or_all
+def test_mbpp_solutions_pass_and_each_prompt_names_its_function(public_data, step):
     path = public_data / "mbpp_sanitized_120.json"
     coding = Coding()
-    for task, row in zip(read_problems(path), json.loads(path.read_text()), strict=True):
+    for number, (task, row) in enumerate(zip(read_problems(path), json.loads(path.read_text()), strict=True)):
         name = next(name for name in re.findall(r"def (\w+)", row["code"]) if name in row["test_list"][0])
         assert f"`{name}(" in coding.instruction(task) or ("_" in name and name in row["prompt"])
-        sources = (row["code"], f"def {name}(*_):\n    return 'wrong'", "pass")
-        assert [coding.grade(task, block(source)).reward for source in sources] == [1, 0, 0], name
+        if number % step == 0:
+            sources = (row["code"], f"def {name}(*_):\n    return 'wrong'", "pass")
+            assert [coding.grade(task, block(source)).reward for source in sources] == [1, 0, 0], name
 
 
 @pytest.mark.parametrize(
