@@ -6,11 +6,9 @@ from typing import Annotated
 import typer
 
 from prime_common.errors import PrimeError
-from prime_common.runtime.cli import make_app, run_app, stop_on_signal
+from prime_common.runtime.cli import EXIT_INTERRUPTED, make_app, run_app, stop_on_signal
 
 app = make_app("Runs the whole network on this machine.")
-
-_INTERRUPTED = 130
 
 
 @app.command()
@@ -70,7 +68,7 @@ def up(
         try:
             run_devnet(Layout(root, plan, rpc_url), stay, stop)
         except Interrupted:
-            raise typer.Exit(_INTERRUPTED) from None
+            raise typer.Exit(EXIT_INTERRUPTED) from None
 
 
 def _absolute_if_local(name: str | None) -> str | None:

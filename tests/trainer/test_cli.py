@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
-from prime_common.environments import DataSettings, read_problems, write_problems
+from prime_common.environments import DataSettings, read_problems
 from prime_common.environments.arithmetic import BriefArithmetic
 from prime_common.errors import PrimeError
 from prime_common.policy import OutOfMemory, read_weights
@@ -34,17 +34,6 @@ def run(*arguments):
 
 def prepare(config):
     return run("prepare", "--config", config, "--wallet", config.with_name("wallet"))
-
-
-@pytest.fixture
-def finished(recorded):
-    return recorded.job.run.dir.parent / "run.toml"
-
-
-@pytest.fixture
-def problems(tmp_path):
-    write_problems(tmp_path / "some.jsonl", read_problems(DEVNET / "tasks/tiny.jsonl")[::10])
-    return tmp_path / "some.jsonl"
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from prime_common.environments import read_problems, write_problems
 from prime_common.errors import PrimeError
 from prime_trainer.cli import app
 from tests.support.training import DEVNET
@@ -13,17 +12,6 @@ def run(*arguments):
     result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout.splitlines()[-1])
-
-
-@pytest.fixture
-def finished(recorded):
-    return recorded.job.run.dir.parent / "run.toml"
-
-
-@pytest.fixture
-def problems(tmp_path):
-    write_problems(tmp_path / "some.jsonl", read_problems(DEVNET / "tasks/tiny.jsonl")[::10])
-    return tmp_path / "some.jsonl"
 
 
 @pytest.fixture

@@ -18,6 +18,8 @@ from prime_common.runtime.interpreter import configure_interpreter
 from prime_common.runtime.logs import configure_logs
 from prime_common.runtime.threads import end_process_if_a_thread_dies
 
+EXIT_INTERRUPTED = 128 + signal.SIGINT  # as a shell reports Ctrl-C
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 MetricsPort = Annotated[
     int | None, typer.Option(envvar="PRIME_METRICS_PORT", min=1, max=65535, help="Serve Prometheus metrics here.")

@@ -9,7 +9,16 @@ from typing import Annotated, Any
 import typer
 
 from prime_common.errors import PrimeError
-from prime_common.runtime.cli import JsonFlag, MetricsPort, PasswordFile, make_app, print_json, run_app, stop_on_signal
+from prime_common.runtime.cli import (
+    EXIT_INTERRUPTED,
+    JsonFlag,
+    MetricsPort,
+    PasswordFile,
+    make_app,
+    print_json,
+    run_app,
+    stop_on_signal,
+)
 from prime_common.runtime.config import load_section
 from prime_common.runtime.run import RunSettings
 from prime_trainer.cli.data import data_app
@@ -30,8 +39,6 @@ from prime_trainer.records.exporting import check_output, export_records
 app = make_app("Train a pool's model with GRPO on the rollouts that validators accepted.")
 app.add_typer(data_app, name="data")
 app.command()(rollouts)
-
-_INTERRUPTED = 130
 
 
 @app.command()
@@ -83,7 +90,7 @@ def local(
 
     gc.freeze()  # as in `start`
     if (ending := train_locally(job, stop)) is None:
-        raise typer.Exit(_INTERRUPTED)
+        raise typer.Exit(EXIT_INTERRUPTED)
     before, after, model = ending.before, ending.after, job.run.dir / "final-model"
     if json:
         scores = {"before": before.accuracy, "after": after.accuracy, "problems": after.problems}
