@@ -1,6 +1,5 @@
 """A prepared run of the tiny model, and a stand-in for the rest of the network that samples and grades for real."""
 
-import struct
 import threading
 from contextlib import closing
 from importlib.resources import files
@@ -9,7 +8,7 @@ from statistics import fmean
 import tomli_w
 import torch
 
-from prime_common.environments import Dataset, Grader, Prompter, penalize_length
+from prime_common.environments import Dataset, Grader, Prompter, penalize_lengths
 from prime_common.policy import Policy, generate, replay
 from prime_common.protocol.group import Sampling
 from prime_common.protocol.messages import (
@@ -21,6 +20,7 @@ from prime_common.protocol.messages import (
     RolloutPage,
     TrainingGroup,
 )
+from prime_common.protocol.payload import pack_logprobs
 from prime_common.protocol.signing import Key, hash_bytes
 from prime_common.runtime.config import read_toml
 from prime_common.shardcast import content_hash
@@ -131,20 +131,17 @@ class Swarm:
     def _grade(self, policy, version, draw, sampling, completions):
         tokens = tuple(completion.tokens for completion in completions)
         with Grader() as grader:
-            grades = grader.grade_group(draw.problem, [self._prompter.reply(t, sampling.stop_tokens) for t in tokens])
+            rewards = grader.score(draw.problem, self._prompter.replies(sampling, tokens), tokens).rewards
         # A group whose rewards are all equal is dropped, so its replay would be wasted.
-        group = replay(policy, sampling, completions) if len({grade.reward for grade in grades}) > 1 else ()
+        group = replay(policy, sampling, completions) if len(set(rewards)) > 1 else ()
         logprobs = [value for replayed in group for value in replayed.logprobs]
         return TrainingGroup(
             submission_hash=sampling.seed,
             policy_version=version,
             prompt_tokens=sampling.prompt_tokens,
             completions=tokens,
-            logprobs=struct.pack(f"<{len(logprobs)}f", *logprobs),
-            task_rewards=tuple(grade.reward for grade in grades),
-            rewards=tuple(
-                penalize_length(grade.reward, len(own), draw.target_tokens, self.job.rules.length_penalty)
-                for grade, own in zip(grades, tokens, strict=True)
-            ),
+            logprobs=pack_logprobs(logprobs),
+            task_rewards=rewards,
+            rewards=penalize_lengths(rewards, tokens, draw.target_tokens, self.job.rules.length_penalty),
             target_tokens=draw.target_tokens,
         )

@@ -4,7 +4,6 @@ import csv
 import gzip
 import json
 import shutil
-import subprocess
 import threading
 from itertools import groupby
 from statistics import fmean
@@ -23,7 +22,6 @@ from prime_trainer.local import train_locally
 from prime_trainer.preparing import read_prepared_rules
 from prime_trainer.records.exporting import export_records
 from prime_trainer.records.metrics import MetricsLog
-from tests.support.devnet import program
 from tests.support.training import PUBLISHER, Swarm, prepare_job, train, write_config
 
 REWARD = """
@@ -187,13 +185,16 @@ def test_a_reward_that_validators_would_disagree_on_is_refused(tiny_model, tmp_p
         read_job(config).try_rewards()
 
 
-def test_a_reward_that_never_varies_ends_the_run_and_shows_why(tiny_model, tmp_path):
+@pytest.mark.parametrize(("section", "groups"), [("", 20), ("[orchestrator]\nmin_nodes = 2\ngive_up_factor = 3", 3)])
+def test_a_reward_that_never_varies_ends_the_run_and_shows_why(tiny_model, tmp_path, section, groups):
     source = "right = brief = lambda completions: [0.0] * len(completions)"
     config = write_config(tmp_path, tiny_model, run={"groups_per_step": 1}, data={"rewards": REWARDS, "held_out": 1})
+    config.write_text(config.read_text().partition("[orchestrator]")[0] + section)
     (tmp_path / "reward.py").write_text(source)
     result = run("local", "--config", config, "--json")
-    assert (result["steps"], result["stop_reason"][:44]) == (0, "Step 1 cannot fill its batch: 0 of 21 groups")
-    assert len(run("rollouts", "--config", config, "--json")) == 21 * 8
+    assert result["steps"] == 0
+    assert result["stop_reason"].startswith(f"Step 1 cannot fill its batch: 0 of {groups} groups")
+    assert len(run("rollouts", "--config", config, "--json")) == groups * 8
 
 
 def test_a_reward_that_raises_stops_a_local_run_and_a_pools_trainer(tiny_model, tmp_path):
@@ -219,12 +220,17 @@ def test_a_later_format_is_refused(finished, tmp_path, name):
 
 
 def test_weights_and_biases_gets_the_metrics_and_no_rpc_url(tiny_model, tmp_path, monkeypatch):
+    import wandb  # slow, and every process of the suite imports this file
+
     variables = {"MODE": "offline", "ERROR_REPORTING": "false", "BASE_URL": "http://127.0.0.1:9"}
     for name, value in (variables | dict.fromkeys(("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"), str(tmp_path))).items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     monkeypatch.setenv("PRIME_RUN_RPC_URLS", '["http://127.0.0.1:9/hunter2"]')
     config = own_config(tmp_path, tiny_model, wandb_project="trial")
-    subprocess.run([program("prime-trainer"), "local", "--config", config], check=True, capture_output=True)
+    try:
+        run("local", "--config", config)
+    finally:
+        wandb.teardown()  # its service writes the file out as it ends
     (path,) = (tmp_path / "run/wandb").glob("offline-run-*/*.wandb")
     logged = path.read_bytes()
     for line in read_lines(tmp_path / "run/metrics.jsonl"):

@@ -9,6 +9,7 @@ from prime_common.environments import Dataset, DataSettings, Grader, Reply, Rewa
 from prime_common.environments.pinning import pin_grading
 from prime_common.environments.rewards.code import RewardCode, read_reward_code
 from prime_common.errors import FatalError
+from prime_common.protocol.filtering import DEFAULT_GIVE_UP_FACTOR
 from prime_common.protocol.rules import Grading, Rules
 from prime_common.runtime.run import RunSettings
 from prime_trainer.settings import TrainerSettings
@@ -23,6 +24,7 @@ class Job:
     run: RunSettings
     data: DataSettings
     settings: TrainerSettings
+    give_up_factor: float = DEFAULT_GIVE_UP_FACTOR
 
     @cached_property
     def dataset(self) -> Dataset:

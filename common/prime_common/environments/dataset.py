@@ -10,11 +10,14 @@ from typing import NamedTuple
 import structlog
 
 from prime_common.environments.data.problems import Problems, read_problems
+from prime_common.environments.prompter import Prompter
 from prime_common.environments.settings import DataSettings
 from prime_common.errors import PrimeError
 from prime_common.protocol.group import Problem
 
 log = structlog.get_logger()
+
+_MAX_LONG_IN_A_ROW = 2000
 
 
 class Draw(NamedTuple):
@@ -75,6 +78,16 @@ class Dataset:
         budgets = self._settings.budgets
         target = budgets[_hash(self._seed, "budget", number) % len(budgets)] if budgets else None
         return Draw(self._settings.frame(self._sources[source][row]), target)
+
+    def first_fit(self, start: int, prompter: Prompter, max_prompt_tokens: int) -> int:
+        """The first position from `start` on whose prompt is short enough."""
+        for number in range(start, start + _MAX_LONG_IN_A_ROW):
+            if len(prompter.encode(*self.draw(number))) <= max_prompt_tokens:
+                return number
+        raise PrimeError(
+            f"{_MAX_LONG_IN_A_ROW} problems in a row have prompts of over {max_prompt_tokens} tokens. "
+            "Raise [run] max_prompt_tokens."
+        )
 
     def sample(self, count: int) -> list[Problem]:
         """The first problems that training would draw."""

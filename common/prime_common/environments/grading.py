@@ -12,17 +12,18 @@ from prime_common.environments.data.problems import read_problems
 from prime_common.environments.data.rows import read_rows
 from prime_common.environments.interface import (
     OWN_REWARDS,
-    Environment,
     Grade,
     GraderFault,
+    GroupEnvironment,
     Reply,
     RewardError,
     Scores,
     find_plug_in,
     make_environment,
 )
-from prime_common.environments.rewards.calling import call_functions, check_functions
+from prime_common.environments.rewards.calling import check_functions
 from prime_common.environments.rewards.code import RewardCode
+from prime_common.environments.rewards.environment import OwnRewards
 from prime_common.errors import PrimeError
 from prime_common.protocol.group import Problem
 
@@ -32,7 +33,7 @@ class Grader:
 
     def __init__(self, rewards: RewardCode | None = None) -> None:
         self._rewards = rewards
-        self._environments: dict[str, Environment] = {}
+        self._environments: dict[str, GroupEnvironment] = {}
         self._lock = threading.Lock()
 
     def check_ready(self, task_types: Iterable[str]) -> None:
@@ -43,30 +44,19 @@ class Grader:
             check_functions(self._rewards)
 
     def grade(self, problem: Problem, reply: Reply) -> Grade:
+        (reward,), (lenient,), _ = self.score(problem, [reply], [()])
+        return Grade(reward, lenient)
+
+    def score(self, problem: Problem, replies: Sequence[Reply], token_ids: Sequence[Sequence[int]]) -> Scores:
         try:
-            grade = Grade(*map(float, self._environment(problem.task_type).grade(problem, reply)))
+            return self._environment(problem.task_type).score_group(problem, replies, token_ids)
+        except RewardError:
+            raise
         except Exception as error:
             if find_plug_in(problem.task_type) and not isinstance(error, PrimeError):
                 raise _describe_crash(problem, error) from error
             cause = str(error) if isinstance(error, PrimeError) else repr(error)[:300]
             raise GraderFault(f"Cannot grade problem {problem.id[:80]!r}: {cause}") from error
-        if not all(0 <= value <= 1 for value in grade):
-            summary = f"The {problem.task_type} environment gave a reward out of range"
-            raise RewardError(summary, "", f"It gave {grade}, but its rewards run from 0 to 1.")
-        return grade
-
-    def grade_group(self, problem: Problem, replies: Iterable[Reply]) -> list[Grade]:
-        """Equal replies are graded once, so they always get the same reward."""
-        replies = list(replies)
-        grades = {reply: self.grade(problem, reply) for reply in dict.fromkeys(replies)}
-        return [grades[reply] for reply in replies]
-
-    def score(self, problem: Problem, replies: Sequence[Reply], token_ids: Sequence[Sequence[int]]) -> Scores:
-        """A whole group's grades, by the run's own reward functions if it has any."""
-        if self._rewards and problem.task_type == OWN_REWARDS:
-            return call_functions(self._rewards, problem, replies, token_ids)
-        rewards, lenient = zip(*self.grade_group(problem, replies), strict=True)
-        return Scores(rewards, lenient, {})
 
     def close(self) -> None:
         with self._lock:
@@ -79,10 +69,10 @@ class Grader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _environment(self, task_type: str) -> Environment:
+    def _environment(self, task_type: str) -> GroupEnvironment:
         with self._lock:
             if task_type not in self._environments:
-                environment = make_environment(task_type)
+                environment = OwnRewards(self._rewards) if task_type == OWN_REWARDS else make_environment(task_type)
                 environment.check_ready()
                 self._environments[task_type] = environment
             return self._environments[task_type]
@@ -107,6 +97,16 @@ def mean_parts(groups: Iterable[Mapping[str, Sequence[float | None]]]) -> dict[s
 def penalize_length(task_reward: float, tokens: int, target_tokens: int | None, length_penalty: float) -> float:
     """The reward that is trained on. Without a budget it is the task reward."""
     return task_reward if target_tokens is None else task_reward - length_penalty * abs(target_tokens - tokens)
+
+
+def penalize_lengths(
+    task_rewards: Sequence[float], token_ids: Sequence[Sequence[int]], target_tokens: int | None, length_penalty: float
+) -> tuple[float, ...]:
+    """The rewards that are trained on. Without a budget they are the task rewards."""
+    return tuple(
+        reward if target_tokens is None else reward - length_penalty * abs(target_tokens - len(tokens))
+        for reward, tokens in zip(task_rewards, token_ids, strict=True)
+    )
 
 
 def grade_file(problem_file: Path | str, completions_file: Path | str) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """What a task type implements, and how one is found by name."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, NamedTuple
@@ -64,16 +65,16 @@ class Scores(NamedTuple):
     parts: dict[str, tuple[float | None, ...]]
 
 
-class Environment(ABC):
-    """One task type. The constructor takes no arguments and starts nothing. `grade` may run in several threads."""
+class GroupEnvironment(ABC):
+    """One task type. The constructor needs no arguments and starts nothing. Grading may run in several threads."""
 
     @abstractmethod
     def normalize(self, info: dict[str, Any]) -> dict[str, Any]:
         """Returns a row's `verification_info` in its one canonical form, or raises ValueError with the cause."""
 
     @abstractmethod
-    def grade(self, problem: Problem, reply: Reply) -> Grade:
-        """A bad reply gets a low grade. Any exception counts as the grader's own fault."""
+    def score_group(self, problem: Problem, replies: Sequence[Reply], token_ids: Sequence[Sequence[int]]) -> Scores:
+        """A bad reply gets a low score. Any exception counts as the grader's own fault."""
 
     def instruction(self, problem: Problem) -> str:
         """What to add to the prompt so that the model knows the form of the answer."""
@@ -87,7 +88,25 @@ class Environment(ABC):
         return
 
 
-def make_environment(task_type: str) -> Environment:
+class Environment(GroupEnvironment):
+    """A task type that grades each reply on its own."""
+
+    @abstractmethod
+    def grade(self, problem: Problem, reply: Reply) -> Grade:
+        """A bad reply gets a low grade. Any exception counts as the grader's own fault."""
+
+    def score_group(self, problem: Problem, replies: Sequence[Reply], token_ids: Sequence[Sequence[int]]) -> Scores:
+        """Equal replies are graded once, so they always get the same reward."""
+        grades = {reply: Grade(*map(float, self.grade(problem, reply))) for reply in dict.fromkeys(replies)}
+        for grade in grades.values():
+            if not all(0 <= value <= 1 for value in grade):
+                summary = f"The {problem.task_type} environment gave a reward out of range"
+                raise RewardError(summary, "", f"It gave {grade}, but its rewards run from 0 to 1.")
+        rewards, lenient = zip(*(grades[reply] for reply in replies), strict=True)
+        return Scores(rewards, lenient, {})
+
+
+def make_environment(task_type: str) -> GroupEnvironment:
     points = _find_entry_points()
     if task_type not in points:
         raise PrimeError(
@@ -98,7 +117,7 @@ def make_environment(task_type: str) -> Environment:
         environment = points[task_type].load()()
     except Exception as error:
         raise PrimeError(f"The environment for {task_type} failed to load: {error!r}. Reinstall it.") from error
-    if not isinstance(environment, Environment):
+    if not isinstance(environment, GroupEnvironment):
         raise PrimeError(f"{points[task_type].value} is not a subclass of prime_common.environments.Environment.")
     return environment
 

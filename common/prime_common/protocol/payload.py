@@ -20,6 +20,11 @@ _FORMAT_KEY = b"prime_swarm.payload_format"
 _FORMAT = b"1"
 
 
+def pack_logprobs(logprobs: Sequence[float]) -> bytes:
+    """A group's log-probabilities, end to end, as they travel beside a verdict and in a batch."""
+    return struct.pack(f"<{len(logprobs)}f", *logprobs)
+
+
 def encode_payload(completions: Sequence[Completion]) -> bytes:
     # Only workers write payloads, and pyarrow is slow to import.
     import pyarrow

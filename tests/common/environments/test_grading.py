@@ -14,7 +14,7 @@ from prime_common.environments import (
     Reply,
     RewardError,
     grade_file,
-    penalize_length,
+    penalize_lengths,
     read_problems,
 )
 from prime_common.errors import PrimeError
@@ -51,15 +51,14 @@ def test_the_shipped_answers_are_right(name):
 
 
 def test_the_length_penalty_is_the_distance_from_the_budget():
-    assert [penalize_length(1, tokens, 100, 0.001) for tokens in (100, 50, 150)] == [1, 0.95, 0.95]
-    assert penalize_length(1, 5000, None, 0.001) == 1
+    assert penalize_lengths([1, 1, 1], [range(100), range(50), range(150)], 100, 0.001) == (1, 0.95, 0.95)
+    assert penalize_lengths([1], [range(5000)], None, 0.001) == (1,)
 
 
 def test_a_plug_in_adds_a_task_type_and_its_faults_are_not_rewards(plug_ins, tmp_path):  # noqa: F811
     (problem,) = read_problems(save(tmp_path / "p", [{"prompt": "?", "answer": 2, "task_type": "ratio"}]))
     with Grader() as grader:
-        grades = grader.grade_group(problem, [Reply("4"), Reply("2"), Reply("4")])
-        assert [grade.reward for grade in grades] == [0.5, 1, 0.5]
+        assert grader.score(problem, [Reply("4"), Reply("2"), Reply("4")], [()] * 3).rewards == (0.5, 1, 0.5)
         with pytest.raises(RewardError, match=r"(?s)ZeroDivisionError at ratio_task\.py, line 9.*Traceback"):
             grader.grade(problem, Reply("0"))
         with pytest.raises(GraderFault, match="from 0 to 1"):

@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from pydantic import ConfigDict
 
 from prime_common.errors import PrimeError
-from prime_common.runtime.config import load_section
+from prime_common.protocol.filtering import DEFAULT_GIVE_UP_FACTOR, GiveUpFactor
+from prime_common.runtime.config import Settings, load_section
 from prime_common.runtime.run import RunSettings
 from prime_trainer.settings import TrainerSettings
 
@@ -23,6 +25,13 @@ Output = Annotated[Path | None, typer.Option(metavar="FILE", help="A new .jsonl,
 Samples = Annotated[int | None, typer.Option(envvar="PRIME_SAMPLES", min=1, max=256, help="Replies per problem.")]
 
 
+class _SharedWithOrchestrator(Settings):
+    """What a local run takes from `[orchestrator]`."""
+
+    model_config = ConfigDict(extra="ignore")
+    give_up_factor: GiveUpFactor = DEFAULT_GIVE_UP_FACTOR
+
+
 def spell_counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items())
 
@@ -36,6 +45,7 @@ def read_job(config: Path, **flags: dict[str, Any]) -> "Job":
         load_section(config, "run", RunSettings, **flags.get("run", {})),
         load_section(config, "data", DataSettings, **flags.get("data", {})),
         load_section(config, "trainer", TrainerSettings, **flags.get("trainer", {})),
+        load_section(config, "orchestrator", _SharedWithOrchestrator).give_up_factor,
     )
 
 

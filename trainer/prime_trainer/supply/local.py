@@ -1,7 +1,6 @@
 """No pool: the trainer samples and grades its own batches, from its newest weights."""
 
 import shutil
-import struct
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,13 +9,14 @@ from statistics import fmean
 
 import structlog
 
-from prime_common.environments import Draw, Grader, GraderFault, RewardError, penalize_length
+from prime_common.environments import Draw, Grader, GraderFault, RewardError, penalize_lengths
 from prime_common.environments.grading import mean_parts
 from prime_common.environments.interface import Scores
-from prime_common.errors import PrimeError
 from prime_common.policy import Policy, replay
+from prime_common.protocol.filtering import has_signal, should_give_up
 from prime_common.protocol.group import Completion, Sampling
 from prime_common.protocol.messages import Batch, Evaluation, RolloutGroup, TrainingGroup
+from prime_common.protocol.payload import pack_logprobs
 from prime_common.protocol.reasons import Outcome
 from prime_trainer.job import Job
 from prime_trainer.learning.learner import Learner
@@ -28,9 +28,6 @@ from prime_trainer.weights import published_weights
 
 log = structlog.get_logger()
 
-_GIVE_UP_FACTOR = 20  # as an orchestrator's default
-_MAX_LONG_IN_A_ROW = 2000
-
 
 @dataclass(frozen=True)
 class _Group:
@@ -41,7 +38,7 @@ class _Group:
 
     @property
     def has_signal(self) -> bool:
-        return len(set(self.scores.rewards)) > 1
+        return has_signal(self.scores.rewards)
 
     @property
     def tokens(self) -> tuple[tuple[int, ...], ...]:
@@ -68,11 +65,11 @@ class LocalSupply:
         wanted = self._job.run.groups_per_step
         self._sampler.policy.load_weights(published_weights(learner))
         self._next_draw, self._seen, tried = self._folder.draws_before(learner.step + 1), [], 0
-        while (missing := wanted - sum(group.has_signal for group in self._seen)) > 0:
-            if tried >= (_GIVE_UP_FACTOR + 1) * wanted:
-                return Batch(stop_reason=self._explain(learner.step + 1, wanted - missing, tried))
-            self._seen += self._sample(missing)
-            tried += missing
+        while (found := sum(group.has_signal for group in self._seen)) < wanted:
+            if should_give_up(found, tried - found, wanted, self._job.give_up_factor):
+                return Batch(stop_reason=self._explain(learner.step + 1, found, tried))
+            self._seen += self._sample(wanted - found)
+            tried += wanted - found
         self._folder.note_draws(learner.step + 1, self._next_draw)
         return Batch(
             groups=tuple(self._training_group(group, learner.step) for group in self._seen if group.has_signal),
@@ -127,31 +124,24 @@ class LocalSupply:
 
     def _draw(self) -> tuple[Draw, Sampling]:
         run = self._job.run
-        for _ in range(_MAX_LONG_IN_A_ROW):
-            draw, purpose = self._job.dataset.draw(self._next_draw), f"training/{self._next_draw}"
-            self._next_draw += 1
-            if sampling := self._sampler.plan(*draw, purpose, run.group_size, run.max_tokens):
-                return draw, sampling
-        raise PrimeError(
-            f"{_MAX_LONG_IN_A_ROW} problems in a row have prompts of over {run.max_prompt_tokens} tokens. "
-            "Raise [run] max_prompt_tokens."
-        )
+        number = self._job.dataset.first_fit(self._next_draw, self._sampler.prompter, run.max_prompt_tokens)
+        draw, self._next_draw = self._job.dataset.draw(number), number + 1
+        sampling = self._sampler.plan(*draw, f"training/{number}", run.group_size, run.max_tokens)
+        assert sampling, "its prompt fits"
+        return draw, sampling
 
     def _training_group(self, group: _Group, version: int) -> TrainingGroup:
         replayed = replay(self._sampler.policy, group.sampling, group.completions)
-        logprobs = [value for completion in replayed for value in completion.logprobs]
+        rewards, target_tokens = group.scores.rewards, group.draw.target_tokens
         return TrainingGroup(
             submission_hash=group.sampling.seed,
             policy_version=version,
             prompt_tokens=group.sampling.prompt_tokens,
             completions=group.tokens,
-            logprobs=struct.pack(f"<{len(logprobs)}f", *logprobs),
-            task_rewards=group.scores.rewards,
-            rewards=tuple(
-                penalize_length(reward, len(tokens), group.draw.target_tokens, self._job.run.length_penalty)
-                for reward, tokens in zip(group.scores.rewards, group.tokens, strict=True)
-            ),
-            target_tokens=group.draw.target_tokens,
+            logprobs=pack_logprobs([value for completion in replayed for value in completion.logprobs]),
+            task_rewards=rewards,
+            rewards=penalize_lengths(rewards, group.tokens, target_tokens, self._job.run.length_penalty),
+            target_tokens=target_tokens,
         )
 
     def _mean_reward(self) -> float:
