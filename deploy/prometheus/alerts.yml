@@ -98,8 +98,27 @@ groups:
         expr: prime_orchestrator_breaker_tripped == 1
         labels: {severity: critical}
         annotations:
-          summary: Several owners with a clean history were called fraud, so accusations are dropped.
+          summary: Several owners with a clean history were called fraud, so their accusations are held.
           description: Suspect the calibration or the validators. Pause the pool, and audit their evidence.
+      - alert: AccusationsHeld
+        expr: prime_orchestrator_held_expiry_seconds and prime_orchestrator_held_nodes > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Accusations are held. Time until evidence expires: {{ $value | humanizeDuration }}."
+          description: List them with `prime-orchestrator accusations`, then release or dismiss them. Until then those nodes get no work.
+      - alert: ValidatorsDisputing
+        expr: prime_orchestrator_disputes > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Two validators keep contradicting each other, and no majority shows which is wrong.
+          description: "`prime-orchestrator status` names them. Admit another validator, or ban the one that is wrong."
+      - alert: WorkStranded
+        expr: prime_orchestrator_stranded > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Submissions that wait for a validator that is away: {{ $value }}."
+          description: Bring it back, admit another, or ban it. After a day that work is rejected.
       - alert: DutyFailing
         expr: increase(prime_orchestrator_duty_failures_total[5m]) > 0
         for: 15m

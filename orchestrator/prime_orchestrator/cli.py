@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from prime_common.protocol.admin import Action
+from prime_common.protocol.admin import ACCUSATION_ACTIONS, Action
 from prime_common.runtime.cli import MetricsPort, PasswordFile, make_app, run_app, stop_on_signal
 from prime_contracts.cli.session import Session, command
 from prime_contracts.cli.values import parse_address
@@ -37,6 +37,9 @@ Endpoint = Annotated[
     str | None, typer.Option(metavar="MULTIADDR", help="The admin endpoint, if it is not [orchestrator] admin_listen.")
 ]
 Target = Annotated[str, typer.Argument(metavar="ADDRESS", help="A node, an owner or a validator.")]
+Accused = Annotated[
+    str | None, typer.Argument(metavar="[ADDRESS]", help="A node or an owner. Without one, all that are held.")
+]
 Reason = Annotated[str, typer.Option(help="Kept in the record. A banned peer is told it.")]
 
 
@@ -89,6 +92,31 @@ def unban(
     _order(session, config, endpoint, "unban", reason, address)
 
 
+@command(app, signs=False, in_pool=True)
+def accusations(session: Session, config: Config = None, endpoint: Endpoint = None) -> None:
+    """List the accusations that the breaker holds, and when their evidence expires."""
+    from prime_orchestrator.admin.remote import reach
+
+    with reach(session, config, endpoint) as remote:
+        remote.show_held(remote.state())
+
+
+@command(app, in_pool=True)
+def release(
+    session: Session, address: Accused = None, reason: Reason = "", config: Config = None, endpoint: Endpoint = None
+) -> None:
+    """Let held accusations go to the chain, where they can cost the nodes their stake."""
+    _order(session, config, endpoint, "release", reason, address)
+
+
+@command(app, in_pool=True)
+def dismiss(
+    session: Session, address: Accused = None, reason: Reason = "", config: Config = None, endpoint: Endpoint = None
+) -> None:
+    """Give up held accusations for good. The nodes get work again, and the refused work stays unpaid."""
+    _order(session, config, endpoint, "dismiss", reason, address)
+
+
 def _order(
     session: Session,
     config: Path | None,
@@ -103,7 +131,10 @@ def _order(
     target = None if address is None else parse_address(address, "peer")
     with reach(session, config, endpoint) as remote:
         state = remote.order(action, target, reason)
-        remote.show(remote.wait_until_drained(state) if wait else state)
+        if action in ACCUSATION_ACTIONS:
+            remote.show_held(state)
+        else:
+            remote.show(remote.wait_until_drained(state) if wait else state)
 
 
 def main() -> None:

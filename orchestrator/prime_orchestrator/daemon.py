@@ -93,7 +93,10 @@ def read_run(chain: Chain, key: Key, plan: RunSettings, settings: OrchestratorSe
         raise PrimeError(f"Pool {pool.id}'s orchestrator is {pool.orchestrator}, but this wallet is {key.address}.")
     if (pool.run_hash, pool.price_per_token, pool.slash_bps) != (rules.hash(), rules.price_per_token, rules.slash_bps):
         raise PrimeError(f"Pool {pool.id} was not created from {plan.rules_path}. Check [run] pool and dir.")
-    return Run(key, chain.domain, pool.id, pool.quorum, rules, rules.hash(), plan, settings, time.time())
+    evidence_seconds = chain.parameters().evidence_max_age
+    return Run(
+        key, chain.domain, pool.id, pool.quorum, evidence_seconds, rules, rules.hash(), plan, settings, time.time()
+    )
 
 
 def claim_database(database: Database, run: Run, data_digest: str) -> None:

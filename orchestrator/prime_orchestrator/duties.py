@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from prime_common import shardcast
+from prime_orchestrator.cases.breaker import hold_accusations
 from prime_orchestrator.cases.watcher import CaseWatcher
 from prime_orchestrator.context import Context
 from prime_orchestrator.leasing.issue import expire_leases
@@ -24,7 +25,8 @@ class Duties:
 
     def all(self) -> list[Callable[[], None]]:
         cases = [self.watcher.read_cases, self.watcher.follow_cases, self.repayer.repay_gas]
-        announcing = [self.announcer.announce_cases, self.announcer.announce_stalls, self.webhooks.call_webhooks]
+        announcing = [self.announcer.announce_cases, self.announcer.announce_stalls, self.announcer.announce_troubles]
+        announcing.append(self.webhooks.call_webhooks)
         return [self.read_chain, self.keep_time, self.settle, self.prune, *cases, *announcing]
 
     def read_chain(self) -> None:
@@ -36,6 +38,7 @@ class Duties:
             context.nodes.save_uptime(db)
             expire_leases(db, context.run, context.clock())
             conclude_overdue(db, context.run, read_panel(context), context.clock())
+            hold_accusations(db, context.clock())
 
     def settle(self) -> None:
         settle(self._context, self._origin)

@@ -99,6 +99,12 @@ SCENES = {
     ],
     "MuchWorkRefused": [pool(**outcomes("decisions_total", *rates)) for rates in ((7, 3), (9, 1), (0.1, 0.1))],
     "BreakerTripped": [pool(breaker_tripped=lately(0, 1)), pool(breaker_tripped=lately(1, 0))],
+    "AccusationsHeld": [
+        pool(held_nodes=lately(0, 3), held_expiry_seconds=steady(0)),
+        pool(held_nodes=lately(3, 0), held_expiry_seconds=lately(900, 0)),
+    ],
+    "ValidatorsDisputing": [pool(disputes=lately(0, 1)), pool(disputes=lately(1, 0))],
+    "WorkStranded": [pool(stranded=steady(1)), pool(stranded=lately(0, 5)), pool(stranded=steady(0))],
     "DutyFailing": [
         pool(duty_failures_total__duty_settle=rising(1)),
         pool(duty_failures_total__duty_settle=lately(0, 3)),

@@ -128,8 +128,8 @@ class Pool:
         return Admin(self.context).handle(self.operator.address, messages.GetAdminState())
 
     def order(self, action, target=None, reason=""):
-        numbers = {"pool_id": self.on_chain.id, "sequence": len(self.admin_state().orders) + 1, "expires_at": 2**40}
-        order = Order(action=action, target=target, reason=reason, **numbers)
+        numbers = {"pool_id": self.on_chain.id, "sequence": self.admin_state().next_sequence(action)}
+        order = Order(action=action, target=target, reason=reason, expires_at=2**40, **numbers)
         request = messages.GiveOrder(signed=sign_order(self.operator, self.dev.chain.domain, order))
         return Admin(self.context).handle(self.operator.address, request)
 

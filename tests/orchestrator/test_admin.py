@@ -1,5 +1,6 @@
 import json
 import threading
+from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -21,6 +22,7 @@ from prime_orchestrator.admin.orders import Admin, serve_admin
 from prime_orchestrator.cli import app
 from prime_orchestrator.settings import OrchestratorSettings
 from tests.orchestrator.conftest import one_database
+from tests.orchestrator.test_accusations import trip  # noqa: F401
 from tests.orchestrator.test_checks import convict, offered
 from tests.support.chain import new_key
 
@@ -196,12 +198,9 @@ def test_the_operator_is_warned_of_a_coming_case_and_of_a_lost_quorum(pool):
     assert "Validators to admit: 1" in shown(state)
 
 
-@one_database
-def test_the_commands_run_a_pool(make_pool, tmp_path, monkeypatch):
-    assert OrchestratorSettings().admin_listen.startswith("/ip4/127.0.0.1/")
-    monkeypatch.setattr(remote, "_POLL_SECONDS", 0.05)
-    pool = make_pool(validators=1, own_key=True, admin_listen="/ip4/127.0.0.1/tcp/0")
-    node, config = pool.add_node(), tmp_path / "run.toml"
+@contextmanager
+def commands(pool, tmp_path):
+    config = tmp_path / "run.toml"
     for name in ("operator", "orchestrator"):
         (tmp_path / name).write_text(getattr(pool, name).secret.hex())
         (tmp_path / name).chmod(0o600)
@@ -215,6 +214,30 @@ def test_the_commands_run_a_pool(make_pool, tmp_path, monkeypatch):
             f'[run]\nmodel = "test"\npool = {pool.on_chain.id}\ndeployment = "{pool.dev.deployment_path}"\n'
             f'rpc_urls = ["{pool.dev.url}"]\n[orchestrator]\nadmin_listen = "{server.endpoints[0]}"\n'
         )
+        yield run
+
+
+@one_database
+def test_the_commands_release_and_dismiss_held_accusations(trip, tmp_path):  # noqa: F811
+    pool, (first, second, _) = trip(admin_listen="/ip4/127.0.0.1/tcp/0")
+    with commands(pool, tmp_path) as run:
+        assert "accusations are held: 3. The first evidence expires at" in run("status", wallet=None)
+        assert run("accusations", wallet=None).count("Its evidence expires at") == 3
+        shown = run("release", first.address, "--reason", "audited")
+        assert (first.address in shown, second.address in shown) == (False, True)
+        assert run("dismiss") == "No accusation is held.\nAccusations on their way to the chain: 1.\n"
+        assert f"UTC: release {first.address} audited" in run("status", wallet=None)
+        with pytest.raises(PrimeError, match="No accusation is held"):
+            run("release")
+
+
+@one_database
+def test_the_commands_run_a_pool(make_pool, tmp_path, monkeypatch):
+    assert OrchestratorSettings().admin_listen.startswith("/ip4/127.0.0.1/")
+    monkeypatch.setattr(remote, "_POLL_SECONDS", 0.05)
+    pool = make_pool(validators=1, own_key=True, admin_listen="/ip4/127.0.0.1/tcp/0")
+    node = pool.add_node()
+    with commands(pool, tmp_path) as run:
         assert json.loads(run("pause", "--json"))["mode"] == pool.context.mode == "paused"
         assert "is running" in run("resume")
         pool.accepted(node)

@@ -46,6 +46,7 @@ def announced(pool, chat):
     for _ in range(2):
         pool.announce_cases()
         pool.duties.announcer.announce_stalls()
+        pool.duties.announcer.announce_troubles()
         pool.duties.webhooks.call_webhooks()
     return [body for _, body in chat.calls]
 

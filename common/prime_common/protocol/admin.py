@@ -12,12 +12,15 @@ _ORDER_TYPE = (
     "Order(uint8 format,uint256 poolId,uint64 sequence,uint64 expiresAt,string action,address target,string reason)"
 )
 
-Action = Literal["pause", "resume", "drain", "ban", "unban"]
+Action = Literal["pause", "resume", "drain", "ban", "unban", "release", "dismiss"]
+# These are numbered and listed apart from the rest. A client of release 0.1.0 cannot read them, and it numbers its
+# next order from the last one that it can.
+ACCUSATION_ACTIONS: tuple[Action, ...] = ("release", "dismiss")
 Mode = Literal["running", "paused", "draining"]
 
 
 class Order(Document):
-    """The orchestrator takes each `sequence` once, so an order cannot be replayed.
+    """The orchestrator takes each `sequence` of a series once, so an order cannot be replayed.
 
     `expires_at` covers what the sequence cannot: an order that was held back, or a database that was restored.
     """
@@ -32,8 +35,8 @@ class Order(Document):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.target is None) == (self.action in ("ban", "unban")):
-            raise ValueError("ban and unban take a target, and no other action does")
+        if self.action not in ACCUSATION_ACTIONS and (self.target is None) == (self.action in ("ban", "unban")):
+            raise ValueError("ban and unban take a target, and pause, resume and drain do not")
         if not self.reason.isprintable():
             raise ValueError("the reason must be one line of printable text")
         return self

@@ -5,7 +5,7 @@ from typing import Annotated, Generic, Literal, Self, TypeVar
 
 from pydantic import ConfigDict, Field, model_validator
 
-from prime_common.protocol.admin import Mode, SignedOrder
+from prime_common.protocol.admin import ACCUSATION_ACTIONS, Action, Mode, SignedOrder
 from prime_common.protocol.base import Address, Amount, Count, Document, Hash, Signature, added_field
 from prime_common.protocol.group import ChatMessage, PolicyVersion, Problem
 from prime_common.protocol.reasons import Outcome, Reason
@@ -287,6 +287,15 @@ class Dispute(Message):
     frauds: Count  # of those groups, the ones that one accepted and the other called fraud
 
 
+class HeldNode(Message):
+    """A node whose accusations the breaker holds. It gets no work until the operator releases or dismisses them."""
+
+    node: Address
+    owner: Address
+    submissions: tuple[Hash, ...]
+    expires_at: Count  # after this, none of them can open a case
+
+
 class AdminState(Message):
     mode: Mode
     safe_to_stop: bool  # it is draining, and all leased work is paid, refused or expired, and all replays are paid
@@ -302,8 +311,14 @@ class AdminState(Message):
     validators_wanted: Count = 0  # how many more would make one more than a quorum, counted the same way
     disputes: tuple[Dispute, ...] = ()
     stranded: Count = 0  # submissions that need another verdict, which no validator that is present can give
+    held: tuple[HeldNode, ...] = ()
     orders: tuple[PastOrder, ...]  # the last 100, oldest first
+    accusation_orders: tuple[PastOrder, ...] = ()  # the same, for release and dismiss
     time: float
+
+    def next_sequence(self, action: Action) -> int:
+        series = self.accusation_orders if action in ACCUSATION_ACTIONS else self.orders
+        return series[-1].signed.order.sequence + 1 if series else 1
 
 
 class GetAdminState(Request[AdminState]):
@@ -311,6 +326,6 @@ class GetAdminState(Request[AdminState]):
 
 
 class GiveOrder(Request[AdminState]):
-    """Its sequence is one more than the last order's, from 1."""
+    """Its sequence is `AdminState.next_sequence`."""
 
     signed: SignedOrder

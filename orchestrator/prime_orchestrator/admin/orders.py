@@ -1,4 +1,4 @@
-"""Carries out the operator's orders. None of them touches pay or stake."""
+"""Carries out the operator's orders. None of them touches pay, and only a case on chain can touch stake."""
 
 import threading
 from typing import Any
@@ -9,15 +9,16 @@ from sqlalchemy.orm import Session
 
 from prime_common.p2p.frames import Refused
 from prime_common.p2p.server import Server
-from prime_common.protocol.admin import Mode, Order, SignedOrder
+from prime_common.protocol.admin import ACCUSATION_ACTIONS, Mode, Order, SignedOrder
 from prime_common.protocol.base import Address
 from prime_common.protocol.messages import AdminState, GetAdminState, GiveOrder, PastOrder, RefusalCode, Request
 from prime_common.protocol.signing import checksum_address
+from prime_orchestrator.cases.breaker import dismiss, read_held, release
 from prime_orchestrator.context import Context
 from prime_orchestrator.members.bans import ban, unban
 from prime_orchestrator.pay.outstanding import read_outstanding
 from prime_orchestrator.store.database import count_rows, set_fact
-from prime_orchestrator.store.tables import AccusationRow, AccusationState, AdminActionRow
+from prime_orchestrator.store.tables import AWAITS_CASE, AccusationOrderRow, AdminActionRow, OrderRow
 from prime_orchestrator.verdicts.disputes import read_disputes
 from prime_orchestrator.verdicts.queue import barred_validators, count_stranded, read_panel, voters
 
@@ -55,34 +56,38 @@ class Admin:
             raise Refused(RefusalCode.INVALID, f"Only pool {pool.id}'s operator, {pool.operator}, can give an order.")
         if now > order.expires_at:
             raise Refused(RefusalCode.INVALID, "The order has expired. Sign it again.")
+        series = AccusationOrderRow if order.action in ACCUSATION_ACTIONS else AdminActionRow
         with context.database.transaction() as db:
-            if order.sequence != (due := (db.scalar(select(func.max(AdminActionRow.sequence))) or 0) + 1):
+            if order.sequence != (due := (db.scalar(select(func.max(series.sequence))) or 0) + 1):
                 raise Refused(RefusalCode.INVALID, f"The next order is {due}, not {order.sequence}. Sign it again.")
             self._carry_out(db, order)
-            db.add(AdminActionRow(sequence=order.sequence, received_at=now, document=signed.encode()))
+            db.add(series(sequence=order.sequence, received_at=now, document=signed.encode()))
         context.read_orders()
         log.warning("order", action=order.action, target=order.target, reason=order.reason, sequence=order.sequence)
 
     def _carry_out(self, db: Session, order: Order) -> None:
-        if order.target is None:
+        context, target = self._context, order.target and checksum_address(order.target)
+        if order.action == "release":
+            release(db, context.run, target, context.clock())
+        elif order.action == "dismiss":
+            dismiss(db, context.run, target)
+        elif target is None:
             set_fact(db, "mode", _MODES[order.action])
             if order.action == "resume":
                 set_fact(db, "reward_error", None)
-            return
-        target, view = checksum_address(order.target), self._context.members.view
-        if order.action == "ban":
-            ban(db, view, target, order.reason)
+        elif order.action == "ban":
+            ban(db, context.members.view, target, order.reason)
         else:
-            unban(db, view, target)
+            unban(db, context.members.view, target)
 
     def _state(self) -> AdminState:
         context = self._context
         with context.database.transaction() as db:
             work = read_outstanding(db, context)
-            pending = count_rows(db, AccusationRow.state == AccusationState.PENDING)
+            pending = count_rows(db, AWAITS_CASE)
             barred = sorted(barred_validators(db))
-            rows = db.scalars(select(AdminActionRow).order_by(AdminActionRow.sequence.desc()).limit(_ORDERS_SHOWN))
-            orders = [PastOrder(received_at=row.received_at, signed=SignedOrder.decode(row.document)) for row in rows]
+            orders, accusation_orders = _last_orders(db, AdminActionRow), _last_orders(db, AccusationOrderRow)
+            held = read_held(db, context.run)
             panel = read_panel(context)
             able, stranded = voters(db, panel), count_stranded(db, panel)
             disputes = read_disputes(db, able, context.clock())
@@ -101,6 +106,13 @@ class Admin:
             validators_wanted=max(context.run.quorum + 1 - len(able), 0),
             disputes=disputes,
             stranded=stranded,
-            orders=tuple(reversed(orders)),
+            held=held,
+            orders=orders,
+            accusation_orders=accusation_orders,
             time=context.clock(),
         )
+
+
+def _last_orders(db: Session, series: type[OrderRow]) -> tuple[PastOrder, ...]:
+    rows = db.scalars(select(series).order_by(series.sequence.desc()).limit(_ORDERS_SHOWN)).all()
+    return tuple(PastOrder(received_at=row.received_at, signed=SignedOrder.decode(row.document)) for row in rows[::-1])

@@ -18,6 +18,7 @@ from prime_common.runtime.run import RunSettings
 from prime_common.text import printable
 from prime_contracts.cli.session import Session
 from prime_contracts.units import format_time
+from prime_orchestrator.cases.breaker import describe_held
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.verdicts.disputes import describe_dispute
 
@@ -49,7 +50,7 @@ class Remote:
         state = self.state()
         order = Order(
             pool_id=pool.id,
-            sequence=state.orders[-1].signed.order.sequence + 1 if state.orders else 1,
+            sequence=state.next_sequence(action),
             expires_at=int(state.time) + _ORDER_SECONDS,
             action=action,
             target=target,
@@ -80,6 +81,8 @@ class Remote:
                 f"Validators to admit: {state.validators_wanted}. "
                 "It takes one more than the quorum to outvote a dishonest validator."
             )
+        if state.held:
+            lines.append(describe_held(state.held, state.time))
         lines += map(describe_dispute, state.disputes)
         if state.stranded:
             lines.append(
@@ -88,11 +91,23 @@ class Remote:
             )
         lines += [f"Banned: {address} {reason}".rstrip() for address, reason in state.bans.items()]
         lines += [f"Barred validator: {address}" for address in state.barred_validators]
-        for past in state.orders if history else ():
+        for past in sorted(state.orders + state.accusation_orders, key=lambda it: it.received_at) if history else ():
             order = past.signed.order
             words = filter(None, (order.action, order.target, order.reason))
             lines.append(f"Order {order.sequence}, {format_time(int(past.received_at))}: {' '.join(words)}")
         self._session.show(state.model_dump(mode="json"), "\n".join(map(printable, lines)))
+
+    def show_held(self, state: AdminState) -> None:
+        lines = []
+        for held in state.held:
+            tense = "expires" if held.expires_at >= state.time else "expired"
+            lines.append(f"Node {held.node} of {held.owner}. Its evidence {tense} at {format_time(held.expires_at)}.")
+            lines += [f"  Submission {submission}" for submission in held.submissions]
+        advice = "These nodes get no work until you `release` their accusations to the chain, or `dismiss` them."
+        lines.append(advice if state.held else "No accusation is held.")
+        if going := state.pending_accusations - sum(len(held.submissions) for held in state.held):
+            lines.append(f"Accusations on their way to the chain: {going}.")
+        self._session.show(state.model_dump(mode="json"), "\n".join(lines))
 
 
 def _outstanding(state: AdminState) -> str:

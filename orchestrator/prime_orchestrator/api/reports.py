@@ -13,7 +13,7 @@ from prime_common.protocol.base import Address, Amount, Hash
 from prime_common.protocol.messages import Evaluation, Message
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_contracts.records import CaseStatus, Hardware, NodeStatus
-from prime_orchestrator.cases.accusations import breaker_tripped
+from prime_orchestrator.cases.breaker import breaker_tripped, read_held
 from prime_orchestrator.cases.watcher import CaseWatcher
 from prime_orchestrator.context import Context
 from prime_orchestrator.pay.outstanding import read_outstanding
@@ -76,6 +76,8 @@ class RunStatus(Report):
     accusations: int
     """Fraud decisions whose case has not closed."""
     breaker_tripped: bool
+    held_nodes: int
+    """Nodes whose accusations wait for the operator to release or dismiss them."""
 
 
 class StepReport(Report):
@@ -164,6 +166,7 @@ def run_status(db: Session, context: Context) -> RunStatus:
         after=get_fact(db, "evaluation.after"),
         accusations=count_rows(db, UNRESOLVED),
         breaker_tripped=breaker_tripped(db, context.clock()),
+        held_nodes=len(read_held(db, run)),
     )
 
 

@@ -1,6 +1,7 @@
 """The one reader of the chain's list of cases. It also ends the pool's cases whose time is up."""
 
 import time
+from functools import cache
 
 import structlog
 from sqlalchemy import select
@@ -8,9 +9,18 @@ from sqlalchemy import select
 from prime_contracts.client import Chain
 from prime_contracts.errors import Reverted
 from prime_contracts.records import Case, CaseStatus
+from prime_orchestrator.cases.breaker import DATED
 from prime_orchestrator.context import Context
 from prime_orchestrator.store.database import Database
-from prime_orchestrator.store.tables import UNRESOLVED, AccusationRow, AccusationState, LeaseRow, SubmissionRow
+from prime_orchestrator.store.tables import (
+    UNRESOLVED,
+    AccusationRow,
+    AccusationState,
+    LeaseRow,
+    SubmissionRow,
+    WithheldRow,
+)
+from prime_orchestrator.verdicts.results import disclose_votes
 
 log = structlog.get_logger()
 
@@ -53,25 +63,49 @@ class CaseWatcher:
                 except Reverted as error:
                     log.info("case was not ended", case=case.id, cause=str(error))  # it has changed since it was read
         _update_accusations(self._context.database, chain, now)
+        _disclose_spent_votes(self._context.database, chain, self.of_pool() or [], now)
+
+
+def _voids(chain: Chain, case: Case, issued_at: float) -> bool:
+    """A case voids all of its node's earlier work as evidence."""
+    return case.opened_at + chain.parameters().clock_skew >= int(issued_at)
+
+
+def _has_expired(chain: Chain, issued_at: float, now: int) -> bool:
+    return now > issued_at + chain.parameters().evidence_max_age
 
 
 def _update_accusations(database: Database, chain: Chain, now: int) -> None:
-    query = select(AccusationRow, LeaseRow.issued_at).where(UNRESOLVED)
-    query = query.join(SubmissionRow, SubmissionRow.hash == AccusationRow.submission).join(SubmissionRow.lease)
     with database.transaction() as db:
-        rows = db.execute(query).all()
+        rows = db.execute(DATED.where(UNRESOLVED)).all()
+    cases_of = cache(chain.cases_of)
     for row, issued_at in rows:
-        # Any later case against the node settles this accusation, because a case voids all earlier evidence.
-        skew = chain.parameters().clock_skew
-        cases = [case for case in chain.cases_of(row.node) if case.opened_at + skew >= int(issued_at)]
+        cases = [case for case in cases_of(row.node) if _voids(chain, case, issued_at)]
         if any(not case.closed for case in cases):
             state = AccusationState.OPENED
         elif cases:
             state = AccusationState.CLOSED
+        elif row.state == AccusationState.HELD:
+            continue  # even once it has expired, or a cheater would go free whenever the operator is slow
         else:
-            expired = now > issued_at + chain.parameters().evidence_max_age
-            state = AccusationState.DROPPED if expired else AccusationState.PENDING
+            state = AccusationState.DROPPED if _has_expired(chain, issued_at, now) else AccusationState.PENDING
         with database.transaction() as db:
             current = db.get_one(AccusationRow, row.submission)
             if current.state == row.state:
                 current.state = state
+
+
+def _disclose_spent_votes(database: Database, chain: Chain, cases: list[Case], now: int) -> None:
+    """A node gets the fraud votes on its work once they can open no case."""
+    query = select(WithheldRow.result, LeaseRow.node, LeaseRow.issued_at).select_from(WithheldRow)
+    with database.transaction() as db:
+        rows = db.execute(query.join(SubmissionRow).join(SubmissionRow.lease).order_by(WithheldRow.result)).all()
+    newest = {case.node: case for case in cases}
+    spent = [
+        sequence
+        for sequence, node, issued_at in rows
+        if _has_expired(chain, issued_at, now) or (node in newest and _voids(chain, newest[node], issued_at))
+    ]
+    with database.transaction() as db:
+        for sequence in spent:
+            disclose_votes(db, sequence)

@@ -1,4 +1,4 @@
-"""Notices cases and stalls, and hands each to the webhooks once."""
+"""Notices cases, stalls and what waits for the operator, and hands each to the webhooks once."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -6,15 +6,18 @@ from typing import Any
 import structlog
 from sqlalchemy.orm import Session
 
+from prime_common.protocol.messages import HeldNode
 from prime_contracts.records import Case, CaseStatus, PoolStatus
 from prime_contracts.units import format_tokens
+from prime_orchestrator.cases.breaker import describe_held, read_held
 from prime_orchestrator.cases.watcher import CaseWatcher
 from prime_orchestrator.context import Context
 from prime_orchestrator.leasing.demand import read_demand
 from prime_orchestrator.monitoring.webhooks import CaseFacts, Event, Notice, StallFacts, Webhooks
 from prime_orchestrator.store.database import count_rows, get_fact, set_fact
 from prime_orchestrator.training.batches import Progress, read_progress
-from prime_orchestrator.verdicts.queue import read_panel
+from prime_orchestrator.verdicts.disputes import describe_dispute, read_disputes
+from prime_orchestrator.verdicts.queue import read_panel, voters
 from prime_orchestrator.verdicts.states import IN_QUEUE
 
 log = structlog.get_logger()
@@ -79,6 +82,32 @@ class Announcer:
                 text = f"The run has made no step since {_when(stall.since)}. {cause}"
                 log.error("run stalled", version=version, cause=cause)
                 self._tell(db, f"run.stalled-{stall.since}", "run.stalled", text, stall=stall)
+
+    def announce_troubles(self) -> None:
+        """What only the operator can end: held accusations, and validators that contradict each other."""
+        context, now = self._context, self._context.clock()
+        with context.database.transaction() as db:
+            told, names = get_fact(db, "troubles_told") or [], []
+            held = read_held(db, context.run)
+            expired = tuple(each for each in held if each.expires_at < now)
+            lapse = f"Held nodes whose evidence has expired: {len(expired)}. They get no work until you dismiss them."
+            stages: list[tuple[Event, tuple[HeldNode, ...], str]] = [
+                ("accusations.held", held, describe_held(held, now)),
+                ("accusations.expired", expired, lapse),
+            ]
+            for event, nodes, text in stages:
+                by_name = {f"{event}-{each.submissions[0][:18]}": each for each in nodes}
+                names += by_name
+                if new := {name: each for name, each in by_name.items() if name not in told}:
+                    log.error(event.replace(".", " "), nodes=[each.node for each in new.values()], advice=text)
+                    self._tell(db, next(iter(new)), event, text, held=tuple(new.values()))
+            for dispute in read_disputes(db, voters(db, read_panel(context)), now):
+                names.append(name := f"validators.disputing-{'-'.join(dispute.validators)}-{dispute.since}")
+                if name not in told:
+                    log.error("validators keep contradicting each other", advice=describe_dispute(dispute))
+                    self._tell(db, name, "validators.disputing", describe_dispute(dispute), dispute=dispute)
+            if names != told:
+                set_fact(db, "troubles_told", names)
 
     def _cause(self, db: Session, progress: Progress) -> str:
         context, plan = self._context, self._context.run.plan

@@ -8,13 +8,15 @@ from sqlalchemy import func, select
 from prime_common.runtime.metrics import WEI_PER_ETH, reading
 from prime_contracts.records import PoolStatus
 from prime_contracts.units import TOKEN
-from prime_orchestrator.cases.accusations import breaker_tripped
+from prime_orchestrator.cases.breaker import breaker_tripped, next_expiry, read_held
 from prime_orchestrator.context import Context
 from prime_orchestrator.pay.outstanding import read_outstanding
 from prime_orchestrator.pay.settlement import epoch_due_at
 from prime_orchestrator.store.database import count_rows
 from prime_orchestrator.store.tables import UNRESOLVED, EpochRow, NodeRow
 from prime_orchestrator.training.batches import read_progress
+from prime_orchestrator.verdicts.disputes import read_disputes
+from prime_orchestrator.verdicts.queue import count_stranded, read_panel, voters
 from prime_orchestrator.verdicts.wages import read_wages
 
 _STATES = ("starting", "training", "paused", "finished")
@@ -27,7 +29,11 @@ _STEPS = reading("prime_orchestrator_planned_steps", "The run's length.")
 _QUEUE = reading("prime_orchestrator_queue", "Submissions that wait for a verdict.")
 _PEERS = Gauge("prime_orchestrator_peers", "Peers heard from lately.", ["role"])
 _QUORUM = reading("prime_orchestrator_quorum", "The validators that an accusation needs.")
-_BREAKER = reading("prime_orchestrator_breaker_tripped", "1 while accusations are held back.")
+_BREAKER = reading("prime_orchestrator_breaker_tripped", "1 while many owners with a clean history fail at once.")
+_HELD = reading("prime_orchestrator_held_nodes", "Nodes whose accusations wait for the operator.")
+_HELD_EXPIRY = reading("prime_orchestrator_held_expiry_seconds", "Time until held evidence next expires, or 0.")
+_DISPUTES = reading("prime_orchestrator_disputes", "Pairs of validators that keep contradicting each other.")
+_STRANDED = reading("prime_orchestrator_stranded", "Submissions that wait for a validator that is away.")
 _ACCUSATIONS = reading("prime_orchestrator_accusations", "Fraud decisions whose case has not closed.")
 _UNSETTLED = reading("prime_orchestrator_unsettled", "Accepted submissions that no posted root covers.")
 _OVERDUE_SECONDS = reading("prime_orchestrator_settlement_overdue_seconds", "How long the oldest pay has been due.")
@@ -55,6 +61,11 @@ class Vitals:
             unposted_since = db.scalar(select(func.min(EpochRow.closed_at)).where(~EpochRow.posted))
             _OVERDUE_SECONDS.set(now - min(now, unposted_since or now, epoch_due_at(db, context.run) or now))
             _BREAKER.set(breaker_tripped(db, now))
+            held, panel = read_held(db, context.run), read_panel(context)
+            _HELD.set(len(held))
+            _HELD_EXPIRY.set((next_expiry(held, now) or now) - now)
+            _DISPUTES.set(len(read_disputes(db, voters(db, panel), now)))
+            _STRANDED.set(count_stranded(db, panel))
             _ACCUSATIONS.set(count_rows(db, UNRESOLVED))
         state: str = progress.state
         if view.pool.status is PoolStatus.CLOSED:

@@ -10,6 +10,7 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from prime_common.protocol.base import Address, Amount, Count, Document, Hash
+from prime_common.protocol.messages import Dispute, HeldNode
 from prime_common.protocol.signing import hash_bytes
 from prime_common.runtime.metrics import counter_by
 from prime_contracts.rpc.urls import is_loopback
@@ -26,7 +27,10 @@ _REQUEST_SECONDS = 10
 _PER_ROUND = 20
 _NOTICES = counter_by("prime_orchestrator_webhooks", "Webhook notices.", "event", ("sent", "failed", "dropped"))
 
-Event = Literal["case.opened", "case.appealed", "case.ended", "run.stalled", "run.recovered"]
+Event = Literal[
+    "case.opened", "case.appealed", "case.ended", "run.stalled", "run.recovered",
+    "accusations.held", "accusations.expired", "validators.disputing",
+]  # fmt: skip
 
 
 class CaseFacts(Document):
@@ -56,6 +60,8 @@ class Notice(Document):
     content: str  # the same, for Discord
     case: CaseFacts | None = None
     stall: StallFacts | None = None
+    held: tuple[HeldNode, ...] | None = None
+    dispute: Dispute | None = None
 
 
 class Webhooks:

@@ -192,6 +192,14 @@ class ResultRow(Table):
     document: Mapped[bytes]
 
 
+class WithheldRow(Table):
+    """A result whose fraud votes could still open a case. The node gets it without them."""
+
+    __tablename__ = "withheld"
+    result: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)  # its sequence
+    submission: Mapped[str] = mapped_column(ForeignKey("submissions.hash"))
+
+
 class ReasonRow(Table):
     """A running count of rejects or frauds."""
 
@@ -273,6 +281,8 @@ class RepaymentRow(Table):
 
 class AccusationState(StrEnum):
     PENDING = "pending"
+    HELD = "held"  # by the breaker, until the operator releases or dismisses it
+    DISMISSED = "dismissed"
     OPENED = "opened"  # the node's stake is frozen on chain
     CLOSED = "closed"
     DROPPED = "dropped"
@@ -288,15 +298,24 @@ class AccusationRow(Table):
     offered_at: Mapped[float] = mapped_column(default=0)
     offers: Mapped[int] = mapped_column(default=0)
     clean_history: Mapped[bool]
+    released: Mapped[bool] = mapped_column(default=False)  # by the operator, so the breaker cannot hold it again
 
 
-class AdminActionRow(Table):
-    """Each command that the operator has signed."""
+class OrderRow(Table):
+    """An order that the operator has signed. Each series of orders has a table."""
 
-    __tablename__ = "admin_actions"
+    __abstract__ = True
     sequence: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
     received_at: Mapped[float]
     document: Mapped[bytes]
+
+
+class AdminActionRow(OrderRow):
+    __tablename__ = "admin_actions"
+
+
+class AccusationOrderRow(OrderRow):
+    __tablename__ = "accusation_orders"
 
 
 class BanRow(Table):
@@ -317,4 +336,5 @@ class NoticeRow(Table):
     document: Mapped[bytes]
 
 
-UNRESOLVED = AccusationRow.state.in_((AccusationState.PENDING, AccusationState.OPENED))
+AWAITS_CASE = AccusationRow.state.in_((AccusationState.PENDING, AccusationState.HELD))
+UNRESOLVED = AccusationRow.state.in_((AccusationState.PENDING, AccusationState.HELD, AccusationState.OPENED))

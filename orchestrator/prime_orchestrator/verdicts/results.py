@@ -12,8 +12,17 @@ from prime_common.runtime.metrics import counter_by_outcome
 from prime_common.text import printable
 from prime_orchestrator.context import Run
 from prime_orchestrator.members.reputation import add_to_bias, widen_window
-from prime_orchestrator.store.database import get_fact, set_fact
-from prime_orchestrator.store.tables import FIRST_WINDOW, AccusationRow, NodeRow, ReasonRow, ResultRow, SubmissionRow
+from prime_orchestrator.store.database import count_rows, get_fact, set_fact
+from prime_orchestrator.store.tables import (
+    FIRST_WINDOW,
+    AccusationRow,
+    AccusationState,
+    NodeRow,
+    ReasonRow,
+    ResultRow,
+    SubmissionRow,
+    WithheldRow,
+)
 from prime_orchestrator.verdicts import states
 from prime_orchestrator.verdicts.decision import Decision
 from prime_orchestrator.verdicts.doubt import count_double_accept
@@ -69,7 +78,10 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
         pay=run.pay(row.tokens) if decision.outcome is Outcome.ACCEPT else 0,
         verdicts=tuple(vote.signed for vote in decision.backers),
     )
-    db.add(ResultRow(node=row.node, document=result.encode()))
+    db.add(told := ResultRow(node=row.node, document=result.encode()))
+    if any(vote.outcome is Outcome.FRAUD for vote in decision.backers):
+        db.flush()
+        db.add(WithheldRow(result=told.sequence, submission=row.hash))
     _DECISIONS.labels(decision.outcome, decision.reason or "").inc()
     log.info("decided", submission=row.hash, node=row.node, outcome=decision.outcome, reason=decision.reason)
 
@@ -78,7 +90,8 @@ def _has_clean_history(db: Session, node: NodeRow) -> bool:
     """`node.accepted` will not do: the first fraud vote has sent the node's unsettled accepts back to the queue."""
     its_own = (SubmissionRow.owner == node.owner) & (SubmissionRow.node == node.address)
     accepted = db.scalars(select(SubmissionRow.hash).where(its_own, states.WAS_ACCEPTED).limit(CLEAN_HISTORY_GROUPS))
-    return len(accepted.all()) == CLEAN_HISTORY_GROUPS and not node.fraud
+    accused = (AccusationRow.node == node.address) & (AccusationRow.state != AccusationState.DISMISSED)
+    return len(accepted.all()) == CLEAN_HISTORY_GROUPS and not count_rows(db, accused)
 
 
 def halt_if_ungraded(db: Session, row: SubmissionRow, decision: Decision) -> None:
@@ -107,6 +120,19 @@ def reopen(db: Session, row: SubmissionRow) -> None:
 
 
 def results_after(db: Session, node: Address, sequence: int) -> tuple[Result, ...]:
-    query = select(ResultRow).where(ResultRow.node == node, ResultRow.sequence > sequence)
-    rows = db.scalars(query.order_by(ResultRow.sequence).limit(100))
-    return tuple(Result.decode(row.document).model_copy(update={"sequence": row.sequence}) for row in rows)
+    """With signed fraud votes, a node could open its own case when that suits it, even one that the breaker holds."""
+    query = select(ResultRow, WithheldRow.result).outerjoin(WithheldRow, WithheldRow.result == ResultRow.sequence)
+    query = query.where(ResultRow.node == node, ResultRow.sequence > sequence).order_by(ResultRow.sequence).limit(100)
+    results = []
+    for row, withheld in db.execute(query):
+        result = Result.decode(row.document)
+        verdicts = [one for one in result.verdicts if withheld is None or one.verdict.outcome is not Outcome.FRAUD]
+        results.append(result.model_copy(update={"sequence": row.sequence, "verdicts": tuple(verdicts)}))
+    return tuple(results)
+
+
+def disclose_votes(db: Session, sequence: int) -> None:
+    """Sends that result again, whole. A node counts its work as owed until it sees a validator's signed refusal."""
+    first = db.get_one(ResultRow, sequence)
+    db.delete(db.get_one(WithheldRow, sequence))
+    db.add(ResultRow(node=first.node, document=first.document))

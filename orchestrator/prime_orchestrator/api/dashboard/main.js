@@ -29,7 +29,8 @@ function warnings({ status, pool }) {
     pool.status !== "open" && `The pool is ${pool.status} on chain. ${still}`,
     status.mode === "paused" && `The operator has paused the run. ${still}`,
     status.mode === "draining" && `The operator is draining the run. ${still}`,
-    status.breaker_tripped && "Many owners with a clean record are failing at once, so accusations are held back.",
+    status.breaker_tripped && "Many owners with a clean record are failing at once, so the breaker has tripped.",
+    status.held_nodes > 0 && `Accusations against ${plural(status.held_nodes, "node")} wait for the operator.`,
     status.state === "starting" && "The trainer has not published the first policy yet.",
     atWork &&
       status.queue > 0 &&
