@@ -160,7 +160,7 @@ def assert_each_group_is_paid_once(records):
     for (name, validator), tokens in records.replays.items():
         assert tokens <= records.made[name].tokens
         wages[validator] += tokens * records.validator_price
-    assert owed <= records.claimed <= owed + wages
+    assert records.claimed in (owed, owed + wages)  # before the validators claim, and after
     assert owed.total() + wages.total() == records.settled > 0
 
 
