@@ -9,19 +9,25 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+# Forks for each path that it is given, which saves the imports, and reports what the child printed and its status.
 READER = """
-import resource, sys
+import os, resource, sys
 from pathlib import Path
 resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 from prime_common.environments import read_problems
 from prime_common.errors import PrimeError
 from prime_common.runtime.config import read_toml
-path = Path(sys.argv[1])
-try:
-    print(len(read_toml(path) if path.suffix == ".toml" else read_problems(path, "own" in path.name)), "loaded")
-except PrimeError as error:
-    print(error)
+for line in sys.stdin:
+    if os.fork() == 0:
+        path = Path(line.strip())
+        try:
+            print(len(read_toml(path) if path.suffix == ".toml" else read_problems(path, "own" in path.name)), "loaded")
+        except PrimeError as error:
+            print(error)
+        sys.stdout.flush()
+        os._exit(0)
+    print("status", os.wait()[1], flush=True)
 """
 ROW = b'{"question": "a", "answer": 1}\n'
 KEYS = [f"k{number}" for number in range(100_000)]
@@ -70,12 +76,22 @@ CASES = {
 }
 
 
+@pytest.fixture(scope="module")
+def reader():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([sys.executable, "-c", READER], text=True, **pipes) as process:
+        yield process
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_a_limit_applies_before_memory_or_time_runs_out(tmp_path, name):
+def test_a_limit_applies_before_memory_or_time_runs_out(reader, tmp_path, name):
     make, message = CASES[name]
     (tmp_path / name).write_bytes(make())
-    result = subprocess.run(
-        [sys.executable, "-c", READER, tmp_path / name], capture_output=True, text=True, check=False
-    )
-    assert result.returncode == 0, result.stderr
-    assert message in result.stdout
+    print(tmp_path / name, file=reader.stdin, flush=True)
+    output = ""
+    for line in reader.stdout:
+        output += line
+        if line.startswith("status "):
+            break
+    assert output.endswith("status 0\n"), output
+    assert message in output
