@@ -11,7 +11,7 @@ from prime_common.policy.devices import reporting_memory
 from prime_common.policy.model import Policy
 from prime_common.policy.noise import add_noise, best_tokens
 from prime_common.policy.prefill import completion_states
-from prime_common.policy.replaying import MEMORY_FIX, GroupReplay, logit_chunks, proof_tops, token_keys
+from prime_common.policy.replaying import MEMORY_FIX, GroupReplay, logit_chunks, proof_tops, score_tiles, token_keys
 from prime_common.protocol.group import PROOF_CHUNK_TOKENS, PROOF_TOPK
 from prime_common.protocol.limits import Staleness
 from prime_common.protocol.relative import Rounding
@@ -31,13 +31,13 @@ def measure_rounding(exact: Policy, group: GroupReplay, attention: str = "eager"
             tops += proof_tops(theirs)
             keys = token_keys(sampling.seed, {index: len(rows) for index, rows in zip(indices, ours, strict=True)})
             for wide, narrow, own_keys in logit_chunks(exact, torch.cat(ours), torch.cat(theirs), keys):
-                scores = (
-                    exact.logits(wide).div_(sampling.temperature),
-                    control.logits(narrow).div_(sampling.temperature),
-                )
-                figures.append(_compare_scores(*scores, own_keys).cpu())
-    expected, gaps, errors = torch.cat(figures, dim=1).double()
-    if not torch.cat(figures, dim=1).isfinite().all():
+                for ours_tile, theirs_tile, tile_keys in score_tiles(
+                    exact.logits(wide), control.logits(narrow), own_keys
+                ):
+                    scores = ours_tile.div_(sampling.temperature), theirs_tile.div_(sampling.temperature)
+                    figures.append(_compare_scores(*scores, tile_keys).cpu())
+    expected, gaps, errors = table = torch.cat(figures, dim=1).double()
+    if not table.isfinite().all():
         raise PrimeError("The control gave NaN or infinity. Check this machine's device and its copy of the weights.")
     results = compare_proofs(proof_tops(group.states), encode_proofs(tops, PROOF_TOPK))
     exponents, mantissas = [each.exp_mismatches for each in results], [each.mant_err_mean for each in results]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 # Smaller matrices stay in cache, and gain nothing.
 _MIN_WEIGHTS = 2**16
 _TYPICAL_ROWS = 16
+_HAS_ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
 
 
 class PackedLinear(nn.Module):
@@ -34,12 +35,17 @@ def multiply_widely(layer: nn.Linear, inputs: Tensor) -> Tensor:
     """A plain layer's product in the wider of its weight's and its input's type, rounded to the input's."""
     wide = torch.promote_types(inputs.dtype, layer.weight.dtype)
     bias = None if layer.bias is None else layer.bias.to(wide)
-    return nn.functional.linear(inputs.to(wide), layer.weight.to(wide), bias).to(inputs.dtype)
+    operands = inputs.to(wide), layer.weight.to(wide), bias
+    # Such as a tied head. Even unpacked, oneDNN multiplies it up to three times faster than torch's BLAS.
+    if _HAS_ONEDNN and inputs.is_cpu and wide == torch.float32 and layer.weight.numel() >= _MIN_WEIGHTS:
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(*operands, "none", [], "")
+        return outputs.to(inputs.dtype)
+    return nn.functional.linear(*operands).to(inputs.dtype)
 
 
 def pack_linears(model: nn.Module, keep: nn.Module | None) -> dict[str, PackedLinear]:
     """Swaps a CPU model's large linear layers, but for `keep`. Gives them by the name of their weight."""
-    if platform.machine().lower() not in ("x86_64", "amd64") or not torch.backends.mkldnn.is_available():
+    if not _HAS_ONEDNN:
         return {}
     packed = {}
     for name, module in list(model.named_modules()):

@@ -91,9 +91,8 @@ def prove(policy: Policy, prompt_tokens: Sequence[int], completions: Sequence[Se
 
 
 def _score(policy: Policy, temperature: float, hidden: Tensor, keys: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    logits, gaps, logprobs = policy.logits(hidden), [], []
-    rows = max(1, _CPU_SCORE_VALUES // logits.shape[1]) if logits.is_cpu else len(logits)
-    for scores, own_keys, chosen in zip(*(part.split(rows) for part in (logits, keys, targets[:, None])), strict=True):
+    gaps, logprobs = [], []
+    for scores, own_keys, chosen in score_tiles(policy.logits(hidden), keys, targets[:, None]):
         logprobs.append(scores.div_(temperature).log_softmax(dim=1).gather(1, chosen))
         add_noise(scores, own_keys)
         gaps.append(scores.amax(dim=1, keepdim=True) - scores.gather(1, chosen))
@@ -104,6 +103,12 @@ def logit_chunks(policy: Policy, *columns: Tensor) -> Iterator[tuple[Tensor, ...
     """Cuts tensors that have a row for each token into pieces whose logits fit, on the policy's device."""
     pieces = -(-len(columns[0]) // max(1, _LOGIT_VALUES[policy.device_class] // policy.vocabulary_size))
     return zip(*(column.to(policy.device).tensor_split(pieces) for column in columns), strict=True)
+
+
+def score_tiles(logits: Tensor, *columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Cuts them further, into pieces that stay in a CPU's cache."""
+    rows = max(1, _CPU_SCORE_VALUES // logits.shape[1]) if logits.is_cpu else len(logits)
+    return zip(*(part.split(rows) for part in (logits, *columns)), strict=True)
 
 
 def token_keys(seed: str, lengths: Mapping[int, int]) -> Tensor:
