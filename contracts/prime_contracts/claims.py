@@ -27,17 +27,21 @@ class Entitlement(Document):
     proof: tuple[Hash, ...]
 
 
-def read_entitlement(pool: Pool, epoch: Epoch, owner: Address) -> Entitlement:
+def read_leaves(pool: Pool, epoch: Epoch) -> Leaves:
     """Raises Unavailable if no relay has the leaves, and PrimeError if they cannot be claimed in full."""
     name = f"The pay roll of epoch {epoch.index}"
     leaves = Leaves.decode(fetch_document(pool.relays, epoch.leaves_hash), name)
-    tree = leaves.tree()
-    if leaves.pool_id != pool.id or tree.root != epoch.root:
+    if leaves.pool_id != pool.id or leaves.tree().root != epoch.root:
         raise PrimeError(f"{name} does not match its root on chain. Tell the pool's operator.")
     if leaves.total() > epoch.total:
         raise PrimeError(f"{name} promises more than was set aside for it. Tell the pool's operator.")
+    return leaves
+
+
+def read_entitlement(pool: Pool, epoch: Epoch, owner: Address) -> Entitlement:
+    leaves = read_leaves(pool, epoch)
     cumulative = leaves.cumulative(owner)
-    proof = tree.proof(owner) if cumulative else ()
+    proof = leaves.tree().proof(owner) if cumulative else ()
     return Entitlement(pool_id=pool.id, epoch=epoch.index, owner=owner, cumulative=cumulative, proof=proof)
 
 

@@ -1,4 +1,4 @@
-"""Wires the work loop, the stake guard and the pay check together, and runs them."""
+"""Wires the work loop, the stake guard and the pay checks together, and runs them."""
 
 import threading
 from contextlib import ExitStack, closing
@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from prime_common.p2p.client import Link
 from prime_common.runtime.retrying import Chore
 from prime_node.defence.guard import StakeGuard
-from prime_node.pay.check import PayCheck
+from prime_node.pay.watch import PayWatch
 from prime_node.pool.heartbeat import Policies, Reports
 from prime_node.pool.membership import PoolMember
 from prime_node.pool.standing import Standing
@@ -32,7 +32,9 @@ def run_daemon(member: PoolMember, generator: Generator, packer: Packer, stop: t
         stack.callback(weights.close)
         link = stack.enter_context(Link(member.key, member.terms.orchestrator, lambda: standing.pool.endpoints))
         policies = Policies(ledger)
-        reports = Reports(link, ledger, member.terms, policies, member.is_validator)
+        reports = Reports(
+            link, ledger, member.terms, policies, member.is_validator, member.settings.max_unsettled_seconds
+        )
 
         def beat() -> float:
             newest, frauds = policies.newest, ledger.totals().fraud
@@ -49,15 +51,14 @@ def run_daemon(member: PoolMember, generator: Generator, packer: Packer, stop: t
 
         heart = Chore("heartbeat", beat, 5)
         guard = StakeGuard(member, standing, link, ledger, weights)
-        pay = PayCheck(member.chain, ledger, member.node)
+        pay = PayWatch(member, standing, reports, ledger)
         leases, outbox = Leases(member, link, ledger, policies), Outbox(member, link, ledger, packer, prune_if_full)
         loop = WorkLoop(
             leases, generator, weights, outbox, policies, standing, reports, heart, guard, pay, activity, stop
         )
         prefetcher = Chore("prefetch", loop.prefetch, 60)
-        pruner = Chore("prune", lambda: guard.prune_records(pay.settled_before, record_bytes), 10)
-        pay_checker = Chore("check-pay", lambda: pay.follow(standing.pool, reports.epoch_seconds, member.settings))
-        for chore in (guard.watcher, guard.defender, heart, outbox.sender, prefetcher, pruner, pay_checker):
+        pruner = Chore("prune", lambda: guard.prune_records(pay.settlements.settled_before, record_bytes), 10)
+        for chore in (guard.watcher, guard.defender, heart, outbox.sender, prefetcher, pruner, *pay.chores):
             stack.enter_context(chore)
         stack.enter_context(Chore("report", activity.save))
         stack.callback(stop.set)  # after a crash too, so that no download holds up the exit

@@ -26,6 +26,10 @@ class WorkerSettings(Settings):
     # The orchestrator says how often it settles. This bounds the credit that it can ask for.
     max_unsettled_hours: PositiveFloat = 24
 
+    @property
+    def max_unsettled_seconds(self) -> float:
+        return self.max_unsettled_hours * 3600
+
 
 def parse_gpus(text: str | None) -> tuple[int, ...] | None:
     if text is None:

@@ -39,6 +39,7 @@ def test_the_daemon_appeals_alone_its_stake_stays_whole_and_the_accusers_bonds_a
 
     (case,) = chain.cases_of(node.address)
     shell.wait_for(lambda: chain.case(case.id).status != "open")
+    shell.wait_for(lambda: status()["case"]["replay"] not in (None, "running"))
     report = status()
     assert (report["state"], report["case"]["status"], report["case"]["replay"]) == ("accused", "appealed", "disagrees")
 

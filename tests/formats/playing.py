@@ -162,7 +162,7 @@ class Players:
         (completions,) = generate(policy, [lease.assignment.sampling.model_copy(update=changes)])
         submission = sign_submission(key(name), domain, lease, encode_payload(completions))
         if name == "node":
-            self.ledger.add(submission.hash(domain), submission)
+            self.ledger.add(submission.hash(domain), submission, sum(len(one.tokens) for one in completions))
         return submission
 
     def send(self, submission):

@@ -253,7 +253,7 @@ def test_the_wallet_alone_claims_appeals_leaves_and_withdraws_with_the_orchestra
 
 
 def test_the_proof_that_the_daemon_saved_claims_after_the_relays_are_gone(cli, pool, worker, monkeypatch):
-    monkeypatch.setattr("prime_node.pay.check.SETTLEMENT_SLACK_SECONDS", 1)
+    monkeypatch.setattr("prime_node.pay.watch.SETTLEMENT_SLACK_SECONDS", 1)
     pool.wanted, pool.epoch_seconds = 1, 0
     with worker.running():
         eventually(lambda: pool.submissions)

@@ -179,7 +179,7 @@ def test_it_asks_for_nothing_while_the_pool_is_paused_or_the_run_is_finished(poo
 
 
 def test_work_stops_while_a_settlement_falls_short_of_the_signed_verdicts(pool, worker, monkeypatch):
-    monkeypatch.setattr("prime_node.pay.check.SETTLEMENT_SLACK_SECONDS", 0.3)
+    monkeypatch.setattr("prime_node.pay.watch.SETTLEMENT_SLACK_SECONDS", 0.3)
     earlier = 5 * 10**18
     pool.settle({worker.owner.address: earlier})  # from a node that the owner had before
     pool.dev.advance(2)
@@ -190,18 +190,19 @@ def test_work_stops_while_a_settlement_falls_short_of_the_signed_verdicts(pool, 
         pool.settle({worker.owner.address: earlier + owed - 1})
         eventually(lambda: "has settled 0 " not in worker.reaches("unpaid"))
 
-        # The operator's word alone takes nothing back, and a validator's does.
+        # The operator's word alone leaves the work owed, and a validator's does not.
         first = next(iter(pool.submissions.values()))
         pool.decide(first, Outcome.REJECT, reason=Reason.DISPUTED)
         eventually(lambda: totals(worker).reject == 1)
         assert totals(worker).owed == owed
+        worker.reaches("idle")  # one such group does not stop the node for ever
         pool.decide(first, Outcome.REJECT, pool.dev.add_validator(pool.operator, pool.pool), Reason.DISPUTED)
-        worker.reaches("idle")
+        eventually(lambda: totals(worker).sequence == 4)
         assert totals(worker).owed == pool.earned(worker.address) < owed
 
 
 def test_a_root_that_an_emptied_escrow_cannot_pay_counts_for_nothing(pool, worker, monkeypatch):
-    monkeypatch.setattr("prime_node.pay.check.SETTLEMENT_SLACK_SECONDS", 0.3)
+    monkeypatch.setattr("prime_node.pay.watch.SETTLEMENT_SLACK_SECONDS", 0.3)
     pool.wanted, pool.epoch_seconds = 1, 0
     with worker.running():
         eventually(lambda: pool.submissions)
@@ -209,9 +210,10 @@ def test_a_root_that_an_emptied_escrow_cannot_pay_counts_for_nothing(pool, worke
         pool.settle({thief.address: owed})
         pool.chain.claim(thief, pool.pool.id, 1, thief.address, owed, ())
         pool.settle({worker.owner.address: owed})
-        eventually(lambda: "paid to others" in worker.reaches("unpaid"))
+        eventually(lambda: "paid to others" in (worker.read(lambda ledger: ledger.note("complaint")) or ""))
+        eventually(lambda: "Claim your pay now" in worker.reaches("unpaid"))
     status = read_status(worker.start().settings, None, None)
-    assert not status["running"] and "paid to others" in status["stopped"]
+    assert not status["running"] and "Claim your pay now" in status["stopped"]
 
 
 def test_a_debt_is_not_erased_or_made_younger_by_an_empty_accept_or_by_a_validator_nobody_admitted(pool, worker):

@@ -1,7 +1,6 @@
 # ruff: noqa: F811
 import errno
 import threading
-from unittest.mock import Mock
 
 import pytest
 
@@ -11,6 +10,7 @@ from prime_common.protocol.messages import RefusalCode
 from prime_common.protocol.payload import encode_payload
 from prime_common.protocol.reasons import Outcome
 from prime_common.protocol.work import sign_submission
+from prime_common.runtime.files import write_atomically
 from prime_contracts.records import CaseStatus
 from prime_contracts.transactions.journal import Journal
 from prime_devnet.chain import give_gas
@@ -29,7 +29,7 @@ def first_submission(pool):
 def finding(worker, case_id):
     def concluded():
         found = read_finding(worker.state, worker.pool.chain.case(case_id))
-        return found if found and found.replay != "running" else None
+        return found if found and found.replay not in (None, "running") else None
 
     return eventually(concluded)
 
@@ -51,11 +51,19 @@ def test_a_false_accusation_is_appealed_through_the_orchestrator_and_work_resume
     assert pool.chain.node(worker.address).stake == pool.pool.min_stake
 
 
-def test_a_node_whose_own_replay_finds_fraud_risks_no_bond(pool, worker):
-    def reorder(_, group):
-        return encode_payload([*group[1:], group[0]])
+def reorder(_, group):
+    return encode_payload([*group[1:], group[0]])
 
+
+def test_a_node_appeals_its_own_work_even_if_its_replay_finds_fraud(pool, worker):
     with worker.running(packer=reorder):
+        case_id = pool.accuse(first_submission(pool))
+        eventually(is_appealed(pool, case_id))
+        assert finding(worker, case_id).replay == "agrees" and finding(worker, case_id).signature
+
+
+def test_without_automatic_appeals_the_owner_gets_the_replay_and_risks_no_bond(pool, worker):
+    with worker.running({"auto_appeal": False}, packer=reorder):
         case_id = pool.accuse(first_submission(pool))
         assert finding(worker, case_id).replay == "agrees"
         pool.dev.advance(121)
@@ -78,7 +86,7 @@ def test_with_the_pool_gone_the_node_key_spends_its_own_gas_to_appeal_work_that_
 
     with worker.running(engine_factory=broken_engine):
         eventually(is_appealed(pool, case_id))
-    assert "no record of the submission" in finding(worker, case_id).detail
+        assert "no record of the submission" in finding(worker, case_id).detail
 
 
 def test_an_appeal_that_the_operator_will_not_relay_waits_on_disk_for_anyone(pool, worker):
@@ -87,7 +95,8 @@ def test_an_appeal_that_the_operator_will_not_relay_waits_on_disk_for_anyone(poo
         case_id = pool.accuse(first_submission(pool))
         eventually(lambda: pool.count(messages.RelayAppeal) >= 2)
     assert pool.chain.case(case_id).status is CaseStatus.OPEN
-    pool.chain.relay_appeal(pool.dev.funded_key(0), case_id, finding(worker, case_id).signature)
+    signature = read_finding(worker.state, pool.chain.case(case_id)).signature
+    pool.chain.relay_appeal(pool.dev.funded_key(0), case_id, signature)
     assert is_appealed(pool, case_id)()
 
 
@@ -126,21 +135,30 @@ def test_a_node_with_gas_starts_and_appeals_on_a_full_disk(pool, worker, monkeyp
 
 
 def test_a_replay_that_hangs_does_not_cost_the_deadline(pool, worker, monkeypatch):
-    release, clock = threading.Event(), Mock()
-    clock.monotonic.return_value = 0
-    monkeypatch.setattr("prime_node.defence.appeal.time", clock)
-    monkeypatch.setattr(guard, "replay_submission", lambda *_: release.wait() and Judgement(Outcome.FRAUD))
+    release, seen = threading.Event(), []
+
+    def hang(*_):
+        seen.append(pool.chain.case(1).status)
+        return release.wait() and Judgement(Outcome.FRAUD)
+
+    monkeypatch.setattr(guard, "replay_submission", hang)
     with worker.running():
         try:
-            case_id = pool.accuse(first_submission(pool))
-            eventually(lambda: clock.monotonic.call_count > 2)
-            assert not is_appealed(pool, case_id)()
-            pool.dev.advance(61)  # of the 120 seconds in which a case can be appealed
-            clock.monotonic.return_value = 61
-            eventually(is_appealed(pool, case_id))
+            pool.accuse(first_submission(pool))
+            assert eventually(lambda: seen) == [CaseStatus.APPEALED]
         finally:
             release.set()
-    assert finding(worker, case_id).detail == "The replay did not finish in time."
+
+
+def test_a_case_that_an_earlier_release_chose_not_to_appeal_is_appealed(pool, worker):
+    with worker.running():
+        submission = first_submission(pool)
+    case = pool.chain.case(pool.accuse(submission))
+    earlier = Finding(case_id=case.id, submission_hash=case.submission_hash, replay="agrees")
+    write_atomically(worker.state.appeal_path(case.id), earlier.encode())
+    with worker.running():
+        eventually(is_appealed(pool, case.id))
+    assert finding(worker, case.id).replay == "agrees"
 
 
 @pytest.mark.parametrize("auto_appeal", [True, False])

@@ -1,5 +1,8 @@
 import os
+import shutil
 import sqlite3
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +12,8 @@ from prime_common.protocol.messages import Result
 from prime_common.protocol.reasons import Outcome
 from prime_common.protocol.signing import Domain, Key
 from prime_common.protocol.work import Assignment, sign_assignment, sign_submission
-from prime_node.state.ledger import Ledger
+from prime_node.state.efforts import Effort, Fate
+from prime_node.state.ledger import KEPT_EFFORTS, Ledger
 
 KEY = Key(b"\1" * 32)
 DOMAIN = Domain(1337, KEY.address)
@@ -28,7 +32,7 @@ def add(ledger, issued_at, sent=True):
     fields = {"pool_id": 1, "run_hash": HASH, "policy_version": 0, "policy_hash": HASH, "node": KEY.address}
     assignment = Assignment(**fields, sampling=sampling, issued_at=issued_at, deadline=issued_at)
     submission = sign_submission(KEY, DOMAIN, sign_assignment(KEY, DOMAIN, assignment), os.urandom(20_000))
-    ledger.add(name := submission.hash(DOMAIN), submission)
+    ledger.add(name := submission.hash(DOMAIN), submission, 2)
     if sent:
         ledger.mark_sent(name, None)
     return name
@@ -52,12 +56,34 @@ def test_evidence_goes_by_age_and_then_by_the_cap_but_the_outbox_and_unpaid_verd
     assert (ledger.totals().owed, ledger.owed_before(21)) == (40 * 10**30, 20 * 10**30)
 
 
+def test_pay_falls_due_by_the_age_of_the_work_too_so_a_slow_accept_gains_the_pool_no_time(ledger):
+    name = add(ledger, 0)
+    made_at = ledger.effort(name).made_at
+    ledger.record(Result(sequence=1, submission_hash=name, outcome=Outcome.ACCEPT), 7, now=made_at + 100)
+    assert [ledger.owed_before(made_at + 50, made_at + shift) for shift in (-1, 1)] == [0, 7]
+
+
+def test_pruning_keeps_unexplained_losses_and_the_last_groups(ledger):
+    fates = [Fate.PENDING, Fate.WITHHELD, Fate.EXCUSED, *[Fate.ACCEPTED] * 100]
+    for number, fate in enumerate(fates):
+        ledger.set_effort(str(number), Effort(number, number, 1, fate))
+    ledger.prune(expired_before=1000, settled_before=1000, max_bytes=0)
+    assert [ledger.count_efforts(fate) for fate in Fate] == [1, KEPT_EFFORTS, 0, 1]
+
+
+def test_a_ledger_of_the_first_release_keeps_its_debts_and_tracks_new_work(tmp_path):
+    path = shutil.copy(Path(__file__).parents[1] / "formats/releases/0.1.0/worker/ledger.sqlite", tmp_path)
+    with closing(Ledger(Path(path))) as ledger:
+        assert ledger.owed_before(2**40) == ledger.totals().owed > 0
+        assert ledger.effort(add(ledger, 0)).fate is Fate.PENDING
+
+
 def test_a_damaged_or_newer_file_says_what_to_do(tmp_path):
     (tmp_path / "damaged").write_bytes(b"x" * 5000)
     with pytest.raises(PrimeError, match="Move it away"):
         Ledger(tmp_path / "damaged")
     database = sqlite3.connect(tmp_path / "newer")
-    database.execute("PRAGMA user_version = 2")
+    database.execute("PRAGMA user_version = 3")
     database.close()
     with pytest.raises(PrimeError, match="Upgrade"):
         Ledger(tmp_path / "newer")

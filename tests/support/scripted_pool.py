@@ -30,7 +30,7 @@ from prime_node.commands.start import Start
 from prime_node.settings import WorkerSettings
 from prime_node.state.folder import StateFolder
 from prime_node.state.ledger import Ledger
-from tests.support.calibration import make_calibration
+from tests.support.calibration import make_calibration, make_statistics
 from tests.support.chain import embedded_chain, make_rules, new_key
 from tests.support.tiny import cached_tiny_model, tiny_sampling
 
@@ -57,7 +57,7 @@ class RulesReply(messages.RulesReply):
 
 
 class ScriptedPool:
-    """Deals `wanted` leases, accepts whatever comes back, and settles only when told to."""
+    """Deals `wanted` leases, by default accepts whatever comes back, and settles only when told to."""
 
     def __init__(self, dev, folder, stack, **rule_changes):
         self.dev, self.chain, self.folder = dev, dev.chain, folder
@@ -78,6 +78,8 @@ class ScriptedPool:
         self.rules = make_rules(**fields | {"group_size": 8, "max_tokens": 12} | rule_changes)
 
         self.wanted, self.finished, self.epoch_seconds = 0, False, 3600
+        self.on_submission = lambda submission: self.decide(submission, Outcome.ACCEPT)
+        self.receipt_signer, self.receipt_delay = self.operator, 0
         self.refusals = {}  # kind of request -> RefusalCode
         self.clock_offset = self.retry_seconds = self.next_seconds = 0
         self.leases, self.submissions, self.results, self.requests = {}, {}, {}, []
@@ -130,9 +132,13 @@ class ScriptedPool:
     def completions(self, submission):
         return decode_payload(submission.payload, submission.assignment.sampling, self.rules.model)
 
-    def decide(self, submission, outcome, validator=None, reason=None, detail=""):
+    def decide(self, submission, outcome, validator=None, reason=None, detail="", signed=True, **figures):
+        """Unless `figures` say otherwise, the statistics support the outcome."""
         tokens = sum(len(one.tokens) for one in self.completions(submission)) if outcome is Outcome.ACCEPT else 0
-        verdict = Verdict(submission_hash=submission.hash(self.chain.domain), outcome=outcome, tokens=tokens)
+        statistics = make_statistics(**{"gap_max": 0 if outcome is Outcome.ACCEPT else 1000} | figures)
+        verdict = Verdict(
+            submission_hash=submission.hash(self.chain.domain), outcome=outcome, tokens=tokens, statistics=statistics
+        )
         with self._lock:
             results = self.results.setdefault(submission.assignment.node, [])
             result = messages.Result(
@@ -142,7 +148,7 @@ class ScriptedPool:
                 reason=reason,
                 detail=detail,
                 pay=tokens * self.rules.price_per_token,
-                verdicts=(sign_verdict(validator or self.operator, self.chain.domain, verdict),),
+                verdicts=(sign_verdict(validator or self.operator, self.chain.domain, verdict),) if signed else (),
             )
             results.append(result)
 
@@ -203,10 +209,12 @@ class ScriptedPool:
                 name = submission.hash(self.chain.domain)
                 if self.leases.pop(submission.assignment.hash(), None):
                     # Tests read the pay as soon as they see the submission.
-                    self.decide(submission, Outcome.ACCEPT)
+                    self.on_submission(submission)
                     self.submissions[name] = submission
                 return messages.Submitted(
-                    receipt=sign_receipt(self.operator, self.chain.domain, name, int(time.time()))
+                    receipt=sign_receipt(
+                        self.receipt_signer, self.chain.domain, name, int(time.time()) + self.receipt_delay
+                    )
                 )
             case messages.RelayAppeal():
                 self.chain.relay_appeal(self.operator, request.case_id, request.signature)
@@ -280,7 +288,7 @@ def make_pool(tmp_path, monkeypatch):
     monkeypatch.setattr("prime_node.pool.standing.MAX_POLL_SECONDS", 0.1)
     monkeypatch.setattr("prime_node.work.loop.OBSTACLE_SECONDS", 0.05)
     monkeypatch.setattr("prime_node.work.loop.LEAST_PAUSE_SECONDS", 0.05)
-    monkeypatch.setattr("prime_node.pay.check.LEAST_PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr("prime_node.pay.watch.LEAST_PAUSE_SECONDS", 0.1)
     monkeypatch.setattr("prime_common.runtime.retrying.Backoff.delay", lambda _: 0.1)
     with ExitStack() as stack:
         dev = stack.enter_context(embedded_chain(tmp_path, replace(DEV_PARAMETERS, appeal_window=120)))

@@ -23,6 +23,7 @@ from prime_contracts.units import format_tokens
 from prime_node.commands.connecting import belongs_to, find_profile, trusted_rpc_urls
 from prime_node.machine.fitness import Diagnosis, diagnose, machine_checks, wallet_checks
 from prime_node.machine.hardware import Gpu, read_gpus
+from prime_node.pay.roots import FalseRoot, RootAudit
 from prime_node.pool.rules import accept_rules, fetch_rules, needs_upgrade
 from prime_node.pool.standing import obstacle_on_chain
 from prime_node.settings import GIB, WorkerSettings
@@ -85,6 +86,7 @@ def run_checks(settings: WorkerSettings, network: str | None, owner: Address | N
         detail = f"pool {pool.id} is {pool.status}, with {format_tokens(escrow)} tokens in escrow for new work"
         ready = pool.status is PoolStatus.OPEN and escrow > 0
         yield diagnose("pool", ready, detail, "Wait for its operator, or choose another: prime-contracts pool list")
+        yield _roots(chain, pool, state)
         yield from _funds(chain, pool, node, owner)
 
     # A throwaway key, so that the orchestrator does not take this check for the node's daemon.
@@ -100,6 +102,18 @@ def run_checks(settings: WorkerSettings, network: str | None, owner: Address | N
     yield Diagnosis("rules", True, "they match the chain, and put no honest worker's stake at risk")
     yield _engine(settings, rules, gpus)
     yield from machine_checks(pool, rules, gpus, state, settings.max_disk_gib)
+
+
+def _roots(chain: Chain, pool: Pool, state: StateFolder) -> Diagnosis:
+    audit = RootAudit(chain, state)
+    try:
+        audit.finish(pool)
+    except FalseRoot as error:
+        return Diagnosis("roots", False, printable(str(error)[:500]), "Claim any pay now, and choose another pool.")
+    except PrimeError as error:
+        detail = f"cannot check epoch {audit.checked.epochs + 1}. {printable(str(error)[:500])}"
+        return Diagnosis("roots", False, detail, "Try again. If its pay roll stays missing, choose another pool.")
+    return Diagnosis("roots", True, f"what is settled covers every claim under its {audit.checked.epochs} roots")
 
 
 def _funds(chain: Chain, pool: Pool, node: Node | None, owner: Address | None) -> Iterator[Diagnosis]:

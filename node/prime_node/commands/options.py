@@ -42,7 +42,7 @@ AutoAppeal = Annotated[
     typer.Option(
         "--auto-appeal/--no-auto-appeal",
         envvar="PRIME_AUTO_APPEAL",
-        help="Appeal a case unless this node's own replay confirms it.",
+        help="Appeal every case against this node at once.",
         show_default="on",
     ),
 ]

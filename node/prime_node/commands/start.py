@@ -31,6 +31,7 @@ from prime_node.daemon import run_daemon
 from prime_node.machine.fitness import describe_hardware, machine_checks, wallet_checks
 from prime_node.machine.hardware import read_gpus
 from prime_node.metrics import GpuCollector
+from prime_node.pay.roots import FalseRoot, RootAudit
 from prime_node.pool.membership import PoolMember, advise_gas, describe_offer
 from prime_node.pool.rules import accept_rules, fetch_rules
 from prime_node.settings import WorkerSettings
@@ -99,6 +100,10 @@ class Start:
             offer = describe_offer(pool, rules, parameters, wait(chain.arbiter))
             payer = owner or self._owner()
             hardware = wait(lambda: self._fit(chain, pool, rules, state, payer, on_gpu))
+            try:
+                wait(partial(RootAudit(chain, state).finish, pool))
+            except FalseRoot as error:
+                raise PrimeError(f"Nothing was staked. {error} Choose another pool.") from None
             self._agree(f"{offer}\nOwner    {payer.address}\nNode     {key.address}")
         if self.dry_run:
             print(f"Dry run: nothing was sent.{f' {key.address} is already staked.' if node else ''}")

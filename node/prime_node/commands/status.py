@@ -13,10 +13,12 @@ from prime_contracts.units import format_time, format_tokens
 from prime_node.commands.connecting import find_profile, trusted_rpc_urls
 from prime_node.commands.funds import Json, saved_claim, withdrawable_at
 from prime_node.defence.findings import read_finding
+from prime_node.pay.watch import saved_complaint
 from prime_node.pool.membership import advise_gas
 from prime_node.pool.standing import obstacle_on_chain
 from prime_node.settings import WorkerSettings
 from prime_node.state.activity import State, read_halt, read_snapshot
+from prime_node.state.efforts import Fate
 from prime_node.state.folder import StateFolder
 from prime_node.state.ledger import Ledger, Totals
 
@@ -51,17 +53,18 @@ def read_status(settings: WorkerSettings, network: str | None, find_owner: Calla
 
 
 def _local(state: StateFolder) -> Json:
-    snapshot, halt, totals, unsent, recent = None, None, Totals(), 0, []
+    snapshot, halt, totals, unsent, withheld, recent = None, None, Totals(), 0, 0, []
     if state.ledger_path.exists():
         with closing(Ledger(state.ledger_path)) as ledger:
             snapshot, totals, unsent = read_snapshot(ledger), ledger.totals(), len(ledger.outbox())
-            recent, halt = ledger.recent_results(_RECENT), read_halt(ledger)
+            recent, halt = ledger.recent_results(_RECENT), saved_complaint(ledger) or read_halt(ledger)
+            withheld = ledger.count_efforts(Fate.WITHHELD)
     live = snapshot if snapshot and snapshot.is_live() else None
     return {
         "running": live is not None,
         "state": live.state if live else State.STOPPED,
         "detail": live.detail if live else "No daemon is working in this state folder. Run: prime-worker start",
-        "stopped": halt,
+        "stopped": printable(halt[:500]) if halt else None,
         "policy_version": snapshot.policy_version if snapshot else None,
         "tokens_per_second": live.tokens_per_second if live else 0,
         "submitted": totals.submitted,
@@ -69,6 +72,7 @@ def _local(state: StateFolder) -> Json:
         "accepted": totals.accept,
         "rejected": totals.reject,
         "fraud": totals.fraud,
+        "withheld": withheld,
         "earned": str(totals.owed),
         "recent_verdicts": [
             {
@@ -159,6 +163,8 @@ def _lines(status: Json) -> Iterator[tuple[str, str]]:
             f"{status[name]} {name}" for name in ("submitted", "accepted", "rejected", "fraud", "unsent")
         )
         yield "Groups", counts
+        if status["withheld"]:
+            yield "Withheld", f"{status['withheld']} groups are unpaid, and no bonded validator's verdict says why"
         yield "Earned", f"{_tokens(status['earned'])} by this node"
     yield (
         "Claimable",

@@ -1,7 +1,6 @@
-"""The daemon's answer to a case: replay the submission, and appeal unless the replay confirms the fraud."""
+"""The daemon's answer to a case: appeal at once, then replay the submission for the owner to see."""
 
 import threading
-import time
 from collections.abc import Sequence
 from typing import Literal
 
@@ -10,7 +9,6 @@ import structlog
 from prime_common import policy
 from prime_common.errors import PrimeError
 from prime_common.p2p.client import Link
-from prime_common.protocol.base import Hash
 from prime_common.protocol.judging import Judgement
 from prime_common.protocol.messages import RelayAppeal
 from prime_common.protocol.payload import decode_payload
@@ -45,26 +43,32 @@ def replay_submission(submission: Submission, rules: Rules, weights: Weights, gp
 
 
 class Defence:
-    """`begin` and `conclude` run on the engine's thread. `press` runs beside it, so a stuck replay costs no stake."""
+    """Appeals every case, whatever a replay says: an operator can publish weights on which honest work looks false.
+
+    That includes a submission of which the node has no record. Its key may be stolen, but its ledger may as well have
+    been lost or pruned, and a lost appeal costs only the bond.
+
+    `begin` and `conclude` run on the engine's thread, and `press` beside it.
+    """
 
     def __init__(self, chain: Chain, link: Link, key: Key, state: StateFolder, auto_appeal: bool) -> None:
         self._chain, self._link, self._key, self._state = chain, link, key, state
         self._auto_appeal = auto_appeal
-        self._replay_until: dict[Hash, float] = {}
         self._finding: Finding | None = None
         self._lock = threading.Lock()
 
     def begin(self, case: Case) -> bool:
         """True if the caller should now replay the case's submission."""
-        if case.status is not CaseStatus.OPEN:
+        # A replay can run out of memory and end the process, so it waits until the appeal is on chain.
+        if case.status is CaseStatus.OPEN and self._auto_appeal:
             return False
         with self._lock:
             finding = self._find(case)
-            if finding is None:
-                self._save(Finding(case_id=case.id, submission_hash=case.submission_hash, replay="running"))
+            if finding.replay is None:
+                self._save(finding.model_copy(update={"replay": "running"}))
                 return True
         if finding.replay == "running":
-            # That replay may have crashed the process, and another try could crash it again until the deadline.
+            # That replay may have crashed the process, and another try could crash it again.
             self.conclude(case, "An earlier replay ended with its process.")
         return False
 
@@ -78,24 +82,19 @@ class Defence:
             detail = f"The node's own verdict is {outcome.outcome}. {outcome.detail}".strip()
         with self._lock:
             finding = self._find(case)
-            if finding is None or finding.replay == "running":
+            if finding.replay in (None, "running"):
                 log.warning("case replayed", case=case.id, replay=replay, detail=detail)
-                self._save(Finding(case_id=case.id, submission_hash=case.submission_hash, replay=replay, detail=detail))
+                self._save(finding.model_copy(update={"replay": replay, "detail": detail}))
 
     def press(self, case: Case) -> None:
-        """Signs and sends the appeal that the finding calls for. Repeat it until the chain shows the appeal."""
-        if case.status is not CaseStatus.OPEN or (seconds_left := case.deadline - self._chain.time()) <= 0:
+        """Signs and sends the appeal. Repeat it until the chain shows the appeal."""
+        if not self._auto_appeal or case.status is not CaseStatus.OPEN or case.deadline <= self._chain.time():
             return
-        # The replay may take half of the time that was left, and the other half is for reaching the chain.
-        if time.monotonic() > self._replay_until.setdefault(case.submission_hash, time.monotonic() + seconds_left / 2):
-            self.conclude(case, "The replay did not finish in time.")
-        finding = self._find(case)
-        if finding is None or finding.replay in ("running", "agrees") or not self._auto_appeal:
-            return
-        signature = finding.signature or self._chain.sign_appeal(self._key, case.id)
-        if finding.signature is None:
-            self._save(finding := finding.model_copy(update={"signature": signature}))
-            log.warning("appeal signed", case=case.id, relay_with=finding.relay_command())
+        signature = self._find(case).signature or self._chain.sign_appeal(self._key, case.id)
+        with self._lock:
+            if (finding := self._find(case)).signature is None:
+                self._save(finding := finding.model_copy(update={"signature": signature}))
+                log.warning("appeal signed", case=case.id, relay_with=finding.relay_command())
         try:
             if self._chain.gas_balance(self._key.address):
                 self._chain.relay_appeal(self._key, case.id, signature)
@@ -104,11 +103,11 @@ class Defence:
             log.warning("the node key could not send the appeal", case=case.id, cause=str(error))
         self._link.call(RelayAppeal(case_id=case.id, signature=signature))
 
-    def _find(self, case: Case) -> Finding | None:
+    def _find(self, case: Case) -> Finding:
         known = self._finding
         if known and (known.case_id, known.submission_hash) == (case.id, case.submission_hash):
             return known
-        return read_finding(self._state, case)
+        return read_finding(self._state, case) or Finding(case_id=case.id, submission_hash=case.submission_hash)
 
     def _save(self, finding: Finding) -> None:
         """Also in memory, so that a full disk does not cost the appeal."""

@@ -18,7 +18,7 @@ class Finding(Document):
     format: Literal[1] = 1
     case_id: Count
     submission_hash: Hash
-    replay: Literal["running", "disagrees", "agrees", "impossible"]
+    replay: Literal["running", "disagrees", "agrees", "impossible"] | None = None  # None until it begins
     detail: str = ""
     signature: Signature | None = None
 

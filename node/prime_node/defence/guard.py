@@ -32,20 +32,19 @@ class StakeGuard:
         self._defence = Defence(member.chain, link, member.key, member.state, member.settings.auto_appeal)
 
     def replay_case(self) -> None:
-        """Replays an open case's submission, once. The work loop calls it, after it has freed the device."""
+        """Replays a case's submission, once. The work loop calls it, after it has freed the device."""
         case = self._standing.case
         if case is None or not self._defence.begin(case):
             return
         try:
             submission = self._ledger.submission(case.submission_hash)
             if submission is None:
-                raise PrimeError("This node has no record of the submission.")
+                raise PrimeError("This node has no record of the submission. If no record was lost, its key is stolen.")
             rules, gpus = self._member.terms.rules, self._member.settings.gpus
             self._defence.conclude(case, replay_submission(submission, rules, self._weights, gpus))
-        except Exception as error:  # whatever went wrong, the fraud is unconfirmed
+        except Exception as error:  # the replay only informs the owner
             log.warning("cannot replay", case=case.id, cause=str(error), exc_info=not isinstance(error, PrimeError))
             self._defence.conclude(case, str(error) or type(error).__name__)
-        self.defender.wake()
 
     def prune_records(self, settled_before: float, max_bytes: int) -> None:
         """Drops nothing while a case is or may be open, because its evidence must stay however old it is."""

@@ -1,5 +1,6 @@
 """The pay check: stops the node's work while the pool's settlements fall short of what it owes."""
 
+import math
 import time
 
 import structlog
@@ -11,13 +12,9 @@ from prime_contracts.records import Epoch, Node, Pool
 from prime_contracts.units import TOKEN, format_tokens
 from prime_node import metrics
 from prime_node.pay.earnings import saved_entitlement
-from prime_node.settings import WorkerSettings
 from prime_node.state.ledger import Ledger
 
 log = structlog.get_logger()
-
-SETTLEMENT_SLACK_SECONDS = 60
-LEAST_PAUSE_SECONDS = 0.5
 
 
 class PayCheck:
@@ -32,41 +29,36 @@ class PayCheck:
         self.settled_before = 0.0  # results that were seen before this time are covered by a root
         self._chain, self._ledger, self._node = chain, ledger, node
         self._epoch: Epoch | None = None
+        self._covered = 0  # of the owner's best leaf, when the chain last answered
 
-    def follow(self, pool: Pool, epoch_seconds: float | None, settings: WorkerSettings) -> float:
-        """Gives the pool two epochs to settle. Returns the seconds until the next check."""
-        if epoch_seconds is None:  # no heartbeat has been answered yet, so no work has begun
-            return LEAST_PAUSE_SECONDS
-        grace_seconds = min(2 * epoch_seconds + SETTLEMENT_SLACK_SECONDS, settings.max_unsettled_hours * 3600)
-        self.run(pool, grace_seconds)
-        return min(max(grace_seconds / 8, LEAST_PAUSE_SECONDS), 60)
-
-    def run(self, pool: Pool, grace_seconds: float) -> None:
-        """Work that was accepted more than `grace_seconds` ago must be in a root."""
+    def run(self, pool: Pool, grace_seconds: float, limit_seconds: float = math.inf) -> None:
+        """Work must be in a root `grace_seconds` after it was accepted, and `limit_seconds` after it was made."""
         cutoff = time.time() - grace_seconds
-        due = self._ledger.owed_before(cutoff)
-        # If the chain cannot be read this raises, and the last complaint stands.
-        epoch = self._chain.latest_epoch(pool.id) if self._ledger.totals().owed else None
+        due = self._ledger.owed_before(cutoff, time.time() - limit_seconds)
         cause = ""
-        if epoch and (self._epoch is None or epoch.root != self._epoch.root):
-            try:
+        try:
+            epoch = self._chain.latest_epoch(pool.id) if self._ledger.totals().owed else None
+            if epoch and (self._epoch is None or epoch.root != self._epoch.root):
                 self._take(pool, epoch)
-            except PrimeError as error:
-                cause = f" {error}"
+        except PrimeError as error:  # pay that the node cannot see counts as not settled
+            cause = f" {error}"
         best = saved_entitlement(self._ledger)
-        covered = payable(self._chain, best) if best else 0
-        if best and covered < best.cumulative:
-            cause += " Its roots promise pay that its escrow has paid to others."
-        settled = max(covered - (self._ledger.note("earned_before_joining") or 0), 0)
+        try:
+            self._covered = payable(self._chain, best) if best else 0
+            if best and self._covered < best.cumulative:
+                cause += " Its roots promise pay that its escrow has paid to others."
+        except PrimeError as error:
+            cause = f" {error}"
+        settled = max(self._covered - (self._ledger.note("earned_before_joining") or 0), 0)
         complaint = None
         if settled < due:
             complaint = (
                 f"The pool has settled {format_tokens(settled)} tokens of the {format_tokens(due)} that are due for "
                 f"this node's accepted work. The node works again once the rest is settled.{cause}"
             )
-        if complaint != self.complaint:
+        before, self.complaint, self.settled_before = self.complaint, complaint, 0 if complaint else cutoff
+        if complaint != before:
             self._ledger.set_note("complaint", complaint)
-        self.complaint, self.settled_before = complaint, 0 if complaint else cutoff
         metrics.SHORTFALL.set(max(due - settled, 0) / TOKEN)
 
     def _take(self, pool: Pool, epoch: Epoch) -> None:

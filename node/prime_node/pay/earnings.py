@@ -4,10 +4,14 @@ import json
 from collections.abc import Callable
 
 from prime_common.protocol.base import Address
+from prime_common.protocol.judging import judge
 from prime_common.protocol.leases import Terms
 from prime_common.protocol.messages import Result
 from prime_common.protocol.reasons import Outcome
+from prime_common.protocol.rules import Rules
+from prime_common.protocol.verdict import Verdict
 from prime_contracts.claims import Entitlement
+from prime_node.state.efforts import Fate
 from prime_node.state.ledger import Ledger
 
 
@@ -16,11 +20,32 @@ def saved_entitlement(ledger: Ledger) -> Entitlement | None:
     return Entitlement.decode(json.dumps(note), "The node's saved claim") if note else None
 
 
-def amount_owed(result: Result, owed_before: int, terms: Terms, is_validator: Callable[[Address], bool]) -> int:
-    """The orchestrator alone can raise what it owes. Lowering it takes a validator's signed refusal of the work."""
-    verdicts = [signed for signed in result.verdicts if signed.verdict.submission_hash == result.submission_hash]
+def fate_of(result: Result, terms: Terms, is_validator: Callable[[Address], bool]) -> Fate:
+    """The orchestrator alone can accept work. To refuse it takes a bonded validator's verdict, with its figures."""
     if result.outcome is Outcome.ACCEPT:
-        tokens = max((signed.verdict.tokens for signed in verdicts), default=0)
-        return max(owed_before, result.pay, tokens * terms.rules.price_per_token)
-    signers = (signed.signer(terms.domain) for signed in verdicts if signed.verdict.outcome is not Outcome.ACCEPT)
-    return 0 if not owed_before or any(signer and is_validator(signer) for signer in signers) else owed_before
+        return Fate.ACCEPTED
+    refusals = (
+        signed
+        for signed in result.verdicts
+        if signed.verdict.submission_hash == result.submission_hash and _shows_a_fault(signed.verdict, terms.rules)
+    )
+    signers = {signer for signed in refusals if (signer := signed.signer(terms.domain))}
+    return Fate.EXCUSED if any(map(is_validator, signers)) else Fate.WITHHELD
+
+
+def _shows_a_fault(verdict: Verdict, rules: Rules) -> bool:
+    """A verdict with no statistics calls the work malformed, which this node's work never is."""
+    if verdict.outcome is Outcome.ACCEPT or not verdict.statistics or (rules.limits and not verdict.rounding):
+        return False
+    try:
+        return judge(verdict.statistics, rules, verdict.rounding).outcome is not Outcome.ACCEPT
+    except (ArithmeticError, ValueError):  # figures that no replay gives
+        return False
+
+
+def amount_owed(result: Result, fate: Fate, owed_before: int, own_tokens: int, rules: Rules) -> int:
+    """The pay for work that was ever accepted. `own_tokens` is the node's count, or 0 if it has none."""
+    if fate is not Fate.ACCEPTED:
+        return owed_before if fate is Fate.WITHHELD else 0
+    counts = (one.verdict.tokens for one in result.verdicts if one.verdict.submission_hash == result.submission_hash)
+    return max(owed_before, result.pay, (own_tokens or max(counts, default=0)) * rules.price_per_token)

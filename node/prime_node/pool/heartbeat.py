@@ -1,5 +1,6 @@
 """The heartbeat, and what its replies tell the node: results, the newest policy version and the run's end."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -11,12 +12,13 @@ from prime_common.protocol.base import Address
 from prime_common.protocol.group import PolicyVersion
 from prime_common.protocol.leases import MAX_PACE_SECONDS, Terms
 from prime_common.protocol.messages import Heartbeat, Result
-from prime_common.protocol.reasons import Outcome
+from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.work import Assignment
 from prime_common.text import printable
 from prime_contracts.units import TOKEN
 from prime_node import metrics
-from prime_node.pay.earnings import amount_owed
+from prime_node.pay.earnings import amount_owed, fate_of
+from prime_node.state.efforts import Effort, Fate
 from prime_node.state.ledger import Ledger
 
 log = structlog.get_logger()
@@ -24,6 +26,7 @@ log = structlog.get_logger()
 HEARTBEAT_SECONDS = 3
 _FULL_PAGE = 100
 _POLICIES_KEPT = 16
+_MAX_GROUP_TOKENS = 2**32
 _MAX_RESULT_BYTES = 2**17  # nine verdicts on the largest group
 
 
@@ -55,22 +58,31 @@ class Policies:
 
 class Reports:
     def __init__(
-        self, link: Link, ledger: Ledger, terms: Terms, policies: Policies, is_validator: Callable[[Address], bool]
+        self,
+        link: Link,
+        ledger: Ledger,
+        terms: Terms,
+        policies: Policies,
+        is_validator: Callable[[Address], bool],
+        final_seconds: float = math.inf,
     ) -> None:
+        """After `final_seconds`, nobody can take an accept back: old pay would then cover for new debts."""
         self.finished = False
         self.epoch_seconds: float | None = None
         self._link, self._ledger, self._terms, self._policies = link, ledger, terms, policies
-        self._is_validator = is_validator
+        self._is_validator, self._final_seconds = is_validator, final_seconds
 
     def beat(self) -> float:
         """Returns the seconds until the next beat."""
         before = self._ledger.totals().sequence
         report = self._link.call(Heartbeat(results_after=before))
-        self.finished, self.epoch_seconds = report.finished, max(report.epoch_seconds, 0)
+        self.finished = report.finished
         self._policies.learn(report.policy)
         for result in report.results:
             if result.sequence > self._ledger.totals().sequence:
                 self._take(result)
+        # Set last, since the pay checks wait for it: work must not look overdue while its result is still unread.
+        self.epoch_seconds = max(report.epoch_seconds, 0)
         totals = self._ledger.totals()
         metrics.EARNED.set(totals.owed / TOKEN)
         if len(report.results) >= _FULL_PAGE and totals.sequence > before:
@@ -78,15 +90,24 @@ class Reports:
         return max(min(report.next_seconds, MAX_PACE_SECONDS), HEARTBEAT_SECONDS)
 
     def _take(self, result: Result) -> None:
+        name, rules, now = result.submission_hash, self._terms.rules, time.time()
         # Unsettled results are never pruned, so invented ones could fill the disk.
-        if not self._ledger.expects(result.submission_hash):
+        if not self._ledger.expects(name) or self._ledger.was_accepted_before(name, now - self._final_seconds):
             self._ledger.skip(result)
             return
-        owed = amount_owed(result, self._ledger.owed_for(result.submission_hash), self._terms, self._is_validator)
         result = result.model_copy(update={"detail": printable(result.detail[:500])})
         if len(result.encode()) > _MAX_RESULT_BYTES:
             result = result.model_copy(update={"verdicts": ()})
-        self._ledger.record(result, owed, time.time())
+        fate, cause = fate_of(result, self._terms, self._is_validator), str(result.reason or result.outcome)
+        effort, owed_before = self._ledger.effort(name), self._ledger.owed_for(name)
+        owed = amount_owed(result, fate, owed_before, effort.tokens if effort else 0, rules)
+        if effort is None and owed_before:  # an accept that is taken back is a loss, even if its row was pruned
+            effort = Effort(0, 0, min(owed_before // max(rules.price_per_token, 1), _MAX_GROUP_TOKENS), Fate.ACCEPTED)
+        if effort:
+            if fate is Fate.WITHHELD and (effort.fate, effort.cause) == (Fate.EXCUSED, Reason.LATE):
+                fate = Fate.EXCUSED  # by its receipt
+            self._ledger.set_effort(name, effort.after(fate, cause, now))
+        self._ledger.record(result, owed, now)
         # One label for all unknown reasons, or an orchestrator could fill the memory with series.
         reason = "other" if result.reason and not result.reason.is_known else result.reason
         metrics.RESULTS.labels(result.outcome, reason or "").inc()

@@ -34,7 +34,7 @@ class PoolMember:
 
     def is_validator(self, address: Address) -> bool:
         validator = self.chain.validator(self.pool.id, address)
-        return validator is not None and validator.admitted
+        return validator is not None and validator.can_vote(self.pool)
 
 
 def describe_offer(pool: Pool, rules: Rules, parameters: Parameters, arbiter: Address) -> str:

@@ -44,8 +44,6 @@ class State(StrEnum):
 
 # The states of a healthy node change too often to log.
 _ROUTINE = (State.WORKING, State.DOWNLOADING, State.IDLE)
-# In these the daemon has stopped by its own decision, and not by the pool's or the chain's.
-_HALTED = (State.ENGINE_FAULT, State.UNPAID)
 
 
 class Snapshot(Document):
@@ -75,7 +73,7 @@ class Activity:
         previous, self._now = self._now, (state, printable(detail[:500]))
         if self._now != previous and not (state in _ROUTINE and previous[0] in _ROUTINE):
             log.info("state", state=state, detail=self._now[1])
-        if state in _HALTED:
+        if state is State.ENGINE_FAULT:
             self._halt = self._now[1]
         elif state in (State.WORKING, State.IDLE):
             self._halt = None
@@ -122,7 +120,7 @@ class Activity:
 
 
 def read_halt(ledger: Ledger) -> str | None:
-    """Why the daemon itself stopped working, unless it has worked or asked for work since. It outlasts the daemon."""
+    """The engine's last fault, unless the node has worked or asked for work since. It outlasts the daemon."""
     note = ledger.note("halt")
     return str(note) if note else None
 

@@ -33,6 +33,7 @@ class StateFolder:
         self.ledger_path = self.path / "ledger.sqlite"
         self.weights_path = self.path / "weights"
         self.rules_path = self.path / "rules.json"
+        self.roots_path = self.path / "roots.json"
         self._profile_path = self.path / "profile.json"
 
     def node_key(self) -> Key:

@@ -3,6 +3,7 @@
 import json
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,9 +14,13 @@ from prime_common.errors import PrimeError
 from prime_common.protocol.base import Hash
 from prime_common.protocol.messages import Result
 from prime_common.protocol.work import Receipt, Submission
+from prime_node.state.efforts import Effort, Fate
 
-_FORMAT = 1
-# Amounts are text, because SQLite's integers end at 2**63.
+KEPT_EFFORTS = 64  # pruning leaves at least this many decided groups
+_FORMAT = 2
+_EFFORTS = "SELECT made_at, dated_at, tokens, fate, cause FROM efforts"
+_REVOKED = "outcome != 'accept' AND owed != '0'"
+# Amounts are text, because SQLite's integers end at 2**63. The same script brings format 1 up to date.
 _SCHEMA = f"""
 PRAGMA auto_vacuum = FULL;
 PRAGMA journal_mode = WAL;
@@ -31,6 +36,12 @@ CREATE TABLE IF NOT EXISTS results (
     body BLOB NOT NULL
 );
 CREATE INDEX IF NOT EXISTS results_by_age ON results (seen_at);
+CREATE INDEX IF NOT EXISTS revoked ON results (seen_at) WHERE {_REVOKED};
+CREATE TABLE IF NOT EXISTS efforts (
+    submission_hash TEXT PRIMARY KEY, made_at REAL NOT NULL, dated_at REAL NOT NULL, tokens INTEGER NOT NULL,
+    fate TEXT NOT NULL, cause TEXT NOT NULL
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS efforts_by_age ON efforts (dated_at);
 CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 PRAGMA user_version = {_FORMAT};
 COMMIT;
@@ -60,7 +71,7 @@ class Ledger:
             found = self._db.execute("PRAGMA user_version").fetchone()[0]
             if found > _FORMAT:
                 raise PrimeError(f"{path} was written by a newer release. Upgrade prime-swarm.")
-            if found == 0:
+            if found < _FORMAT:
                 self._db.executescript(_SCHEMA)
             self._db.executescript("PRAGMA wal_autocheckpoint = 64; PRAGMA journal_size_limit = 262144;")
 
@@ -68,11 +79,12 @@ class Ledger:
         with self._lock:
             self._db.close()
 
-    def add(self, submission_hash: Hash, submission: Submission) -> None:
-        assignment = submission.assignment
+    def add(self, submission_hash: Hash, submission: Submission, tokens: int) -> None:
+        assignment, now = submission.assignment, time.time()
         with self._transaction() as db:
             row = (submission_hash, assignment.hash(), assignment.issued_at, submission.encode())
             db.execute("INSERT INTO submissions VALUES (?, ?, ?, 1, NULL, ?)", row)
+            self._put_effort(submission_hash, Effort(now, now, tokens, Fate.PENDING))
             self._count(submitted=1)
 
     def has_answered(self, assignment_hash: Hash) -> bool:
@@ -109,6 +121,35 @@ class Ledger:
             db.execute("INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?, ?)", row)
             self._count(**{result.outcome.value: 1}, owed=owed, sequence=result.sequence - self.totals().sequence)
 
+    def effort(self, submission_hash: Hash) -> Effort | None:
+        return next(iter(self._efforts("submission_hash = ?", submission_hash)), None)
+
+    def set_effort(self, submission_hash: Hash, effort: Effort) -> None:
+        with self._transaction():
+            self._put_effort(submission_hash, effort)
+
+    def give_up(self, submission_hash: Hash, fate: Fate, cause: str) -> None:
+        """For work that its sending showed to be unpaid. Its result may have come first, and an accept stands."""
+        with self._lock:
+            if (effort := self.effort(submission_hash)) and effort.fate in (Fate.PENDING, Fate.WITHHELD):
+                self.set_effort(submission_hash, effort.after(fate, cause, time.time()))
+
+    def decided(self, since: float, count: int) -> list[Effort]:
+        """The newest."""
+        return self._efforts("fate != 'pending' AND dated_at >= ? ORDER BY dated_at DESC LIMIT ?", since, count)
+
+    def undecided(self, since: float, until: float, count: int) -> list[Effort]:
+        query = "fate = 'pending' AND dated_at BETWEEN ? AND ? ORDER BY dated_at DESC LIMIT ?"
+        return self._efforts(query, since, until, count)
+
+    def made_since(self, moment: float) -> int:
+        return int(
+            self._rows("SELECT count(*) FROM efforts WHERE dated_at >= ? AND made_at >= ?", moment, moment)[0][0]
+        )
+
+    def count_efforts(self, fate: Fate) -> int:
+        return int(self._rows("SELECT count(*) FROM efforts WHERE fate = ?", fate)[0][0])
+
     def expects(self, submission_hash: Hash) -> bool:
         """True for known work, and for any result while some are still due: its submission may have been pruned."""
         known = "SELECT 1 FROM submissions WHERE hash = ? UNION SELECT 1 FROM results WHERE submission_hash = ?"
@@ -126,10 +167,19 @@ class Ledger:
         rows = self._rows("SELECT owed FROM results WHERE submission_hash = ?", submission_hash)
         return int(rows[0][0]) if rows else 0
 
-    def owed_before(self, moment: float) -> int:
+    def was_accepted_before(self, submission_hash: Hash, moment: float) -> bool:
+        query = "SELECT 1 FROM results WHERE submission_hash = ? AND outcome = 'accept' AND seen_at < ?"
+        return bool(self._rows(query, submission_hash, moment))
+
+    def owed_before(self, moment: float, made_before: float = 0) -> int:
+        """The pay for work that stands accepted, and was accepted before `moment` or made before `made_before`."""
+        recent = (
+            "SELECT owed FROM results LEFT JOIN efforts USING (submission_hash) "
+            "WHERE seen_at >= ? AND outcome = 'accept' AND coalesce(made_at, seen_at) >= ?"
+        )
         with self._lock:
-            later = self._rows("SELECT owed FROM results WHERE seen_at >= ?", moment)
-            return self.totals().owed - sum(int(row[0]) for row in later)
+            rows = self._rows(recent, moment, made_before) + self._rows(f"SELECT owed FROM results WHERE {_REVOKED}")
+            return self.totals().owed - sum(int(row[0]) for row in rows)
 
     def recent_results(self, count: int) -> list[tuple[float, Result]]:
         rows = self._rows("SELECT seen_at, body FROM results ORDER BY seen_at DESC, rowid DESC LIMIT ?", count)
@@ -141,13 +191,18 @@ class Ledger:
     def prune(self, expired_before: float, settled_before: float, max_bytes: int) -> None:
         """Drops what is too old to be evidence, then the oldest records until the file fits.
 
-        The outbox always stays, and so do results from `settled_before` on: they are the proof of a debt.
+        The outbox always stays, and so does the record of a debt: results from `settled_before` on, accepts that
+        the orchestrator alone took back, and groups that are pending or withheld.
         """
         with self._transaction() as db:
             db.execute("DELETE FROM submissions WHERE NOT unsent AND issued_at < ?", (expired_before,))
-            db.execute("DELETE FROM results WHERE seen_at < ?", (min(expired_before, settled_before),))
+            paid = f"seen_at < ? AND NOT ({_REVOKED})"
+            db.execute(f"DELETE FROM results WHERE {paid}", (min(expired_before, settled_before),))
+            kept_from = min((one.dated_at for one in self.decided(0, KEPT_EFFORTS)), default=0)
+            closed = "DELETE FROM efforts WHERE fate IN ('accepted', 'excused') AND dated_at < ?"
+            db.execute(closed, (min(settled_before, kept_from),))
             sent = "SELECT rowid FROM submissions WHERE NOT unsent ORDER BY issued_at LIMIT 4"
-            settled = "SELECT rowid FROM results WHERE seen_at < ? ORDER BY seen_at LIMIT 4"
+            settled = f"SELECT rowid FROM results WHERE {paid} ORDER BY seen_at LIMIT 4"
             while self.size_bytes() > max_bytes:
                 dropped = db.execute(f"DELETE FROM submissions WHERE rowid IN ({sent})").rowcount
                 dropped += db.execute(f"DELETE FROM results WHERE rowid IN ({settled})", (settled_before,)).rowcount
@@ -165,6 +220,13 @@ class Ledger:
     def set_note(self, name: str, value: Any) -> None:
         with self._transaction() as db:
             db.execute("INSERT OR REPLACE INTO notes VALUES (?, ?)", (name, json.dumps(value)))
+
+    def _put_effort(self, submission_hash: Hash, effort: Effort) -> None:
+        self._db.execute("INSERT OR REPLACE INTO efforts VALUES (?, ?, ?, ?, ?, ?)", (submission_hash, *effort))
+
+    def _efforts(self, condition: str, *values: object) -> list[Effort]:
+        rows = self._rows(f"{_EFFORTS} WHERE {condition}", *values)
+        return [Effort(made_at, dated_at, tokens, Fate(fate), cause) for made_at, dated_at, tokens, fate, cause in rows]
 
     def _count(self, **changes: int) -> None:
         totals = {name: value + changes.get(name, 0) for name, value in vars(self.totals()).items()}

@@ -14,7 +14,7 @@ from prime_common.protocol.work import SignedAssignment
 from prime_common.runtime.retrying import Backoff, Chore
 from prime_common.shardcast import Unavailable
 from prime_node.defence.guard import StakeGuard
-from prime_node.pay.check import PayCheck
+from prime_node.pay.watch import PayWatch
 from prime_node.pool.heartbeat import Policies, Reports
 from prime_node.pool.rules import needs_upgrade
 from prime_node.pool.standing import Standing
@@ -41,7 +41,7 @@ class WorkLoop:
     reports: Reports
     heart: Chore
     guard: StakeGuard
-    pay: PayCheck
+    pay: PayWatch
     activity: Activity
     stop: threading.Event
 
@@ -71,7 +71,7 @@ class WorkLoop:
         # The first download can take longer than a lease lasts, so it comes before the first request.
         if self.generator.loaded is None and not self._load_newest():
             return LEAST_PAUSE_SECONDS
-        work = self.leases.request(self.generator.batch_groups())
+        work = self.leases.request(self._capacity())
         if not (leases := self.leases.screen(work.leases)):
             reason = work.idle_reason or "The pool needs no work just now."
             self.activity.set(State.IDLE, self.leases.refusal + reason)
@@ -96,13 +96,18 @@ class WorkLoop:
             return [lease for lease in leases if lease not in batch]
         self.leases.refusal = ""
         self.activity.set(State.WORKING)
-        started = time.monotonic()
+        batch, started = batch[: self._capacity()], time.monotonic()
         groups = self.generator.generate([lease.assignment.sampling for lease in batch], self.guard.accused)
         self.activity.count_batch(sum(len(one.tokens) for group in groups for one in group), time.monotonic() - started)
         for lease, group in zip(batch, groups, strict=False):
             if self.guard.accused.is_set() or not self.outbox.put(lease, group):
                 self.leases.decline(lease)
         return [lease for lease in leases if lease not in batch[: len(groups)]]
+
+    def _capacity(self) -> int:
+        """The groups to make next. A pause that has just begun is seen at the next look for an obstacle."""
+        groups, allowance = self.generator.batch_groups(), self.pay.losses.allowance()
+        return groups if allowance is None else max(min(groups, allowance), 1)
 
     def _load_newest(self) -> bool:
         if newest := self.policies.newest:
@@ -122,8 +127,8 @@ class WorkLoop:
     def _obstacle(self) -> tuple[State, str] | None:
         if obstacle := self.standing.obstacle():
             return obstacle
-        if self.pay.complaint:
-            return State.UNPAID, self.pay.complaint
+        if complaint := self.pay.complaint():
+            return State.UNPAID, complaint
         if self.reports.finished:
             return State.FINISHED, "The run is finished. Use prime-worker claim, then leave, then withdraw."
         return None

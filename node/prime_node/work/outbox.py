@@ -9,10 +9,12 @@ from prime_common.p2p.client import Link, Refused
 from prime_common.protocol.group import Completion
 from prime_common.protocol.messages import RefusalCode, Submit
 from prime_common.protocol.payload import encode_payload
-from prime_common.protocol.work import SignedAssignment, sign_submission
+from prime_common.protocol.reasons import Reason
+from prime_common.protocol.work import SignedAssignment, check_deadline, sign_submission
 from prime_common.runtime.retrying import Chore
 from prime_node import metrics
 from prime_node.pool.membership import PoolMember
+from prime_node.state.efforts import Fate
 from prime_node.state.ledger import Ledger
 
 log = structlog.get_logger()
@@ -32,6 +34,7 @@ class Outbox:
     ) -> None:
         self.sender = Chore("send", self._send_next, 10)
         self._key, self._domain, self._orchestrator = member.key, member.terms.domain, member.terms.orchestrator
+        self._skew_seconds = member.parameters.clock_skew
         self._link, self._ledger, self._packer, self._on_stored = link, ledger, packer, on_stored
 
     def put(self, lease: SignedAssignment, group: Sequence[Completion]) -> bool:
@@ -39,7 +42,7 @@ class Outbox:
         if (payload := self._packer(lease, group)) is None:
             return False
         submission = sign_submission(self._key, self._domain, lease, payload)
-        self._ledger.add(submission.hash(self._domain), submission)
+        self._ledger.add(submission.hash(self._domain), submission, sum(len(one.tokens) for one in group))
         self.sender.wake()
         self._on_stored()
         return True
@@ -56,12 +59,16 @@ class Outbox:
             if refused.code not in (RefusalCode.INVALID, RefusalCode.TOO_LARGE):
                 raise
             log.warning("submission refused", submission=name, cause=str(refused))
+            self._ledger.give_up(name, Fate.WITHHELD, "refused")
             self._ledger.mark_sent(name, None)
             return 0
         # The receipt is the node's proof that it was on time, so only a valid one is kept.
         valid = receipt.submission_hash == name and receipt.signer(self._domain) == self._orchestrator
         if not valid:
             log.warning("the orchestrator's receipt is not valid", submission=name)
+        # The orchestrator dates its own receipts, so this machine's clock must not contradict one.
+        elif check_deadline(submission.assignment, min(receipt.received_at, int(time.time()) + self._skew_seconds)):
+            self._ledger.give_up(name, Fate.EXCUSED, Reason.LATE)
         self._ledger.mark_sent(name, receipt if valid else None)
         metrics.SUBMISSIONS.inc()
         return 0
