@@ -96,7 +96,7 @@ def release(db: Session, run: Run, target: Address | None, now: float) -> None:
     for rows in live:
         for row, expires_at in rows.items():
             row.state = AccusationState.PENDING if expires_at >= now else AccusationState.DROPPED
-            row.released, row.offers = True, 0
+            row.released = True
 
 
 def dismiss(db: Session, run: Run, target: Address | None) -> None:
