@@ -19,7 +19,7 @@ _GIVE_UP_SECONDS = 24 * 3600
 _ACCUSATION_GAS, _VOTE_GAS, _ACCUSATION_BYTES = 250_000, 100_000, 4096
 
 _OFFERED = select(AccusationRow.submission).where(
-    AccusationRow.offers > 0, AccusationRow.submission.not_in(select(RepaymentRow.submission))
+    AccusationRow.offered_at > 0, AccusationRow.submission.not_in(select(RepaymentRow.submission))
 )
 
 
