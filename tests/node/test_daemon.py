@@ -8,12 +8,14 @@ import pytest
 from prime_common.engines.torch_engine import TorchEngine
 from prime_common.errors import PrimeError
 from prime_common.policy import OutOfMemory
+from prime_common.policy.reference import is_reference_check
 from prime_common.protocol import messages
 from prime_common.protocol.messages import RefusalCode
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_node.commands.status import read_status
 from prime_node.defence.appeal import replay_submission
 from prime_node.work.weights import Weights
+from tests.support.calibration import relative_terms
 from tests.support.chain import new_key
 from tests.support.scripted_pool import Worker, eventually, make_pool, pool, worker  # noqa: F401
 from tests.support.tiny import cached_tiny_model
@@ -27,7 +29,7 @@ class Recording(TorchEngine):
         self.fits, self.batches = fits, []
 
     def generate(self, samplings, cancel=None):
-        if samplings[0].group_size > 1:
+        if not is_reference_check(samplings[0]):
             self.batches.append(len(samplings))
             if len(samplings) > self.fits:
                 raise OutOfMemory("Out of memory while generating.")
@@ -117,6 +119,19 @@ def test_the_reason_for_refusing_a_lease_stays_in_the_status(pool, worker):
     with worker.running():
         eventually(lambda: pool.count(messages.RequestWork) > 2)
         assert "dated ahead of this machine's clock" in worker.reaches("idle")
+
+
+def test_where_limits_are_relative_a_reference_without_logits_is_no_pass(make_pool):
+    pool = make_pool(**relative_terms())
+    worker, whole = Worker(pool), pool.policy
+    pool.policy = whole.model_copy(update={"reference": whole.reference.model_copy(update={"logits": None})})
+    pool.wanted = 1
+    with worker.running():
+        assert "has no logits" in worker.reaches("engine-fault")
+        assert not pool.submissions
+        pool.publish()
+        pool.wanted = 1
+        eventually(lambda: pool.submissions)
 
 
 def test_an_engine_with_stale_weights_signs_nothing_until_it_matches_the_reference(pool, worker):

@@ -3,6 +3,7 @@ import math
 import shutil
 import struct
 import threading
+from functools import partial
 from xml.etree import ElementTree
 
 import pytest
@@ -10,7 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prime_common.errors import PrimeError
-from prime_common.policy import make_reference
+from prime_common.policy import Policy, generate, make_reference
+from prime_common.policy.reference import MAX_MEAN_GAP, measure_mean_gap
 from prime_common.protocol.messages import AnnouncePolicy, Batch, RequestBatch, RequestRollouts
 from prime_common.shardcast import Store, content_hash
 from prime_trainer.daemon import Trainer
@@ -41,6 +43,9 @@ def test_the_devnets_tiny_settings_learn_at_the_lag_limit(tiny_model, tmp_path):
     assert before.problems == after.problems == 64
     assert after.accuracy - before.accuracy > 0.25
     assert max(line["max_lag"] for line in read_metrics(job)) == job.rules.max_lag
+    trained = Policy(job.run.dir / "final-model")
+    reference = make_reference(trained, swarm.policies[0].reference.prompt_tokens)
+    assert measure_mean_gap(reference, partial(generate, trained.variant(torch.bfloat16))) < MAX_MEAN_GAP / 2
 
 
 def test_the_final_model_is_the_last_version_and_transformers_loads_it(recorded):
@@ -59,6 +64,18 @@ def test_each_reference_is_what_the_published_weights_compute(recorded):
             for each in (policy.reference, expected)
         )
         assert (ours != theirs).sum() <= 2  # fp32 sums in another order can tip a rounding
+
+
+def test_logits_are_announced_only_where_no_worker_of_the_first_release_can_be(recorded, short_config, tmp_path):
+    assert recorded.job.rules.calibration
+    assert not any(b"logits" in policy.encode() for policy in recorded.policies.values())
+    config = short_config(tmp_path, run={"steps": 1})
+    config.write_text(config.read_text().replace('calibration = "calibration.json"', ""))
+    swarm = Swarm(prepare_job(config))
+    assert train(swarm.job, swarm)
+    for version in (0, 1):
+        reference = swarm.policies[version].reference
+        assert measure_mean_gap(reference, partial(generate, swarm.policy(version))) < 1e-4
 
 
 def test_metrics_are_written_for_every_tool(recorded):

@@ -52,8 +52,11 @@ class Origin:
         manifest = self.newest()
         path = self._notes / f"{manifest.version}.json"
         note = Note.decode(path.read_bytes(), str(path))
+        reference = note.reference
+        if self._run.read_rules().limits is None:  # the pool may have workers of 0.1.0, which refuse unknown fields
+            reference = reference.model_copy(update={"logits": None})
         return AnnouncePolicy(
-            policy=PolicyVersion(version=manifest.version, hash=manifest.content_hash, reference=note.reference),
+            policy=PolicyVersion(version=manifest.version, hash=manifest.content_hash, reference=reference),
             checkpoint_step=checkpoint_step,
             seconds=note.seconds,
             weights_bytes_sent=manifest.update_bytes,

@@ -1,13 +1,15 @@
-"""A published hidden state that shows a worker, before it signs anything, whether its engine computes the policy."""
+"""Published results that show a worker, before it signs anything, whether its engine computes the policy."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from prime_common.policy.errors import ReferenceMismatch
-from prime_common.protocol.group import PROOF_CHUNK_TOKENS, PROOF_TOPK, Completion, Reference, Sampling
+from prime_common.policy.noise import completion_key, gumbel, row_keys
+from prime_common.protocol.group import PROOF_CHUNK_TOKENS, PROOF_TOPK, Completion, Reference, Sampling, TopLogits
 from prime_common.toploc import ProofError, verify_proofs_bytes
 
 if TYPE_CHECKING:
@@ -18,37 +20,108 @@ _MAX_EXPONENT_MISMATCHES = 38
 _MAX_MANTISSA_ERROR_MEAN = 20
 _MAX_MANTISSA_ERROR_MEDIAN = 16
 
+_PLACES = 4
+_TOP_TOKENS = 16
+_DRAWS = 64  # at each place. They share one prefill.
+MAX_MEAN_GAP = 0.02
+_GROSS_MEAN_GAP = 0.5  # rounding alone does not come near this
+
+Generate = Callable[[Sequence[Sampling]], Sequence[Sequence[Completion]]]
+
 
 @torch.inference_mode()
 def make_reference(policy: "Policy", prompt_tokens: Sequence[int]) -> Reference:
     """Use an ordinary prompt: on a single token or a run of special ones, bf16's own error is several times larger."""
     from prime_common.policy.prefill import completion_states  # a checking engine may not need transformers
 
-    ((state,),) = completion_states(policy, prompt_tokens, [[0]])
-    return encode_reference(prompt_tokens, state)
+    start, rest = split_prompt(prompt_tokens)
+    ((states,),) = completion_states(policy, start, [rest])
+    return encode_reference(prompt_tokens, states[-1], policy.logits(states.float()))
 
 
-def encode_reference(prompt_tokens: Sequence[int], state: torch.Tensor) -> Reference:
+def split_prompt(prompt_tokens: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """A prompt and a completion whose rows are the places that a reference may use: those of the second half."""
+    half = (len(prompt_tokens) + 1) // 2
+    return tuple(prompt_tokens[:half]), (*prompt_tokens[half:], 0)
+
+
+def encode_reference(prompt_tokens: Sequence[int], state: Tensor, logits: Tensor) -> Reference:
+    """`logits` has a row for each place of `split_prompt`. An error shows best where the choice is most open."""
     bits = state.to(torch.bfloat16).view(torch.int16).cpu().numpy()
-    return Reference(prompt_tokens=tuple(prompt_tokens), hidden_state=bits.astype("<i2").tobytes())
+    top = logits.topk(min(_TOP_TOKENS, logits.shape[1]))
+    shares = logits.softmax(dim=1).gather(1, top.indices)
+    rows = (shares * (1 - shares)).sum(dim=1).topk(min(_PLACES, len(logits))).indices.tolist()
+    places = tuple(
+        TopLogits(
+            prompt_length=len(prompt_tokens) - len(logits) + 1 + row,
+            tokens=top.indices[row].tolist(),
+            below_best=tuple(round(each, 2) for each in (top.values[row, 0] - top.values[row]).tolist()),
+        )
+        for row in sorted(rows)
+    )
+    return Reference(prompt_tokens=tuple(prompt_tokens), hidden_state=bits.astype("<i2").tobytes(), logits=places)
 
 
-def check_reference(
-    reference: Reference, generate: Callable[[Sequence[Sampling]], Sequence[Sequence[Completion]]]
-) -> None:
-    """Generates one token and verifies its proof against the published state. Raises ReferenceMismatch."""
+def is_reference_check(sampling: Sampling) -> bool:
+    """An assignment has the model's stop tokens."""
+    return sampling.max_tokens == 1 and not sampling.stop_tokens
+
+
+def check_reference(reference: Reference, generate: Generate) -> None:
+    """Checks the engine's hidden state, and its tokens if the reference has logits. Raises ReferenceMismatch."""
+    _check_state(reference, generate)
+    if reference.logits is None or (gap := measure_mean_gap(reference, generate)) <= MAX_MEAN_GAP:
+        return
+    cause = (
+        "Its LM head or its sampling noise is wrong. Try another --engine, or tell the pool's operator."
+        if gap > _GROSS_MEAN_GAP
+        else "Its logits are too coarse for these weights. Try --precision float32, or tell the pool's operator."
+    )
+    raise ReferenceMismatch(
+        f"This engine reproduces the hidden state of the pool's reference, but not its tokens (mean gap {gap:.3f}, "
+        f"limit {MAX_MEAN_GAP}), so its work could be refused. {cause}"
+    )
+
+
+def measure_mean_gap(reference: Reference, generate: Generate) -> float:
+    """How far the engine's draws score below the best token, by the published logits and this release's own noise."""
+    return torch.cat([_gaps(reference, place, generate) for place in reference.logits or ()]).mean().item()
+
+
+def _gaps(reference: Reference, place: TopLogits, generate: Generate) -> Tensor:
+    if place.prompt_length > len(reference.prompt_tokens):
+        raise ReferenceMismatch("The pool's reference has logits past the end of its prompt. Tell the pool's operator.")
+    below_best = torch.tensor(place.below_best)
+    # Where one token dominates, a higher temperature gives the next three a chance.
+    temperature = max(1.0, below_best[:4].max().item() / 3)
+    sampling = _one_token(reference.prompt_tokens[: place.prompt_length], _DRAWS, temperature, place.prompt_length)
+    (group,) = generate([sampling])
+    drawn, listed = torch.tensor([completion.tokens[0] for completion in group]), torch.tensor(place.tokens)
+    # A token that is not listed is given the highest logit that it could have.
+    logits = (-below_best.max()).repeat(int(max(drawn.max(), listed.max())) + 1)
+    logits[listed] = -below_best
+    keys = row_keys(torch.tensor([completion_key(sampling.seed, index) for index in range(_DRAWS)]), 0)
+    scores = gumbel(keys, len(logits)).add_(logits / temperature)
+    return (scores[:, listed].amax(dim=1) - scores.gather(1, drawn[:, None])[:, 0]).clamp(min=0)
+
+
+def _one_token(prompt_tokens: tuple[int, ...], draws: int, temperature: float, seed: int) -> Sampling:
+    return Sampling(
+        prompt_tokens=prompt_tokens,
+        group_size=draws,
+        temperature=temperature,
+        max_tokens=1,
+        stop_tokens=(),
+        seed=f"0x{seed:064x}",
+    )
+
+
+def _check_state(reference: Reference, generate: Generate) -> None:
+    """Generates one token and verifies its proof against the published state."""
     if not reference.hidden_state or len(reference.hidden_state) % 2:
         raise ReferenceMismatch("The pool's reference holds no bf16 hidden state. Tell the pool's operator.")
     state = torch.from_numpy(np.frombuffer(reference.hidden_state, "<i2").astype(np.int16)).view(torch.bfloat16)
-    sampling = Sampling(
-        prompt_tokens=reference.prompt_tokens,
-        group_size=1,
-        temperature=1,
-        max_tokens=1,
-        stop_tokens=(),
-        seed="0x" + "00" * 32,
-    )
-    ((completion,),) = generate([sampling])
+    ((completion,),) = generate([_one_token(reference.prompt_tokens, 1, 1, 0)])
     try:
         (result,) = verify_proofs_bytes([state], completion.proofs, PROOF_CHUNK_TOKENS, PROOF_TOPK, skip_prefill=True)
     except ProofError as error:

@@ -1,10 +1,10 @@
 """A group: what to sample, and what came of it."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from prime_common.protocol.base import Count, Document, Hash
+from prime_common.protocol.base import Count, Document, Hash, added_field
 
 PROOF_CHUNK_TOKENS = 32
 PROOF_TOPK = 128
@@ -45,11 +45,29 @@ class Completion(Document):
     proofs: tuple[bytes, ...]
 
 
+class TopLogits(Document):
+    """The likeliest tokens after the first `prompt_length` tokens of a reference's prompt."""
+
+    prompt_length: Annotated[int, Field(ge=1)]
+    tokens: Annotated[tuple[Annotated[int, Field(ge=0, lt=2**20)], ...], Field(min_length=2, max_length=64)]
+    below_best: tuple[Annotated[float, Field(ge=0, le=1e6)], ...]  # each one's logit, under the highest
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        if len(self.tokens) != len(self.below_best):
+            raise ValueError("each token needs one logit")
+        return self
+
+
 class Reference(Document):
-    """The final hidden state after a short prompt, as little-endian bf16. A worker checks its engine against it."""
+    """What a worker checks its engine against: the final hidden state after a short prompt, as little-endian bf16.
+
+    Only a pool whose rules have `limits` sends `logits`, since workers of 0.1.0 would refuse them.
+    """
 
     prompt_tokens: Annotated[tuple[Count, ...], Field(min_length=1, max_length=256)]
     hidden_state: bytes
+    logits: Annotated[tuple[TopLogits, ...], Field(min_length=1, max_length=8)] | None = added_field()
 
 
 class PolicyVersion(Document):

@@ -7,6 +7,7 @@ from pathlib import Path
 from prime_common.engines import Engine
 from prime_common.engines.torch_engine import TorchEngine
 from prime_common.policy import choose_devices
+from prime_common.policy.reference import is_reference_check
 from prime_common.protocol.group import Completion, Sampling
 from prime_common.protocol.payload import encode_payload
 from prime_common.protocol.work import SignedAssignment
@@ -25,8 +26,8 @@ class CheatingEngine(TorchEngine):
         self._cheat.load(folder)
 
     def generate(self, samplings: Sequence[Sampling], cancel: threading.Event | None = None) -> list[list[Completion]]:
-        # An assignment has at least two completions. A single one is the daemon's self-check, which must pass.
-        if self._cheat is None or samplings[0].group_size == 1:
+        # The daemon's self-check must pass.
+        if self._cheat is None or is_reference_check(samplings[0]):
             return super().generate(samplings, cancel)
         return self._cheat.generate(samplings)
 

@@ -92,7 +92,7 @@ class Start:
         parameters = wait(chain.parameters)
 
         make_engine = partial(open_engine, self.engine_factory, self.settings, rules)
-        generator = Generator(make_engine, rules.group_size, self.settings.batch_groups)
+        generator = Generator(make_engine, rules, self.settings.batch_groups)
         stack.callback(generator.release)
         if node is None:
             # A broken engine ends the command only here. Once staked, the node must stay up to answer cases.

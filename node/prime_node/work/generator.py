@@ -54,11 +54,11 @@ def open_engine(factory: EngineFactory, settings: WorkerSettings, rules: Rules) 
 
 
 class Generator:
-    def __init__(self, make_engine: Callable[[], Engine], group_size: int, batch_groups: int | None) -> None:
+    def __init__(self, make_engine: Callable[[], Engine], rules: Rules, batch_groups: int | None) -> None:
         self.loaded: PolicyVersion | None = None
         self._make_engine = make_engine
         self._engine: Engine | None = None
-        self._group_size = group_size
+        self._rules = rules
         self._wanted = batch_groups
         self._fits = MAX_BATCH_GROUPS
         self._successes = 0
@@ -69,7 +69,7 @@ class Generator:
         return self._engine
 
     def batch_groups(self) -> int:
-        groups = min(self._wanted or max(self.engine().batch_rows // self._group_size, 1), self._fits)
+        groups = min(self._wanted or max(self.engine().batch_rows // self._rules.group_size, 1), self._fits)
         metrics.BATCH_GROUPS.set(groups)
         return groups
 
@@ -79,6 +79,8 @@ class Generator:
             return
         if version.reference is None:
             raise PrimeError(f"The pool gives no reference for policy version {version.version}. Tell its operator.")
+        if self._rules.limits and version.reference.logits is None:
+            raise PrimeError(f"The pool's reference for version {version.version} has no logits. Tell its operator.")
         with weights.using(version.version, version.hash) as folder:
             self.loaded = None
             try:

@@ -3,14 +3,13 @@
 The quickest node sets the pace, and only with accepted work. So no number of slow or junk answers can slacken it.
 """
 
-from collections.abc import Container
 from dataclasses import dataclass
 
 from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import Session, aliased
 
-from prime_common.protocol.base import Address
 from prime_orchestrator.context import Run
+from prime_orchestrator.members.presence import Presence
 from prime_orchestrator.store.tables import NodeRow, SubmissionRow
 
 _TURNAROUNDS_TO_WAIT = 3
@@ -42,7 +41,7 @@ class Pace:
         return self.is_late(seconds) and seconds >= own
 
 
-def read_pace(db: Session, run: Run, present: Container[Address]) -> Pace:
+def read_pace(db: Session, run: Run, present: Presence) -> Pace:
     """A node that has left sets no pace. Nor does one that has long done no work while others have."""
     quickest = db.execute(_QUICKEST, {"recent_seconds": 2 * run.settings.lease_seconds}).all()
     seconds = next((seconds for node, seconds in quickest if node in present), run.settings.lease_seconds / 10)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from prime_common.errors import PrimeError
 from prime_common.policy.devices import reporting_memory
-from prime_common.policy.reference import encode_reference
+from prime_common.policy.reference import encode_reference, split_prompt
 from prime_common.protocol.group import Reference
 from prime_common.protocol.messages import TrainingGroup
 from prime_trainer.learning.loss import group_advantages, token_emphasis, token_losses
@@ -112,15 +112,17 @@ class Learner:
     @torch.no_grad()
     def reference(self, prompt: tuple[int, ...]) -> Reference:
         """What a worker's engine must compute from the published weights."""
-        row = build_row([TrainingSample(prompt, (0,), 0.0, torch.zeros(1))], self._ranks.device)
+        start, rest = split_prompt(prompt)
+        row = build_row([TrainingSample(start, rest, 0.0, torch.zeros(len(rest)))], self._ranks.device)
         with self.network.rounded():
-            (state,) = self.network(row)[2]
-        if not state.isfinite().all():
+            states = self.network(row)[2].float()
+            logits = states @ whole(self.network.model.lm_head.weight).T
+        if not logits.isfinite().all():
             raise PrimeError(
                 f"After step {self.step} the model's output is not finite, so it is not published. "
                 "Lower [trainer] learning_rate and start again."
             )
-        return encode_reference(prompt, state)
+        return encode_reference(prompt, states[-1], logits)
 
     def _pack(self, samples: Sequence[TrainingSample]) -> list[PackedRow]:
         rows = deal_rows(plan_rows(samples, self._settings.row_tokens), self._ranks.rank, self._ranks.count)
