@@ -25,6 +25,7 @@ class Run:
     domain: Domain
     pool_id: int
     quorum: int
+    min_stake: int
     evidence_seconds: int  # for how long after its lease a submission can open a case
     rules: Rules
     run_hash: Hash

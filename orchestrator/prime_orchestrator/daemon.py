@@ -34,6 +34,7 @@ from prime_orchestrator.pay.settlement import check_ledger
 from prime_orchestrator.peers.router import Router
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.database import Database, get_fact, set_fact
+from prime_orchestrator.verdicts.spot_checks import announce_spot_checks
 
 log = structlog.get_logger()
 _FAILURES = Counter("prime_orchestrator_duty_failures", "Failed rounds of background work.", ["duty"])
@@ -71,6 +72,7 @@ def orchestrate(config: Path, key: Key, stop: threading.Event) -> None:
             context = wait_for("the chain", open_context, ChainUnavailable, stop, settings.chain_seconds)
         except Cancelled:
             return
+        announce_spot_checks(context.run)
         origin = shardcast.Store(plan.store_path)
         origin.put_document(rules.encode())
         stack.enter_context(shardcast.serve(plan.store_path, host=settings.origin_host, port=settings.origin_port))
@@ -93,10 +95,8 @@ def read_run(chain: Chain, key: Key, plan: RunSettings, settings: OrchestratorSe
         raise PrimeError(f"Pool {pool.id}'s orchestrator is {pool.orchestrator}, but this wallet is {key.address}.")
     if (pool.run_hash, pool.price_per_token, pool.slash_bps) != (rules.hash(), rules.price_per_token, rules.slash_bps):
         raise PrimeError(f"Pool {pool.id} was not created from {plan.rules_path}. Check [run] pool and dir.")
-    evidence_seconds = chain.parameters().evidence_max_age
-    return Run(
-        key, chain.domain, pool.id, pool.quorum, evidence_seconds, rules, rules.hash(), plan, settings, time.time()
-    )
+    terms = pool.id, pool.quorum, pool.min_stake, chain.parameters().evidence_max_age
+    return Run(key, chain.domain, *terms, rules, rules.hash(), plan, settings, time.time())
 
 
 def claim_database(database: Database, run: Run, data_digest: str) -> None:

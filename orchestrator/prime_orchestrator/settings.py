@@ -1,5 +1,6 @@
 """The `[orchestrator]` section."""
 
+import math
 from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, SecretStr, field_validator
@@ -29,6 +30,8 @@ class OrchestratorSettings(Settings):
     poll_seconds: PositiveFloat = 1  # how soon an idle peer asks again; longer when there are many
     chain_seconds: PositiveFloat = 5  # how often the chain is read
     audit_share: Annotated[float, Field(ge=0, le=1)] = 0.05  # of submissions, checked by a second validator
+    spot_check_share: Annotated[float, Field(gt=0, le=1)] = 0.05  # of the completions of a group that is not trained on
+    spot_check_trained: bool = False  # sample the trained groups of nodes with a record too
     give_up_factor: Annotated[float, Field(ge=1)] = 20  # stop once this many batches' worth of groups fill no batch
     epoch_seconds: PositiveFloat = 3600
     accusation_delay_seconds: NonNegativeFloat = 300  # time for the breaker to see whether others fail too
@@ -36,6 +39,9 @@ class OrchestratorSettings(Settings):
     keep_payload_seconds: PositiveFloat = 14 * 86400
     webhook_urls: Annotated[tuple[SecretStr, ...], Field(max_length=8)] = ()
     stall_seconds: PositiveFloat = 3600  # this long without a new policy version is announced as a stall
+
+    def spot_check_completions(self, group_size: int) -> int:
+        return math.ceil(self.spot_check_share * group_size)
 
     @field_validator("webhook_urls", mode="before")
     @classmethod

@@ -71,7 +71,7 @@ def test_replay_grade_pay_and_use_are_separate(make_pool):
 
 
 def test_no_other_module_writes_a_state_or_spells_a_condition_on_one():
-    column = "(outcome|checker|dealt_at|suspect|task_reward|has_signal|step|use|epoch)"
+    column = "(outcome|checker|dealt_at|spot_check|suspect|task_reward|has_signal|step|use|epoch)"
     write = rf"\brow\.{column}(, [\w.]+)* \|?= |update\(SubmissionRow\)"
     condition = r"SubmissionRow\.(outcome|checker|step|use|epoch)(\.| [=!<>])"
     sources = Path(prime_orchestrator.__file__).parent.rglob("*.py")

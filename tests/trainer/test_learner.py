@@ -1,6 +1,7 @@
 """The packed, chunked, accumulated step against a plain one that takes a token at a time."""
 
 import copy
+import math
 import struct
 from dataclasses import replace
 
@@ -55,7 +56,8 @@ def test_the_objective_and_its_gradient_match_the_formula_on_every_branch():
     logprobs, entropy = (start + ratios.log()).requires_grad_(), torch.ones_like(ratios, requires_grad=True)
     inputs = {"logprobs": logprobs, "entropy": entropy, "advantages": advantages, "start_logprobs": start}
     inputs |= {"sampler_logprobs": start - weights.log(), "base_logprobs": start + 0.5}
-    row = replace(build_row([], ALONE.device), advantages=advantages, sampler_logprobs=inputs["sampler_logprobs"])
+    known = {"sampler_logprobs": inputs["sampler_logprobs"], "replayed": torch.tensor(True)}
+    row = replace(build_row([], ALONE.device), advantages=advantages, **known)
     losses, diagnostics = token_losses(settings, row, logprobs, entropy, start, inputs["base_logprobs"])
     plain = torch.stack([plain_token_loss(settings, *token) for token in zip(*inputs.values(), strict=True)])
     torch.testing.assert_close(losses, plain)
@@ -116,6 +118,33 @@ def test_a_batch_gives_the_plain_loss_gradients_and_weights(tmp_path, monkeypatc
     assert len(moments) == 2
     assert metrics["loss"] == pytest.approx(total / metrics["tokens"], abs=1e-5)
     assert metrics["clipped_share"] > 0 and 0 < metrics["staleness_capped_share"] < 1
+
+
+@pytest.mark.parametrize("loss", ["grpo", "dapo", "dr_grpo", "gspo", "cispo"])
+def test_the_trainers_own_logprobs_stand_in_for_those_that_no_validator_replayed(tmp_path, loss):
+    model = make_model(tmp_path, "llama")
+    recipe = {"optimizer_steps": 2, "learning_rate": 0.02, "warmup_steps": 0, "kl_coefficient": 0.3}
+    settings = TrainerSettings(loss=loss, gradient_checkpointing=False, **recipe)
+
+    def learn(sample):
+        """Completion 1 has a validator's figures. The others have the starting policy's, or none."""
+        learner, groups, gradients = Learner(tmp_path, settings, TEMPERATURE, 0, ALONE, max_tokens=9), [], []
+        model.load_state_dict(learner.network.weights(), strict=False)
+        for group in make_groups(2):
+            values = []
+            for place, completion in enumerate(group.completions):
+                logits = model(torch.tensor([group.prompt_tokens + completion])).logits[0, -len(completion) - 1 : -1]
+                own = (logits / TEMPERATURE).log_softmax(-1)[range(len(completion)), completion]
+                values += (own + (0.5 if place == 1 else math.nan if sample else 0)).tolist()
+            logprobs = struct.pack(f"<{len(values)}f", *values)
+            groups.append(group.model_copy(update={"logprobs": logprobs, "sample": sample}))
+        weights = list(learner.network.parameters())
+        return learner.learn(groups, lambda: gradients.append([each.grad.clone() for each in weights])), gradients
+
+    (metrics, gradients), (_, expected) = learn((1,)), learn(None)
+    torch.testing.assert_close(gradients, expected, rtol=1e-2, atol=1e-4)
+    assert metrics["updates"] == 2 and all(map(math.isfinite, metrics.values()))
+    assert metrics["sampler_logprob_gap"] == pytest.approx(0.5, abs=1e-4)
 
 
 def test_a_group_with_the_wrong_number_of_logprobs_is_named(tmp_path):

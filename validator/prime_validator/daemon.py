@@ -70,6 +70,7 @@ def validate(
         )
         store = EvidenceStore(state_dir / "evidence")
         checker = Checker(key, terms, weights.fetch, Replayer(rules, devices), grader, store, shadow)
+        stack.callback(checker.close)
         ahead = stack.enter_context(ThreadPoolExecutor(1, "fetch-ahead"))
         stack.callback(stop.set)  # ends a download, which the executor would otherwise wait for
         log.info("validating", pool=pool.id, address=key.address, devices=list(devices), shadow=shadow)
@@ -124,29 +125,34 @@ class _Loop:
             if job.accusation and not self.shadow:
                 accuse(self.chain, self.key, self.store, job.accusation)
             self._fetch_ahead(job.policy)
-            for check in job.checks:
-                if not self.stop.is_set():
-                    self._send(self._answer(check))
+            self._check(job.checks)
             self._tidy()
             if not job.checks:
                 self.stop.wait(min(max(job.retry_seconds, 0.05), MAX_PACE_SECONDS))
 
-    def _answer(self, check: Check) -> ReportVerdict | ReturnCheck:
-        submission_hash, started = check.submission.hash(self.chain.domain), time.monotonic()
-        try:
-            report = self.checker.check(check)
-        except Exception as error:  # whatever it is, a bug included, the worker must not pay for it
-            expected = isinstance(error, PrimeError | OSError)
-            log.warning("returning a check", submission=submission_hash, cause=str(error), exc_info=not expected)
+    def _check(self, checks: Sequence[Check]) -> None:
+        started = time.monotonic()
+        for check, report in self.checker.check_job(checks):
+            self._send(self._answer(check, report, time.monotonic() - started))
+            if self.stop.is_set():
+                return
+            started = time.monotonic()
+
+    def _answer(self, check: Check, report: ReportVerdict | Exception, seconds: float) -> ReportVerdict | ReturnCheck:
+        submission_hash = check.submission.hash(self.chain.domain)
+        if isinstance(report, Exception):
+            unexpected = None if isinstance(report, PrimeError | OSError) else report
+            log.warning("returning a check", submission=submission_hash, cause=str(report), exc_info=unexpected)
             metrics.RETURNED.inc()
-            return ReturnCheck(submission_hash=submission_hash, cause=(str(error) or type(error).__name__)[:500])
-        verdict, seconds = report.verdict.verdict, time.monotonic() - started
+            return ReturnCheck(submission_hash=submission_hash, cause=(str(report) or type(report).__name__)[:500])
+        verdict = report.verdict.verdict
         metrics.CHECK_SECONDS.observe(seconds)
         metrics.VERDICTS.labels(verdict.outcome, verdict.reason or "").inc()
         log.info(
             "verdict",
             outcome=verdict.outcome.value,
             detail=verdict.detail,
+            sample=verdict.sample,
             node=check.submission.assignment.node,
             submission=submission_hash,
             seconds=round(seconds, 2),

@@ -1,8 +1,10 @@
-"""From a check to a signed verdict."""
+"""From a job's checks to signed verdicts."""
 
+import math
 import struct
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,12 @@ from typing import Any
 import structlog
 
 from prime_common.environments import Grader, Prompter, RewardError, penalize_length
+from prime_common.environments.interface import Scores
 from prime_common.errors import PrimeError
 from prime_common.levels import Level
 from prime_common.protocol.base import Hash
-from prime_common.protocol.group import Completion, PolicyVersion
+from prime_common.protocol.group import PolicyVersion
+from prime_common.protocol.judging import judge, summarise
 from prime_common.protocol.leases import Terms
 from prime_common.protocol.limits import Staleness
 from prime_common.protocol.messages import Check, ReportVerdict
@@ -24,13 +28,14 @@ from prime_common.protocol.verdict import Verdict, sign_verdict
 from prime_common.replayer import Examination, Replayer
 from prime_validator import metrics
 from prime_validator.evidence.bundles import Evidence, EvidenceStore
+from prime_validator.schedule import OpenGroup, next_group
 
 log = structlog.get_logger()
 
 
 @dataclass
 class Checker:
-    """`fetch` gives the folder of a policy version, by its number and hash."""
+    """`fetch` gives the folder of a policy version, by its number and hash. Close it before its grader."""
 
     key: Key
     terms: Terms
@@ -41,89 +46,168 @@ class Checker:
     shadow: bool = False
     loaded_version: int | None = None
     _prompter: Prompter | None = None
-    _levels: dict[str, Level] = field(default_factory=lambda: defaultdict(Level))  # by task type
+    # By task type, and apart for samples, whose largest errors are smaller than a whole group's.
+    _levels: dict[tuple[str, bool], Level] = field(default_factory=lambda: defaultdict(Level))
+    # One thread, since code tests that competed for a core could time out where another validator's pass.
+    _grading: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "grading"))
+
+    def close(self) -> None:
+        self._grading.shutdown(cancel_futures=True)
 
     def check(self, check: Check) -> ReportVerdict:
         """Any exception is this validator's own fault, and no verdict."""
+        ((_, answer),) = self.check_job([check])
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def check_job(self, checks: Sequence[Check]) -> Iterator[tuple[Check, ReportVerdict | Exception]]:
+        """Each check with its verdict or with this validator's own fault, as soon as that is known."""
+        groups: list[OpenGroup] = []
+        for check in checks:
+            try:
+                groups.append(self._open(check))
+            except Exception as error:
+                yield check, self._answer_failure(check, error)
+        to_test: list[OpenGroup] = []
+        while groups:
+            group = next_group(groups)
+            try:
+                if places := group.next_replay():
+                    self._replay(group, places)
+                    continue
+            except Exception as error:
+                _abandon_grade(group)
+                yield group.check, self._answer_failure(group.check, error)
+            else:
+                if group.check.previous and not group.refused:
+                    to_test.append(group)
+                else:
+                    yield group.check, self._conclude(group)
+            groups.remove(group)
+        # These come last and together, because their test puts the version before in the device's memory.
+        for group in to_test:
+            yield group.check, self._conclude(group)
+
+    def _open(self, check: Check) -> OpenGroup:
         assignment = check.submission.assignment
-        submission_hash = check.submission.hash(self.terms.domain)
-        try:
-            completions = open_submission(self.terms, check.submission, check.receipt)
-            folder = self._load(assignment.policy_version, assignment.policy_hash)
-            level = self._levels[check.problem.task_type]
-            finding = self.replayer.examine(assignment.sampling, completions, level=level, closely=check.closely)
-        except InvalidSubmission as error:
-            reason, detail = error.reason, error.detail[:500]
-            return self._sign(
-                Verdict(submission_hash=submission_hash, outcome=Outcome.REJECT, reason=reason, detail=detail)
-            )
-        metrics.TOKENS.inc(finding.statistics.tokens)
-        verdict = Verdict(
-            submission_hash=submission_hash,
-            statistics=finding.statistics,
-            rounding=finding.rounding,
-            **finding.judgement._asdict(),
+        completions = open_submission(self.terms, check.submission, check.receipt)
+        folder = self.fetch(assignment.policy_version, assignment.policy_hash)
+        prompter = self._prompter = self._prompter or Prompter(folder)  # training never changes the tokenizer
+        token_ids = [completion.tokens for completion in completions]
+        scores = self._grading.submit(
+            lambda: self.grader.score(check.problem, prompter.replies(assignment.sampling, token_ids), token_ids)
         )
-        if verdict.outcome == Outcome.ACCEPT:
-            return self._accept(verdict, check, completions, finding)
+        return OpenGroup(check, completions, folder, scores)
+
+    def _replay(self, group: OpenGroup, places: Sequence[int]) -> None:
+        assignment, sampled = group.check.submission.assignment, len(places) < len(group.completions)
+        self.replayer.load(group.folder, assignment.policy_hash)
+        self._note_loaded(assignment.policy_version)
+        level, closely = self._levels[group.check.problem.task_type, sampled], group.check.closely or group.refused
+        group.finding = finding = self.replayer.examine(
+            assignment.sampling, group.completions, only=places, level=level, closely=closely
+        )
+        metrics.TOKENS.inc(finding.statistics.tokens)
+        if sampled:
+            metrics.SAMPLES.labels("refused" if group.refused else "accepted").inc()
+
+    def _note_loaded(self, version: int) -> None:
+        self.loaded_version = version
+        metrics.POLICY_VERSION.set(version)
+
+    def _answer_failure(self, check: Check, error: Exception) -> ReportVerdict | Exception:
+        """Whatever else the error is, a bug included, the worker must not pay for it."""
+        if not isinstance(error, InvalidSubmission):
+            return error
+        fields = {"outcome": Outcome.REJECT, "reason": error.reason, "detail": error.detail[:500]}
+        return self._sign(Verdict(submission_hash=check.submission.hash(self.terms.domain), **fields))
+
+    def _conclude(self, group: OpenGroup) -> ReportVerdict | Exception:
+        finding = group.finding
+        assert finding
+        fields = {"submission_hash": group.check.receipt.submission_hash, **finding.judgement._asdict()}
+        fields |= {"statistics": finding.statistics, "rounding": finding.rounding}
+        try:
+            return (self._refuse if group.refused else self._accept)(group, finding, fields)
+        except Exception as error:
+            return error
+
+    def _refuse(self, group: OpenGroup, finding: Examination, fields: dict[str, Any]) -> ReportVerdict:
+        _abandon_grade(group)
+        verdict = Verdict(**fields, culprits=self._find_culprits(finding))
         if verdict.outcome == Outcome.REJECT:
             return self._sign(verdict)
         if self.shadow:
             # A signed fraud verdict is a vote that anyone could take to the chain.
             verdict = verdict.model_copy(update={"outcome": Outcome.REJECT, "detail": f"shadow: {verdict.detail}"})
-        report = self._sign(verdict)
+        report, check = self._sign(verdict), group.check
         evidence = Evidence(
             terms=self.terms, submission=check.submission, receipt=check.receipt, verdict=report.verdict
         )
-        log.info("kept evidence", bundle=str(self.store.keep(evidence, folder)))
+        log.info("kept evidence", bundle=str(self.store.keep(evidence, group.folder)))
         return report
 
-    def _load(self, version: int, policy_hash: Hash) -> Path:
-        folder = self.fetch(version, policy_hash)
-        self.replayer.load(folder, policy_hash)
-        self._prompter = self._prompter or Prompter(folder)  # training never changes the tokenizer
-        self.loaded_version = version
-        metrics.POLICY_VERSION.set(version)
-        return folder
+    def _find_culprits(self, finding: Examination) -> tuple[int, ...] | None:
+        """No honest validator accepts a sample that holds one of these."""
+        rules, prompt_tokens = self.terms.rules, finding.statistics.prompt_tokens
+        if not rules.limits:
+            return None
+        alone = (judge(summarise(prompt_tokens, [each]), rules, finding.rounding) for each in finding.group.replays)
+        return tuple(place for place, judgement in enumerate(alone) if judgement.outcome is Outcome.FRAUD) or None
 
-    def _accept(
-        self, verdict: Verdict, check: Check, completions: tuple[Completion, ...], finding: Examination
-    ) -> ReportVerdict:
-        logprobs = struct.pack(f"<{len(finding.logprobs)}f", *finding.logprobs)
-        fields: dict[str, Any] = {"tokens": finding.statistics.tokens, "logprobs_hash": hash_bytes(logprobs)}
-        if check.previous and self.terms.rules.limits:
-            fields["staleness"] = self._test_staleness(check.previous, finding)
-        # Validated, because the signature covers the verdict as others will decode it.
-        return self._sign(Verdict.model_validate(dict(verdict) | fields | self._grade(check, completions)), logprobs)
+    def _accept(self, group: OpenGroup, finding: Examination, fields: dict[str, Any]) -> ReportVerdict:
+        replays = dict(zip(finding.group.completions, finding.group.replays, strict=True))
+        values = [
+            value
+            for place, completion in enumerate(group.completions)
+            for value in (replays[place].logprobs if place in replays else [math.nan] * len(completion.tokens))
+        ]
+        logprobs = struct.pack(f"<{len(values)}f", *values)
+        fields |= {"tokens": len(values), "logprobs_hash": hash_bytes(logprobs), "sample": group.sample}
+        fields |= self._read_rewards(group)
+        if group.check.previous and self.terms.rules.limits:
+            fields["staleness"] = self._test_staleness(group.check.previous, finding)
+        return self._sign(Verdict(**fields), logprobs)
 
     def _test_staleness(self, previous: PolicyVersion, finding: Examination) -> Staleness | None:
         """No verdict waits for it: the version before may be gone from the relays."""
         try:
-            return self.replayer.compare_with(self.fetch(previous.version, previous.hash), previous.hash, finding.group)
+            folder = self.fetch(previous.version, previous.hash)
+            staleness = self.replayer.compare_with(folder, previous.hash, finding.group)
         except (PrimeError, OSError) as error:
             log.warning("could not test against the version before", version=previous.version, cause=str(error))
             return None
+        self._note_loaded(previous.version)
+        return staleness
 
-    def _grade(self, check: Check, completions: tuple[Completion, ...]) -> dict[str, Any]:
-        assert self._prompter
-        rules, token_ids = self.terms.rules, [completion.tokens for completion in completions]
-        replies = self._prompter.replies(check.submission.assignment.sampling, token_ids)
+    def _read_rewards(self, group: OpenGroup) -> dict[str, Any]:
+        rules = self.terms.rules
         try:
-            scores = self.grader.score(check.problem, replies, token_ids)
+            scores = group.scores.result()
         except RewardError as error:
             if rules.grading is None:  # such a pool's other roles may not know `reward_error`
                 raise
             log.error("the run's own reward failed", cause=str(error))
-            zeros = (0.0,) * len(completions)
+            zeros = (0.0,) * len(group.completions)
             return {"task_rewards": zeros, "rewards": zeros, "reward_error": error.summary}
         return {
             "task_rewards": scores.rewards,
             "rewards": tuple(
-                penalize_length(reward, len(tokens), check.target_tokens, rules.length_penalty)
-                for reward, tokens in zip(scores.rewards, token_ids, strict=True)
+                penalize_length(reward, len(completion.tokens), group.check.target_tokens, rules.length_penalty)
+                for reward, completion in zip(scores.rewards, group.completions, strict=True)
             ),
             "reward_parts": scores.parts or None,
         }
 
     def _sign(self, verdict: Verdict, logprobs: bytes = b"") -> ReportVerdict:
         return ReportVerdict(verdict=sign_verdict(self.key, self.terms.domain, verdict), logprobs=logprobs)
+
+
+def _abandon_grade(group: OpenGroup) -> None:
+    def note_failure(scores: Future[Scores]) -> None:
+        if error := scores.exception():
+            log.info("grading failed on a group that was not accepted", cause=str(error)[:300])
+
+    if not group.scores.cancel():
+        group.scores.add_done_callback(note_failure)

@@ -212,20 +212,26 @@ def compare_accepts(
     if not len(first_logprobs) == len(second_logprobs) == 4 * first.tokens > 0:
         return "there is not one log-probability per token"
     layout = f"<{first.tokens}f"
+    both = zip(struct.unpack(layout, first_logprobs), struct.unpack(layout, second_logprobs), strict=True)
+    # After a spot check, only the tokens that both replayed can be compared. Any two samples share their first draw.
+    errors = [
+        abs(a - b) for a, b in both if not ((first.sample and math.isnan(a)) or (second.sample and math.isnan(b)))
+    ]
+    if not errors:
+        return "they replayed different completions"
     if rules.calibration:
         noise = rules.calibration.reject.gap_max
     else:  # the smaller, so that one validator cannot make any figures agree by signing a noisy control
         noise = run_ratios(rules).gap_max * min(each.rounding.gap_unit for each in (first, second) if each.rounding)
-    return _compare_logprobs(struct.unpack(layout, first_logprobs), struct.unpack(layout, second_logprobs), noise)
+    return _compare_logprobs(errors, noise)
 
 
 def _same_reward(first: float, second: float) -> bool:
     return math.isclose(first, second, rel_tol=1e-9, abs_tol=1e-6)
 
 
-def _compare_logprobs(first: Sequence[float], second: Sequence[float], noise: float) -> str | None:
+def _compare_logprobs(errors: Sequence[float], noise: float) -> str | None:
     """How two replays of the same tokens disagree by more than honest noise, or None."""
-    errors = [abs(a - b) for a, b in zip(first, second, strict=True)]
     if not all(map(math.isfinite, errors)):
         return "a log-probability is not finite"
     # Noise in the logits moves every log-probability but opens a gap at few tokens, so the limit on gaps is scaled.

@@ -10,6 +10,7 @@ from prime_common.protocol.base import Address, Amount, Count, Document, Hash, S
 from prime_common.protocol.group import ChatMessage, PolicyVersion, Problem
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.rules import Rules
+from prime_common.protocol.spot_checks import SpotCheck
 from prime_common.protocol.verdict import Accusation, SignedVerdict
 from prime_common.protocol.work import Receipt, SignedAssignment, Submission
 
@@ -140,6 +141,7 @@ class Check(Message):
     target_tokens: Count | None = None
     closely: bool = False  # run its own control, whatever it shows
     previous: PolicyVersion | None = None  # test whether the work is of this version, the one before its lease's
+    spot: SpotCheck | None = added_field()  # without it, the group is replayed whole
 
 
 class ValidatorJob(Message):
@@ -187,6 +189,7 @@ class TrainingGroup(Message):
     task_rewards: tuple[float, ...]
     rewards: tuple[float, ...]
     target_tokens: Count | None = None
+    sample: tuple[Count, ...] | None = added_field()  # as in a verdict
 
 
 class UngradedGroup(Message):

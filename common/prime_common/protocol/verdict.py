@@ -15,6 +15,7 @@ MAX_REWARD_FUNCTIONS = 16
 _VERDICT_TYPE = "Verdict(bytes32 submissionHash,uint8 outcome,bytes32 detailsHash)"
 _OUTCOME_CODES = {Outcome.ACCEPT: 0, Outcome.REJECT: 1, Outcome.FRAUD: 2}
 _Label = Annotated[str, Field(max_length=200)]
+_Places = Annotated[tuple[Count, ...], Field(min_length=1, max_length=256)]
 _Parts = Annotated[dict[_Label, tuple[float | None, ...]], Field(max_length=MAX_REWARD_FUNCTIONS)]
 
 
@@ -22,7 +23,7 @@ class Verdict(Document):
     """Only an accept carries `tokens`, the rewards (one per completion) and `logprobs_hash`.
 
     The log-probabilities travel beside the verdict, as little-endian float32, one per completion token, in order.
-    They are of the logits divided by the temperature.
+    They are of the logits divided by the temperature, and NaN for a completion that was not replayed.
     """
 
     format: Literal[1] = 1
@@ -35,9 +36,11 @@ class Verdict(Document):
     task_rewards: tuple[float, ...] = ()
     rewards: tuple[float, ...] = ()  # the task reward less the length penalty
     logprobs_hash: Hash | None = None
-    # The next two are only for a run whose rules have `limits`.
+    # The next four are only for a run whose rules have `limits`.
     rounding: Rounding | None = added_field()  # what the statistics were judged against
     staleness: Staleness | None = added_field()  # of an accept, if its check named the version before
+    sample: _Places | None = added_field()  # of an accept on a spot check: the only completions that were replayed
+    culprits: _Places | None = added_field()  # of a refusal: the completions that are past a fraud limit on their own
     # The next two are only for a run whose rules have `grading`.
     reward_parts: _Parts | None = added_field()  # of each function, before its weight
     # Where the run's own reward failed. The work is paid, but its rewards are all 0, so it is never trained on.

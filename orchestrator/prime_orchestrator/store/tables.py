@@ -145,6 +145,7 @@ class SubmissionRow(Table):
     suspect: Mapped[bool] = mapped_column(default=False)  # a validator has called it fraud
     checker: Mapped[str | None]  # the validator whose turn it is
     dealt_at: Mapped[float] = mapped_column(default=0)
+    spot_check: Mapped[bytes | None]  # what that validator was told may do in place of a whole replay
     returned_by: Mapped[str | None]
     returns: Mapped[int] = mapped_column(default=0)
     not_before: Mapped[float] = mapped_column(default=0)

@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from prime_common.environments.grading import mean_parts
 from prime_common.p2p.frames import Refused
 from prime_common.protocol.base import Hash
+from prime_common.protocol.filtering import has_signal
 from prime_common.protocol.group import PolicyVersion
 from prime_common.protocol.messages import AnnouncePolicy, Batch, RefusalCode, ReportEvaluation, TrainingGroup
 from prime_common.runtime.metrics import counter_by, reading
@@ -17,7 +18,7 @@ from prime_orchestrator.context import Run
 from prime_orchestrator.store.database import get_fact, set_fact
 from prime_orchestrator.store.memory import remembered
 from prime_orchestrator.store.tables import BatchRow, NodeRow, PolicyRow, SubmissionRow, Use
-from prime_orchestrator.training.rollouts import accepting_verdict, read_tokens, ungraded_group
+from prime_orchestrator.training.rollouts import accepting_verdict, best_accept, read_tokens, ungraded_group
 from prime_orchestrator.verdicts import states
 from prime_orchestrator.verdicts.redo import pass_on_stale
 
@@ -120,9 +121,27 @@ def get_batch(db: Session, run: Run, step: int, now: float) -> Batch:
     if progress.stop_reason:
         set_fact(db, "gave_up", {"step": step, "factor": run.settings.give_up_factor, "reason": progress.stop_reason})
         return Batch(stop_reason=progress.stop_reason)
-    if progress.ready < run.plan.groups_per_step:
+    if progress.ready < run.plan.groups_per_step or _withhold_sampled(db, run, progress):
         return Batch(retry_seconds=run.settings.poll_seconds)
     return _build_batch(db, run, progress, now)
+
+
+def _withhold_sampled(db: Session, run: Run, progress: Progress) -> bool:
+    """Whether a ready group had to be kept from the trainer, because no accept of it will do for training.
+
+    The pool may have stopped sampling trained groups, or the validator that replayed it whole may have been barred.
+    """
+    if not run.rules.limits:
+        return False
+    ready = states.IS_UNUSED & SubmissionRow.has_signal & (SubmissionRow.policy_version >= progress.oldest_version)
+    withheld = False
+    for row in db.scalars(select(SubmissionRow).where(ready)).all():
+        verdict = accepting_verdict(row)
+        if verdict.sample and not (run.settings.spot_check_trained and has_signal(verdict.task_rewards)):
+            log.warning("not training on a group that was not replayed whole", submission=row.hash)
+            states.withhold(row)
+            withheld = True
+    return withheld
 
 
 def _build_batch(db: Session, run: Run, progress: Progress, now: float) -> Batch:
@@ -166,14 +185,15 @@ def _build_batch(db: Session, run: Run, progress: Progress, now: float) -> Batch
 
 
 def _training_group(run: Run, row: SubmissionRow) -> TrainingGroup:
-    (prompt_tokens, completions), verdict = read_tokens(run, row), accepting_verdict(row)
+    (prompt_tokens, completions), (verdict, vote) = read_tokens(run, row), best_accept(row)
     return TrainingGroup(
         submission_hash=row.hash,
         policy_version=row.policy_version,
         prompt_tokens=prompt_tokens,
         completions=completions,
-        logprobs=row.votes[0].logprobs,
+        logprobs=vote.logprobs,
         task_rewards=verdict.task_rewards,
         rewards=verdict.rewards,
         target_tokens=row.lease.target_tokens,
+        sample=verdict.sample,
     )

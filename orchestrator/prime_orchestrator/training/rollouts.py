@@ -13,7 +13,7 @@ from prime_common.protocol.reasons import InvalidSubmission
 from prime_common.protocol.verdict import SignedVerdict, Verdict
 from prime_common.protocol.work import Submission
 from prime_orchestrator.context import Run
-from prime_orchestrator.store.tables import SubmissionRow
+from prime_orchestrator.store.tables import SubmissionRow, VoteRow
 from prime_orchestrator.verdicts.states import Life, life_of, shown_at
 
 log = structlog.get_logger()
@@ -79,6 +79,10 @@ def read_tokens(run: Run, row: SubmissionRow) -> tuple[tuple[int, ...], tuple[tu
 
 
 def accepting_verdict(row: SubmissionRow) -> Verdict:
-    """The first that has rewards, if any has."""
-    verdicts = (SignedVerdict.decode(vote.document).verdict for vote in row.votes)
-    return min(verdicts, key=lambda verdict: verdict.reward_error is not None)
+    return best_accept(row)[0]
+
+
+def best_accept(row: SubmissionRow) -> tuple[Verdict, VoteRow]:
+    """The first that has rewards, if any has, and of those the first that replayed the whole group."""
+    accepts = ((SignedVerdict.decode(vote.document).verdict, vote) for vote in row.votes)
+    return min(accepts, key=lambda accept: (accept[0].reward_error is not None, accept[0].sample is not None))

@@ -20,7 +20,8 @@ from prime_orchestrator.verdicts.decision import STRIKES_TO_BAR, Decision, Vote,
 from prime_orchestrator.verdicts.disputes import count_disputes
 from prime_orchestrator.verdicts.doubt import begin_doubt, casts_doubt, needs_two_accepts
 from prime_orchestrator.verdicts.results import halt_if_ungraded, record_decision, reopen
-from prime_orchestrator.verdicts.scrutiny import find_verdict_fault, make_check
+from prime_orchestrator.verdicts.scrutiny import find_verdict_fault, make_checks
+from prime_orchestrator.verdicts.spot_checks import drop_overtaken_accepts
 from prime_orchestrator.verdicts.wages import credit_replay, forfeit_held
 
 log = structlog.get_logger()
@@ -56,9 +57,7 @@ def next_checks(db: Session, run: Run, panel: Panel, peer: Address, request: Req
     # that it caused: its evidence expires.
     versions = {row.policy_version for row in rows if row.suspect == rows[0].suspect}
     version = request.loaded_version if request.loaded_version in versions else min(versions, default=None)
-    return [
-        make_check(db, run, row) for row in [row for row in rows if row.policy_version == version][: request.capacity]
-    ]
+    return make_checks(db, run, [row for row in rows if row.policy_version == version][: request.capacity])
 
 
 def _deal(db: Session, run: Run, panel: Panel, now: float) -> None:
@@ -135,6 +134,7 @@ def take_verdict(db: Session, run: Run, panel: Panel, peer: Address, report: Rep
     states.take_back(row, called_fraud=verdict.outcome is Outcome.FRAUD)
     if casts_doubt(_outcomes(row)):
         _doubt(db, panel, db.get_one(NodeRow, row.node), now)
+    drop_overtaken_accepts(row, verdict)
     _conclude(db, run, panel, row, now)
 
 

@@ -1,6 +1,7 @@
 """What a validator is asked to do with a submission, and whether its verdict answers that."""
 
 import secrets
+from collections.abc import Sequence
 
 import numpy
 from sqlalchemy.orm import Session
@@ -19,15 +20,24 @@ from prime_common.protocol.work import Submission
 from prime_orchestrator.context import Run
 from prime_orchestrator.members.reputation import read_bias
 from prime_orchestrator.store.tables import NodeRow, PolicyRow, SubmissionRow
+from prime_orchestrator.verdicts import states
 from prime_orchestrator.verdicts.intake import receipt_for
+from prime_orchestrator.verdicts.spot_checks import asked_sample, choose_spot_check
 
 _random = secrets.SystemRandom()
 
 
-def make_check(db: Session, run: Run, row: SubmissionRow) -> Check:
+def make_checks(db: Session, run: Run, rows: Sequence[SubmissionRow]) -> list[Check]:
+    """One draw serves a whole job: a test for staleness reloads weights, once for all of a job's tests."""
+    draw = _random.random()
+    return [_make_check(db, run, row, draw) for row in rows]
+
+
+def _make_check(db: Session, run: Run, row: SubmissionRow, draw: float) -> Check:
     bias = read_bias(db.get_one(NodeRow, row.node))
-    tested = run.rules.limits and bias.wants_stale_test(_random.random())
+    tested = run.rules.limits and bias.wants_stale_test(draw)
     previous = db.get(PolicyRow, row.policy_version - 1) if tested else None
+    states.ask(row, spot := choose_spot_check(db, run, row))
     return Check(
         submission=Submission.decode(row.document),
         receipt=receipt_for(run, row),
@@ -35,6 +45,7 @@ def make_check(db: Session, run: Run, row: SubmissionRow) -> Check:
         target_tokens=row.lease.target_tokens,
         closely=bias.wants_control(run.rules),
         previous=previous and PolicyVersion.decode(previous.document).model_copy(update={"reference": None}),
+        spot=spot,
     )
 
 
@@ -46,10 +57,20 @@ def find_verdict_fault(run: Run, row: SubmissionRow, peer: Address, report: Repo
         return "this run does not slash"
     if verdict.outcome is Outcome.REJECT and not verdict.reason:
         return "it names no reason"
+    if verdict.culprits and (verdict.outcome is Outcome.ACCEPT or not run.rules.limits):
+        return "it names culprits where there can be none"
+    sample = asked_sample(run, row, verdict) if verdict.sample else None
+    if verdict.sample != (tuple(sample) if sample else None):
+        return "its sample is not the one that was asked for"
     if verdict.outcome is Outcome.REJECT and verdict.statistics is None:
         return None if _is_malformed(run, row) else "it gives no statistics, and the submission is well formed"
     if not _follows(verdict, run):
         return "its outcome does not follow from its statistics"
+    replayed = numpy.full(row.tokens, sample is None)
+    for tokens in (sample or {}).values():
+        replayed[tokens.start : tokens.stop] = True
+    if verdict.statistics and verdict.statistics.tokens != replayed.sum():
+        return "its statistics are not of the tokens that it had to replay"
     if verdict.outcome is not Outcome.ACCEPT:
         return None
     if verdict.tokens != row.tokens:
@@ -58,8 +79,11 @@ def find_verdict_fault(run: Run, row: SubmissionRow, peer: Address, report: Repo
         return fault
     if len(report.logprobs) != 4 * row.tokens or hash_bytes(report.logprobs) != verdict.logprobs_hash:
         return "the log-probabilities are not the ones that it signs"
-    if not numpy.isfinite(numpy.frombuffer(report.logprobs, "<f4")).all():
+    logprobs = numpy.frombuffer(report.logprobs, "<f4")
+    if not numpy.isfinite(logprobs[replayed]).all():
         return "a log-probability is not finite"
+    if not numpy.isnan(logprobs[~replayed]).all():
+        return "it has a log-probability for a token that it did not replay"
     return None
 
 

@@ -14,7 +14,9 @@ from sqlalchemy import ColumnElement, Select, update
 from sqlalchemy.orm import Session
 
 from prime_common.protocol.base import Address
+from prime_common.protocol.filtering import has_signal
 from prime_common.protocol.reasons import Outcome
+from prime_common.protocol.spot_checks import SpotCheck
 from prime_orchestrator.store.tables import SubmissionRow, Use
 
 Condition = ColumnElement[bool]
@@ -89,7 +91,13 @@ def _require(row: SubmissionRow, transition: str, one_of: Life, unless: Life | N
 def deal(row: SubmissionRow, validator: Address | None, now: float) -> None:
     """It waits if there is no validator to deal it to."""
     _require(row, "deal", Life.QUEUED)
-    row.checker, row.dealt_at = validator, now
+    row.checker, row.dealt_at, row.spot_check = validator, now, None
+
+
+def ask(row: SubmissionRow, spot: SpotCheck | None) -> None:
+    """Its validator is handed the check. The verdict is held to this, whatever happens meanwhile."""
+    _require(row, "ask for", Life.DEALT)
+    row.spot_check = spot.encode() if spot else None
 
 
 def take_back(row: SubmissionRow, called_fraud: bool = False) -> None:
@@ -112,7 +120,13 @@ def reopen(row: SubmissionRow) -> None:
 def grade(row: SubmissionRow, task_rewards: Sequence[float]) -> None:
     """The signal is that of the task reward, since a length penalty gives every group some advantage."""
     _require(row, "grade", Life.ACCEPTED, unless=Life.PAID)
-    row.task_reward, row.has_signal = sum(task_rewards) / len(task_rewards), len(set(task_rewards)) > 1
+    row.task_reward, row.has_signal = sum(task_rewards) / len(task_rewards), has_signal(task_rewards)
+
+
+def withhold(row: SubmissionRow) -> None:
+    """No step will train on it."""
+    _require(row, "withhold", Life.GRADED, unless=Life.USED)
+    row.has_signal = False
 
 
 def use(row: SubmissionRow, step: int, oldest_version: int) -> Use:

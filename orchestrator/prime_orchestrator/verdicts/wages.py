@@ -11,6 +11,7 @@ from prime_common.protocol.verdict import Verdict
 from prime_orchestrator.context import Run
 from prime_orchestrator.store.database import count_rows
 from prime_orchestrator.store.tables import ReplayRow, SubmissionRow, ValidatorRow
+from prime_orchestrator.verdicts.spot_checks import payable_tokens
 from prime_orchestrator.verdicts.states import IN_QUEUE
 
 log = structlog.get_logger()
@@ -24,12 +25,16 @@ def credit_replay(db: Session, run: Run, row: SubmissionRow, validator: Address,
     """Call it before the verdict is weighed, which may delete the vote or bar the validator."""
     if not run.rules.validator_price_per_token or verdict.statistics is None:
         return
-    if db.get(ReplayRow, (row.hash, validator)) is not None:
+    tokens = min(verdict.statistics.tokens, payable_tokens(run, row, verdict))
+    if (earlier := db.get(ReplayRow, (row.hash, validator))) is not None:
+        # After a sample, it may be asked for the whole group.
+        if tokens > earlier.tokens and earlier.epoch is None and not earlier.forfeited:
+            db.get_one(ValidatorRow, validator).replayed_tokens += tokens - earlier.tokens
+            earlier.tokens = tokens
         return
     if count_rows(db, (ReplayRow.submission == row.hash) & ~ReplayRow.forfeited) >= run.paid_replays:
         log.warning("a replay goes unpaid: no escrow was reserved for it", submission=row.hash, validator=validator)
         return
-    tokens = min(verdict.statistics.tokens, row.tokens)
     db.add(ReplayRow(submission=row.hash, validator=validator, tokens=tokens, done_at=now))
     db.get_one(ValidatorRow, validator).replayed_tokens += tokens
 

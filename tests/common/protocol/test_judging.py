@@ -169,9 +169,19 @@ def accept(logprobs, **changes):
         (accept([-1.3] * 64), "differ by"),
     ],
 )
-def test_a_spot_check_names_the_disagreement(second, words):
+def test_an_audit_names_the_disagreement(second, words):
     assert words in compare_accepts(*accept([-1.0] * 64), *second, RULES)
 
 
-def test_a_spot_check_allows_for_rounding():
+def test_an_audit_allows_for_rounding():
     assert compare_accepts(*accept([-1.0] * 64), *accept([-1.04] * 63 + [-1.3]), RULES) is None
+
+
+def test_an_audit_compares_the_tokens_that_both_replayed():
+    first_half, second_half = [-1.0] * 32 + [math.nan] * 32, [math.nan] * 32 + [-1.0] * 32
+    sampled = accept(first_half, sample=(0,))
+    for other in (sampled, accept([-1.0] * 32 + [-9.0] * 32)):
+        assert compare_accepts(*sampled, *other, RULES) is compare_accepts(*other, *sampled, RULES) is None
+    assert "differ by" in compare_accepts(*sampled, *accept([-3.0] * 64), RULES)
+    assert "finite" in compare_accepts(*sampled, *accept(second_half), RULES)
+    assert "different completions" in compare_accepts(*sampled, *accept(second_half, sample=(1,)), RULES)

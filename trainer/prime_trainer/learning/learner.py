@@ -85,7 +85,7 @@ class Learner:
         parts, loss = min(self._settings.optimizer_steps, len(groups)), self._settings.loss
         samples = [[each for group in groups[part::parts] for each in _samples(group, loss)] for part in range(parts)]
         totals: dict[str, float] = defaultdict(float)
-        norms, learned_tokens = [], 0
+        norms, learned_tokens, replayed_tokens = [], 0, 0
         with reporting_memory("training", _MEMORY_FIX):
             rows = [self._pack(part) for part in samples]
             # The first part is scored by the starting policy anyway. The others need a pass before it changes.
@@ -98,12 +98,14 @@ class Learner:
                 if (norm := self._update(sums["loss"], self._decay(part, parts))) is not None:
                     norms.append(norm)
                     learned_tokens += tokens
+                    replayed_tokens += sum(len(sample.completion) for sample in samples[part] if sample.replayed)
                     for name, value in sums.items():
                         totals[name] += value
         self.step += 1
         metrics = {name: value / learned_tokens for name, value in totals.items()}
         if norms:
             metrics |= {
+                "sampler_logprob_gap": totals["sampler_logprob_gap"] / replayed_tokens,
                 "gradient_norm": sum(norms) / len(norms),
                 "learning_rate": self._optimizer.param_groups[0]["lr"],
             }
@@ -174,11 +176,12 @@ class Learner:
 def _samples(group: TrainingGroup, loss: str) -> list[TrainingSample]:
     lengths = [len(completion) for completion in group.completions]
     whole_group = group.prompt_tokens and lengths and all(lengths) and len(group.rewards) == len(lengths)
-    if not whole_group or len(group.logprobs) != 4 * sum(lengths):
+    replayed = [group.sample is None or place in group.sample for place in range(len(lengths))]
+    if not whole_group or not any(replayed) or len(group.logprobs) != 4 * sum(lengths):
         raise PrimeError(
             f"Group {group.submission_hash} lacks tokens, rewards or log-probabilities. "
             "Run the same release of prime-swarm on the orchestrator and the trainer."
         )
     logprobs = torch.from_numpy(np.frombuffer(group.logprobs, "<f4").astype(np.float32)).split(lengths)
-    members = zip(group.completions, group_advantages(group.rewards, loss), logprobs, strict=True)
+    members = zip(group.completions, group_advantages(group.rewards, loss), logprobs, replayed, strict=True)
     return [TrainingSample(group.prompt_tokens, *member) for member in members]

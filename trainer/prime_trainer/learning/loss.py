@@ -70,7 +70,8 @@ def token_losses(
     """Each token's loss, and each token's diagnostics.
 
     The clips bound the move from the policy at the start of the batch. The staleness weight carries the sample from
-    the older policy that drew it over to that one.
+    the older policy that drew it over to that one. It is 1 for a token that no validator replayed, as the starting
+    policy then stands in for the sampler.
     """
     moves, advantages, owners = logprobs - start_logprobs, row.advantages, row.owners
     if settings.loss == "gspo":
@@ -81,7 +82,7 @@ def token_losses(
         bounded, gain = capped, capped.detach() * logprobs
     else:
         bounded = gain = torch.minimum(capped, ratio.clamp(*settings.clip_range) * advantages)
-    drift = start_logprobs - row.sampler_logprobs
+    drift = start_logprobs - row.sampler_logprobs.where(row.replayed, start_logprobs)
     weight = drift.exp().clamp(max=settings.max_staleness_weight)
     losses = -emphasis * weight * gain - settings.entropy_coefficient * entropy
     kl = torch.zeros_like(losses)

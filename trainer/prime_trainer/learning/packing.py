@@ -19,6 +19,7 @@ class TrainingSample:
     completion: tuple[int, ...]
     advantage: float
     sampler_logprobs: Tensor
+    replayed: bool = True  # or else a spot check passed it over, and `sampler_logprobs` is NaN
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class PackedRow:
     owners: Tensor  # per completion token: the index of its sample in the pack
     advantages: Tensor  # per completion token
     sampler_logprobs: Tensor  # per completion token
+    replayed: Tensor  # per completion token: whether its sampler log-probability is known
 
 
 # Runs every layer and predicts no token, so an empty row joins the collectives and adds no gradient.
@@ -91,6 +93,7 @@ def build_row(samples: Sequence[TrainingSample], device: torch.device) -> Packed
         owners=owners,
         advantages=torch.tensor([sample.advantage for sample in ordered], device=device)[owners],
         sampler_logprobs=torch.cat([sample.sampler_logprobs for sample in ordered]).to(device)[order],
+        replayed=torch.tensor([sample.replayed for sample in ordered], device=device)[owners],
     )
 
 
