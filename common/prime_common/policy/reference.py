@@ -75,7 +75,7 @@ def check_reference(reference: Reference, generate: Generate) -> None:
     cause = (
         "Its LM head or its sampling noise is wrong. Try another --engine, or tell the pool's operator."
         if gap > _GROSS_MEAN_GAP
-        else "Its logits are too coarse for these weights. Try --precision float32, or tell the pool's operator."
+        else "Its logits are too coarse for these weights. Set precision to float32, or tell the pool's operator."
     )
     raise ReferenceMismatch(
         f"This engine reproduces the hidden state of the pool's reference, but not its tokens (mean gap {gap:.3f}, "
