@@ -9,7 +9,7 @@ from secrets import token_bytes
 
 from prime_common.errors import PrimeError
 from prime_common.p2p.client import Link, Unreachable
-from prime_common.protocol.admin import MAX_REASON_CHARACTERS, Action, Order, sign_order
+from prime_common.protocol.admin import ACCUSATION_ACTIONS, MAX_REASON_CHARACTERS, Action, Order, sign_order
 from prime_common.protocol.base import Address
 from prime_common.protocol.messages import AdminState, GetAdminState, GiveOrder
 from prime_common.protocol.signing import Key
@@ -94,7 +94,8 @@ class Remote:
         for past in sorted(state.orders + state.accusation_orders, key=lambda it: it.received_at) if history else ():
             order = past.signed.order
             words = filter(None, (order.action, order.target, order.reason))
-            lines.append(f"Order {order.sequence}, {format_time(int(past.received_at))}: {' '.join(words)}")
+            name = "Order on accusations" if order.action in ACCUSATION_ACTIONS else "Order"
+            lines.append(f"{name} {order.sequence}, {format_time(int(past.received_at))}: {' '.join(words)}")
         self._session.show(state.model_dump(mode="json"), "\n".join(map(printable, lines)))
 
     def show_held(self, state: AdminState) -> None:

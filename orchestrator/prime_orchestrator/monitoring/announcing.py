@@ -87,7 +87,8 @@ class Announcer:
         """What only the operator can end: held accusations, and validators that contradict each other."""
         context, now = self._context, self._context.clock()
         with context.database.transaction() as db:
-            told, names = get_fact(db, "troubles_told") or [], []
+            told = get_fact(db, "troubles_told") or []
+            names: list[str] = []
             held = read_held(db, context.run)
             expired = tuple(each for each in held if each.expires_at < now)
             lapse = f"Held nodes whose evidence has expired: {len(expired)}. They get no work until you dismiss them."
