@@ -1,91 +1,72 @@
-"""How honest workers and cheaters fare under a validator, beside TOPLOC's published limits.
+"""How honest workers and cheaters fare under a validator with the shipped limits.
 
     python -m tests.bench.detection --groups 50
-    python -m tests.bench.detection --workers honest-bf16 --groups 20000
-    python -m tests.bench.detection --model FOLDER --calibration FILE --dataset FILE --max-tokens 64 --log FILE
+    python -m tests.bench.detection --model FOLDER --dataset FILE --max-tokens 64 --workers int8 --log FILE
+    python -m tests.bench.detection --model V16 --previous V15 --workers honest-bf16 stale-policy --log FILE
+    python -m tests.bench.detection --workers --log FILE
 
-With --log, a run goes on where the last one stopped, and judges the saved figures by today's limits. Seeds differ from
-a calibration's. The tiny model is calibrated on half of its problems and measured on the other half.
+Each worker is one node: its groups meet the validator's running level and the orchestrator's running sums, in order.
+Results are added to the log, and the table covers all of it.
 """
 
 import argparse
 import json
-import math
 import random
 import sys
 import tempfile
 from collections import Counter, defaultdict
-from contextlib import nullcontext
-from functools import lru_cache
 from importlib.resources import files
-from itertools import product
+from itertools import count, product
 from pathlib import Path
 
 import torch
 
 from prime_common.environments import Prompter, read_problems
-from prime_common.policy import Policy, generate, prove, replay, replaying
+from prime_common.levels import Level
+from prime_common.policy import Policy, generate, prove
 from prime_common.policy.base_model import read_stop_tokens
-from prime_common.protocol.calibration import Calibration
+from prime_common.protocol.bias import Bias
 from prime_common.protocol.group import Sampling
-from prime_common.protocol.judging import Bias, judge, summarise
-from prime_common.protocol.limits import Statistics
 from prime_common.protocol.payload import decode_payload, encode_payload
 from prime_common.protocol.reasons import InvalidSubmission, Outcome
+from prime_common.protocol.relative import SHIPPED_LIMITS
 from prime_common.protocol.rules import ModelFacts, Rules
 from prime_common.protocol.signing import hash_bytes
+from prime_common.protocol.verdict import Verdict
 from prime_common.replayer import Replayer
 from prime_common.runtime.logs import configure_logs
 from prime_common.shardcast import content_hash
-from prime_common.toploc import ProofError
-from prime_devnet.cheaters import KINDS
 from prime_devnet.cheaters.cheat import Cheat
-from prime_validator.calibration.fitting import fit
-from prime_validator.calibration.measuring import collect_samples
 from tests.support.tiny import cached_tiny_model
 
 HONEST = {"honest-fp32": torch.float32, "honest-bf16": torch.bfloat16}
-WORKERS = [*HONEST, *(kind for kind in KINDS if kind != "withhold"), "one-edit", "one-random-edit"]
-# The share of a cheater's groups that must be refused, where it is not all.
-REFUSED = dict.fromkeys(("fp8", "int8", "wrong-prompt", "temperature"), 0.9) | {"int8-prefill": 0}
-# These workers start from the very tokens that another decodes, so that is done once.
-DECODED_BY = {"prefill": "int4", "int8-prefill": "int8"}
-DECODED_BY |= dict.fromkeys(("edit-answer", "resample", "truncate", "one-edit", "one-random-edit"), "honest-fp32")
-COLUMNS = ["Worker", "Groups", "Pass published limits", "Accept", "Reject", "Fraud", "Confirmed by control"]
-COLUMNS += ["Mantissa error", "Gap a choice", "Tokens until cut off", "Target"]
+REFUSED = ["wrong-model", "int4", "fp8", "int8", "wrong-prompt", "prefill", "edit-answer", "resample", "temperature"]
+REFUSED += ["truncate", "replay", "garbage"]
+# No single group shows these. Each must be cut off within so many of these units.
+STEADY = {"int8-prefill": (10_000, "tokens"), "int8-prefill-4-of-5": (10_000, "tokens"), "stale-policy": (20, "groups")}
+WORKERS = [*HONEST, *REFUSED, *STEADY, "one-edit", "one-random-edit"]
+COLUMNS = ["Run", "Worker", "Groups", "Tokens", "Accept", "Reject", "Fraud", "With a control", "Cut off after"]
 
 
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", type=Path, help="any version of the calibrated model; default: tiny")
-    parser.add_argument("--dataset", type=Path, help="problems that the calibration did not use; default: new sums")
-    parser.add_argument("--calibration", type=Path)
-    parser.add_argument("--substitute", type=Path, help="the model that wrong-model runs")
-    parser.add_argument("--workers", nargs="+", choices=WORKERS, default=WORKERS)
+    parser.add_argument("--model", type=Path, help="default: tiny, on its own task")
+    parser.add_argument("--previous", type=Path, help="the version before --model")
+    parser.add_argument("--dataset", help="default: sums that are larger than any in the devnet's task")
+    parser.add_argument("--workers", nargs="*", choices=WORKERS, default=[*HONEST, *REFUSED])
     parser.add_argument("--groups", type=int, default=10, help="for each worker")
     parser.add_argument("--max-tokens", type=int, default=12)
     parser.add_argument("--group-size", type=int, default=8)
-    parser.add_argument("--full-length", action="store_true", help="no token stops a completion")
-    parser.add_argument("--controls", type=int, default=3, help="each worker's groups that may get a control replay")
-    parser.add_argument("--batch-groups", type=int, default=4)
-    parser.add_argument("--log", type=Path, help="JSON Lines of results, to resume from")
+    parser.add_argument("--temperature", type=float, default=1.0)
+    parser.add_argument("--name", default="", help="of this run, in the table. It also seeds the groups.")
+    parser.add_argument("--log", type=Path, help="JSON Lines of results")
     options = parser.parse_args()
-    if bool(options.model) != bool(options.calibration) or (options.dataset and not options.model):
-        parser.error("--model and --calibration go together, and --dataset needs them")
+    if "stale-policy" in options.workers and not options.previous:
+        parser.error("stale-policy needs --previous")
     return options
 
 
-def tiny_run(max_tokens):
-    folder, problems = cached_tiny_model(), list(read_problems(str(files("prime_devnet") / "tasks" / "tiny.jsonl")))
-    return (
-        folder,
-        problems[1::2],
-        fit([collect_samples(folder, problems[::2], temperature=1.0, group_size=8, max_tokens=max_tokens)]),
-    )
-
-
 def new_sums():
-    """The devnet's task, with first terms above any in its file."""
     terms = list(product(range(31, 70), range(2, 10)))
     random.Random(0).shuffle(terms)
     rows = [{"system": "Be brief.", "prompt": f"What is {a} + {b}?", "answer": a + b} for a, b in terms]
@@ -94,169 +75,133 @@ def new_sums():
         return read_problems(str(path))
 
 
-def remember_prefills(honest, count):
-    """A cheater's honest prefill and the validator's are one computation here, and most of this benchmark's time."""
-    prefill = replaying.completion_states
-    remembered = lru_cache(count)(lambda prompt, completions: list(prefill(honest, prompt, completions)))
-    replaying.completion_states = lambda policy, prompt, completions: (
-        remembered(tuple(prompt), tuple(map(tuple, completions)))
-        if policy is honest
-        else prefill(policy, prompt, completions)
-    )
+class Trial:
+    def __init__(self, options):
+        self.options, self.folder = options, options.model or cached_tiny_model()
+        dataset = options.dataset or (None if options.model else str(files("prime_devnet") / "tasks/tiny.jsonl"))
+        prompter, problems = Prompter(self.folder), read_problems(dataset) if dataset else new_sums()
+        self.prompts = [prompter.encode(problem) for problem in problems[: options.groups + 1]]
+        self.honest = Policy(self.folder)
+        model = ModelFacts(
+            name="benchmark",
+            hash=content_hash(self.folder),
+            parameters=0,
+            vocabulary_size=self.honest.vocabulary_size,
+            hidden_size=self.honest.hidden_size,
+            stop_tokens=read_stop_tokens(self.folder),
+        )
+        self.rules = Rules(
+            model=model,
+            publisher="0x" + "00" * 20,
+            limits=SHIPPED_LIMITS,
+            engines=("torch",),
+            device_classes=("cpu",),
+            **{name: getattr(options, name) for name in ("group_size", "temperature", "max_tokens")},
+            **dict.fromkeys(("max_prompt_tokens", "max_lag", "length_penalty", "price_per_token", "slash_bps"), 1),
+        )
+        # A validator has one, and reloads it for each staleness test.
+        self.replayer, self.earlier = Replayer(self.rules, ["cpu"]), Replayer(self.rules, ["cpu"])
+        self.replayer.load(self.folder, model.hash)
+        self.level = Level(random.Random(0))
+
+    def sampling(self, worker, index):
+        return Sampling(
+            prompt_tokens=self.prompts[index % len(self.prompts)],
+            stop_tokens=self.rules.model.stop_tokens,
+            seed=hash_bytes(f"{self.options.name} {worker} {index}".encode()),
+            **self.rules.model_dump(include={"group_size", "temperature", "max_tokens"}),
+        )
+
+    def make_worker(self, name):
+        """A function from samplings to groups."""
+        if name in HONEST:
+            return lambda batch: generate(self.honest.variant(HONEST[name]), batch)
+        if name == "stale-policy":  # with a GPU's noise to hide in
+            stale = Policy(self.options.previous, dtype=torch.bfloat16)
+            return lambda batch: generate(stale, batch)
+        cheat = Cheat("edit-answer" if name.startswith("one-") else name.removesuffix("-4-of-5"), self.honest)
+        cheat.load(self.folder)
+        if name == "replay":
+            cheat.generate([self.sampling(name, -1)])
+        turns = count(1)
+
+        def mostly_cheat(batch):
+            clean = [next(turns) % 5 == 0 for _ in batch]
+            made = {False: iter(cheat.generate([s for s, own in zip(batch, clean, strict=True) if not own]))}
+            made[True] = iter(generate(self.honest, [s for s, own in zip(batch, clean, strict=True) if own]))
+            return [next(made[own]) for own in clean]
+
+        def edit_once(sampling, group):
+            tokens, chance = list(group[0].tokens), random.Random(sampling.seed)
+            tokens[(len(tokens) - 1) // 2] = chance.randrange(self.honest.vocabulary_size)
+            first = cheat.edit_answer(group[0].tokens, sampling) if name == "one-edit" else tokens
+            return prove(self.honest, sampling.prompt_tokens, [first]) + group[1:]
+
+        if name.startswith("one-"):
+            return lambda batch: map(edit_once, batch, generate(self.honest, batch))
+        return mostly_cheat if name.endswith("-4-of-5") else cheat.generate
+
+    def judge(self, sampling, group, bias, chance):
+        named = {"submission_hash": sampling.seed}
+        try:
+            completions = decode_payload(encode_payload(group), sampling, self.rules.model)
+        except InvalidSubmission as invalid:
+            return Verdict(**named, outcome=Outcome.REJECT, reason=invalid.reason)
+        found = self.replayer.examine(sampling, completions, level=self.level, closely=bias.wants_control(self.rules))
+        previous, accepted = self.options.previous, found.judgement.outcome is Outcome.ACCEPT
+        if previous and accepted and bias.wants_stale_test(chance.random()):
+            named["staleness"] = self.earlier.compare_with(previous, hash_bytes(b"previous"), found.group)
+        return Verdict(**named, statistics=found.statistics, rounding=found.rounding, **found.judgement._asdict())
+
+    def run(self, name):
+        worker, bias, chance = self.make_worker(name), Bias(), random.Random(name)
+        size = max(1, 96 // self.rules.group_size)
+        for start in range(0, self.options.groups, size):
+            batch = [self.sampling(name, index) for index in range(start, min(start + size, self.options.groups))]
+            for sampling, group in zip(batch, worker(batch), strict=True):
+                verdict = self.judge(sampling, group, bias, chance)
+                bias = bias if verdict.outcome is Outcome.FRAUD else bias.add_verdict(verdict, self.rules)
+                row = {"run": self.options.name, "worker": name, "verdict": verdict.model_dump(mode="json")}
+                row |= {"tokens": sum(len(each.tokens) for each in group), "bias": bias.model_dump()}
+                yield row | {"cut_off": bool(cause := bias.cause(self.rules))}
+                bias = Bias() if cause else bias
 
 
-def make_rules(policy, folder, calibration, group_size):
-    model = ModelFacts(
-        name="benchmark",
-        hash=calibration.model_hash,
-        parameters=0,
-        vocabulary_size=policy.vocabulary_size,
-        hidden_size=policy.hidden_size,
-        stop_tokens=read_stop_tokens(folder),
-    )
-    covered = {"temperature", "max_prompt_tokens", "max_tokens", "engines", "device_classes"}
-    terms = {"group_size": group_size, "max_lag": 0, "length_penalty": 0, "price_per_token": 1, "slash_bps": 1}
-    return Rules(
-        model=model,
-        publisher="0x" + "00" * 20,
-        calibration=calibration,
-        **terms,
-        **calibration.model_dump(include=covered),
-    )
-
-
-def make_worker(name, honest, folder, substitute, earlier):
-    """A function from samplings, and the tokens that another worker decoded for them, to groups."""
-    if name in HONEST:
-        policy = honest if HONEST[name] == honest.dtype else Policy(folder, dtype=HONEST[name])
-        return lambda samplings, _: generate(policy, samplings)
-    cheat = Cheat("edit-answer" if name.startswith("one-") else name, honest, substitute)
-    cheat.load(folder)
-    if name == "replay":
-        cheat.generate([earlier])
-
-    def disguise(sampling, decoded):
-        if name == "one-edit":
-            return prove(honest, sampling.prompt_tokens, [cheat.edit_answer(decoded[0], sampling), *decoded[1:]])
-        if name == "one-random-edit":
-            tokens, generator = list(decoded[0]), random.Random(sampling.seed)
-            tokens[(len(tokens) - 1) // 2] = generator.randrange(honest.vocabulary_size)
-            return prove(honest, sampling.prompt_tokens, [tokens, *decoded[1:]])
-        return cheat.disguise(sampling, decoded)
-
-    return (lambda *batch: map(disguise, *batch)) if name in DECODED_BY else lambda batch, _: cheat.generate(batch)
-
-
-def examine(honest, rules, sampling, group, replayer):
-    """With a replayer, a group past the fraud limits also gets the validator's control replay."""
-    try:
-        completions = decode_payload(encode_payload(group), sampling, rules.model)
-        finding = replayer and replayer.examine(sampling, completions)
-        replayed = finding.group if finding else replay(honest, sampling, completions)
-    except (InvalidSubmission, ProofError):
-        return {"published": False, "statistics": None, "confirmed": None}
-    statistics = summarise(len(sampling.prompt_tokens), replayed)
-    controlled = finding and judge(statistics, rules).outcome is Outcome.FRAUD
-    proofs = [proof for completion in replayed for proof in completion.proofs]
-    return {
-        "published": all(p.exp_mismatches <= 38 and p.mant_err_mean <= 10 and p.mant_err_median <= 8 for p in proofs),
-        "statistics": statistics.model_dump(),
-        "confirmed": finding.judgement.outcome is Outcome.FRAUD if controlled else None,
-    }
-
-
-def tokens_until_cut_off(measured, calibration):
-    """The mean over each time that the node would have lost its assignments."""
-    bias, tokens, ends = Bias(), 0, []
-    for statistics in measured:
-        bias, tokens = bias.add(statistics, calibration), tokens + statistics.tokens
-        if bias.exceeds(calibration):
-            bias = Bias()
-            ends.append(tokens)
-    return f"{ends[-1] / len(ends):.0f} ({len(ends)} times)" if ends else f"not in {tokens}"
-
-
-def report(name, rows, rules):
+def report(run, name, rows):
     """Prints the worker's line, and says whether it meets its target."""
-    measured = [Statistics(**row["statistics"]) for row in rows if row["statistics"]]
-    count = Counter(judge(statistics, rules).outcome for statistics in measured)
-    accepted, fraud = count[Outcome.ACCEPT], count[Outcome.FRAUD]
-    controls = [row["confirmed"] for row in rows if row["confirmed"] is not None]
+    outcomes = Counter(row["verdict"]["outcome"] for row in rows)
+    limit, unit = STEADY.get(name, (0, "groups"))
+    stretches = [0]
+    for row in rows:
+        stretches[-1] += row["tokens"] if unit == "tokens" else 1
+        stretches += [0] * row["cut_off"]
     if name in HONEST:
-        held, target = not fraud and accepted >= 0.99 * len(rows), "0 fraud, at most 1% rejected"
-        if not fraud:
-            target += f" (fraud under {-math.expm1(math.log(0.05) / len(rows)):.2g} a group, at 95% confidence)"
+        held = not outcomes["fraud"] and len(stretches) == 1
     else:
-        share = REFUSED.get(name, 1)
-        held, target = len(rows) - accepted >= share * len(rows), f"{share:.0%} refused"
-    cells = [name, len(rows), sum(row["published"] for row in rows), accepted, len(rows) - accepted - fraud, fraud]
-    cells += [f"{sum(controls)} of {len(controls)}"]
-    cells += [f"{sum(s.mantissa_error_mean for s in measured) / max(1, len(measured)):.2f}"]
-    cells += [f"{sum(s.gap_sum for s in measured) / max(1, sum(s.choices for s in measured)):.2g}"]
-    cells += [tokens_until_cut_off(measured, rules.calibration), target if held else f"MISSED: {target}"]
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+        held = len(stretches) > 1 and max(stretches) <= limit if limit else not outcomes["accept"]
+    cells = [run, name, len(rows), sum(row["tokens"] for row in rows), *(outcomes[outcome] for outcome in Outcome)]
+    cells += [sum(row["verdict"].get("rounding", {}).get("measured", False) for row in rows)]
+    cells += [f"{', '.join(map(str, stretches[:-1]))} {unit}" if stretches[:-1] else "never"]
+    print(f"| {' | '.join(map(str, cells))} |{'' if held else ' MISSED'}", flush=True)
     return held
 
 
 def main():
     options = parse_options()
     configure_logs()
-    if options.model:
-        folder, problems = options.model, read_problems(options.dataset) if options.dataset else new_sums()
-        calibration = Calibration.decode(options.calibration.read_bytes(), str(options.calibration))
-    else:
-        folder, problems, calibration = tiny_run(options.max_tokens)
-    honest, policy_hash, prompter = Policy(folder), content_hash(folder), Prompter(folder)
-    rules = make_rules(honest, folder, calibration, options.group_size)
-    replayer = Replayer(rules, ["cpu"])
-    remember_prefills(honest, 4 * options.batch_groups)
-    prompts = [prompter.encode(problem) for problem in problems[: options.groups + 1]]
-    shape = (options.group_size, options.max_tokens, options.full_length)
-    run = hash_bytes(f"{policy_hash} {shape} {prompts[0]} {options.substitute}".encode())
-
-    def sampling(name, index):
-        # `resample` hands in what was decoded under another seed than its own.
-        seeded = name if name == "resample" else DECODED_BY.get(name, name)
-        return Sampling(
-            prompt_tokens=prompts[index % len(prompts)],
-            group_size=rules.group_size,
-            temperature=rules.temperature,
-            max_tokens=options.max_tokens,
-            stop_tokens=() if options.full_length else rules.model.stop_tokens,
-            seed=hash_bytes(f"{run} {seeded} {index}".encode()),
-        )
-
-    lines = options.log.read_text().split("\n") if options.log and options.log.exists() else []
-    results = defaultdict(list)
-    for row in (json.loads(line) for line in lines if line.endswith('"whole": true}')):
-        if row["run"] == run:
-            results[row["worker"]].append(row)
-
-    def measure(name, worker, todo, log):
-        rows, batch = results[name], [sampling(name, index) for index in todo]
-        decoded = [list(map(tuple, row["tokens"])) for row in results[DECODED_BY.get(name)][todo.start : todo.stop]]
-        for assigned, group in zip(batch, worker(batch, decoded), strict=True):
-            if control := len(rows) < options.controls:
-                replayer.load(folder, policy_hash)
-            row = {"run": run, "worker": name, "tokens": [completion.tokens for completion in group]}
-            rows.append(row | examine(honest, rules, assigned, group, replayer if control else None))
-            if log:
-                log.write("\n" + json.dumps(rows[-1] | {"whole": True}))
-                log.flush()
-
-    with options.log.open("a") if options.log else nullcontext() as log:
-        for source in dict.fromkeys(DECODED_BY.get(name, name) for name in options.workers):
-            family, workers = [source, *(name for name in options.workers if DECODED_BY.get(name) == source)], {}
-            for _, name in product(range(0, options.groups, options.batch_groups), family):
-                ready = options.groups if name == source else min(options.groups, len(results[source]))
-                if todo := range(len(results[name]), ready)[: options.batch_groups]:
-                    if name not in workers:
-                        workers[name] = make_worker(name, honest, folder, options.substitute, sampling(name, -1))
-                    measure(name, workers[name], todo, log)
-
+    with tempfile.TemporaryDirectory() as scratch, (options.log or Path(scratch) / "log").open("a+") as log:
+        trial = options.workers and Trial(options)
+        for row in (row for name in options.workers for row in trial.run(name)):
+            print(json.dumps(row), file=log, flush=True)
+        log.seek(0)
+        results = defaultdict(list)
+        for row in map(json.loads, log):
+            results[row["run"], row["worker"]].append(row)
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
-    held = [report(name, results[name], rules) for name in options.workers]
-    sys.exit(not all(held))
+    held = [report(*key, rows) for key, rows in results.items()]
+    honest = [row["verdict"]["outcome"] for (_, name), rows in results.items() if name == "honest-bf16" for row in rows]
+    print(f"Honest bf16: {honest.count('fraud')} fraud and {honest.count('reject')} rejected in {len(honest)} groups.")
+    sys.exit(not all(held) or honest.count("reject") > 0.003 * len(honest))
 
 
 if __name__ == "__main__":

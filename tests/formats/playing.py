@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from prime_common import shardcast
-from prime_common.environments import Grader, read_problems
+from prime_common.environments import Grader, Prompter, read_problems
 from prime_common.policy import Policy, generate
 from prime_common.protocol import messages
 from prime_common.protocol.admin import Order, sign_order
@@ -83,7 +83,8 @@ def write_inputs():
     )
     Path("problems.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     Path("run.toml").write_text(tomli_w.dumps(_CONFIG))
-    samples = collect_samples(Path("model"), read_problems(Path("problems.jsonl")), groups=12, **_SAMPLING)
+    prompts = list(map(Prompter(Path("model")).encode, read_problems(Path("problems.jsonl"))))
+    samples = collect_samples(Path("model"), prompts, groups=12, **_SAMPLING)
     Path("samples.json").write_bytes(samples.encode())
     Path("calibration.json").write_text(fit([samples]).model_dump_json(indent=2) + "\n")
     prepare_run(options.read_job(Path("run.toml")), key("trainer"))

@@ -2,8 +2,7 @@
 
 from prime_common.protocol.calibration import Calibration
 from prime_common.protocol.limits import BiasLimit, MeanLimit, RejectLimits, Statistics, SumLimit, fraud_floor
-from prime_common.protocol.relative import Rounding
-from prime_common.shipped import shipped_limits
+from prime_common.protocol.relative import SHIPPED_LIMITS, Rounding
 
 
 def make_calibration(model_hash="0x" + "11" * 32, temperature=1.0, **changes):
@@ -41,7 +40,7 @@ def make_rounding(**changes):
 
 def relative_terms(**changes):
     """Changes to `make_rules` for the limits of a run that names no calibration."""
-    return {"calibration": None, "limits": shipped_limits()} | changes
+    return {"calibration": None, "limits": SHIPPED_LIMITS} | changes
 
 
 def make_statistics(**changes):

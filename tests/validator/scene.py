@@ -7,11 +7,11 @@ from prime_common.environments import read_problems
 from prime_common.protocol.leases import Terms
 from prime_common.protocol.messages import Check
 from prime_common.protocol.payload import encode_payload
+from prime_common.protocol.relative import SHIPPED_LIMITS
 from prime_common.protocol.rules import ModelFacts, Rules
 from prime_common.protocol.signing import Key
 from prime_common.protocol.work import Assignment, sign_assignment, sign_receipt, sign_submission
 from prime_common.shardcast import content_hash
-from prime_common.shipped import shipped_limits
 from tests.support.tiny import cached_tiny_model, tiny_sampling
 from tests.validator.conftest import TINY_TASK
 
@@ -44,7 +44,7 @@ class Scene:
             engines=("torch",),
             device_classes=("cpu",),
             calibration=calibration and calibration.model_copy(update={"relative": None}),
-            limits=None if calibration else shipped_limits(),
+            limits=None if calibration else SHIPPED_LIMITS,
             price_per_token=10**15,
             slash_bps=5000,
         )

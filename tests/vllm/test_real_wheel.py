@@ -4,22 +4,19 @@ import json
 import os
 import shutil
 import subprocess
-from importlib.resources import files
 from pathlib import Path
 
 import pytest
 from safetensors.torch import save_file
 
-from prime_common.environments import read_problems
 from prime_common.policy import Policy, make_reference, read_weights
 from prime_common.protocol.group import Completion
 from prime_common.protocol.payload import decode_payload, encode_payload
 from prime_common.protocol.reasons import Outcome
+from prime_common.protocol.relative import SHIPPED_LIMITS
 from prime_common.protocol.rules import ModelFacts, Rules
 from prime_common.replayer import Replayer
 from prime_common.shardcast import content_hash
-from prime_validator.calibration.fitting import fit
-from prime_validator.calibration.measuring import collect_samples
 from tests.support.tiny import cached_tiny_model, tiny_sampling
 
 ROOT = Path(__file__).parents[2]
@@ -93,7 +90,7 @@ def results(request, versions, samplings, short, tmp_path_factory):
 @pytest.fixture(scope="module")
 def judge(versions, samplings):
     """Gives the validator's outcomes, under limits calibrated on the torch engine alone."""
-    folder, task = versions[0], Path(str(files("prime_devnet") / "tasks" / "tiny.jsonl"))
+    folder = versions[0]
     policy = Policy(folder)
     model = ModelFacts(
         name="tiny",
@@ -112,7 +109,9 @@ def judge(versions, samplings):
         length_penalty=0,
         engines=("vllm",),
         device_classes=("cpu",),
-        calibration=fit([collect_samples(folder, read_problems(str(task)), **sizes)]),
+        limits=SHIPPED_LIMITS.model_copy(
+            update={"platforms": ("vllm/cpu",)}
+        ),  # so that the limits are not the wide ones
         price_per_token=1,
         slash_bps=0,
         **sizes,

@@ -7,10 +7,10 @@ import structlog
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.calibration import Calibration
+from prime_common.protocol.relative import SHIPPED_LIMITS
 from prime_common.protocol.rules import Rules
 from prime_common.runtime.config import decode_text
 from prime_common.runtime.run import RunSettings
-from prime_common.shipped import shipped_limits
 
 log = structlog.get_logger()
 
@@ -26,9 +26,7 @@ def choose_terms(run: RunSettings) -> dict[str, Any]:
     if calibration and not calibration.relative:
         terms["calibration"] = calibration
     else:
-        terms["limits"] = limits = (
-            (calibration and calibration.relative) or (fixed and fixed.limits) or shipped_limits()
-        )
+        terms["limits"] = limits = (calibration and calibration.relative) or (fixed and fixed.limits) or SHIPPED_LIMITS
         if run.validator_price_per_token is None:
             terms["validator_price_per_token"] = run.price_per_token // 10
         if "slash_bps" not in run.model_fields_set and (

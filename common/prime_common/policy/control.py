@@ -1,6 +1,7 @@
 """Second looks at a replayed group: what bf16's rounding does to its tokens, and what the version before gives."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from prime_common.toploc.proofs import claimed_values, compare_proofs, encode_pr
 
 _RIVALS = 8
 _OUTLIER_MEDIANS = 8
+_PRIOR_VALUES = 4
 
 
 @torch.inference_mode()
@@ -68,25 +70,22 @@ def measure_staleness(previous: Policy, group: GroupReplay) -> Staleness | None:
     """Projects the proofs' errors on the step back to `previous`. None if that step changes nothing here."""
     with reporting_memory("replaying the version before", MEMORY_FIX):
         before = [rows.cpu() for _, _, theirs in _beside(previous, group) for rows in theirs]
-    tops = proof_tops(group.states)
-    indices = torch.from_numpy(np.concatenate(tops) >> 16).split([len(top) for top in tops])
-    now, then = (
-        torch.cat([chunk.flatten()[own] for chunk, own in zip(_chunks(states), indices, strict=True)]).double()
-        for states in (group.states, before)
-    )
+    tops, width = proof_tops(group.states), group.states[0].shape[1]
+    starts = accumulate((chunk.numel() for rows in group.states for chunk in rows.split(PROOF_CHUNK_TOKENS)), initial=0)
+    indices = torch.from_numpy(np.concatenate([(top >> 16) + start for top, start in zip(tops, starts, strict=False)]))
+    now, then = (torch.cat(states).flatten()[indices].double() for states in (group.states, before))
     bits = np.concatenate(claimed_values(tops, [proof for each in group.completions.values() for proof in each.proofs]))
     claimed = torch.from_numpy(bits.astype(np.uint16).view(np.int16)).view(torch.bfloat16).double()
     errors, steps = (claimed - now) / now.abs(), (then - now) / now.abs()
     # At an index that only the validator ranks in the top, a proof gives an arbitrary value.
     shared = errors.abs() <= _OUTLIER_MEDIANS * errors.abs().nanmedian() + 2**-7
-    errors, steps = errors[shared], steps[shared]
+    errors, steps, rows = errors[shared], steps[shared], indices[shared] // width
+    # Both are largest at a few touchy tokens. Weighting each token by its step keeps those from deciding alone.
+    power = (rows.bincount(steps**2) + _PRIOR_VALUES * steps.square().mean()) / (rows.bincount() + _PRIOR_VALUES)
+    errors, steps = errors / power[rows].sqrt(), steps / power[rows].sqrt()
     slope = errors @ steps / (steps @ steps)
     scatter = (errors - slope * steps).norm() / steps.norm()
     return Staleness(slope=slope.item(), scatter=scatter.item()) if (slope + scatter).isfinite() else None
-
-
-def _chunks(states: list[Tensor]) -> Iterator[Tensor]:
-    return (chunk for rows in states for chunk in rows.split(PROOF_CHUNK_TOKENS))
 
 
 def _beside(policy: Policy, group: GroupReplay) -> Iterator[tuple[list[int], list[Tensor], list[Tensor]]]:

@@ -13,6 +13,9 @@ _LARGEST_STEP = 1 / 4
 _LARGEST_ALLOWANCE = 1 / 8
 _GAP_LIMIT_SCORE_ERRORS = 50
 _STALE_LIMIT = 16  # in nats of evidence
+# In units of a test's scatter. bf16 blurs what training has just sharpened, so honest slopes lean to the old version.
+_SLOPE_LEAN = 0.08
+_SLOPE_DEVIATION = 0.18
 _FIRST_TESTS = 4
 _TEST_SHARE = 1 / 8
 
@@ -43,7 +46,8 @@ class Bias(Document):
 
     def add_test(self, staleness: Staleness) -> "Bias":
         """Adds the log-likelihood ratio of a slope of 1 to a slope of 0."""
-        evidence = (staleness.slope - 0.5) / (0.01 + (0.25 * staleness.scatter) ** 2)
+        lean, deviation = _SLOPE_LEAN * staleness.scatter, _SLOPE_DEVIATION * staleness.scatter
+        evidence = (staleness.slope - lean - 0.5) / (deviation * deviation + 0.01)
         step = max(min(evidence, _LARGEST_STEP * _STALE_LIMIT), -_LARGEST_STEP * _STALE_LIMIT)
         return self.model_copy(update={"stale": max(self.stale + step, 0), "stale_tests": self.stale_tests + 1})
 

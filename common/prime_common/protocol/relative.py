@@ -75,14 +75,16 @@ class RelativeLimits(Document):
 
 # No run may reject on less: an honest bf16 worker is as noisy as the control, and single groups scatter.
 RATIO_FLOOR = Ratios(
-    exponent_mismatches_mean=MeanLimit(base=1.3, spread=4),
-    exponent_mismatches_max=2,
-    mantissa_error_mean=MeanLimit(base=1.2, spread=1),
+    exponent_mismatches_mean=MeanLimit(base=1.3, spread=10),
+    exponent_mismatches_max=2.5,
+    mantissa_error_mean=MeanLimit(base=1.2, spread=4),
     mantissa_error_max=2,
-    gap_max=4,
-    gap_sum=2,
-    bias=1.3,
+    gap_max=5,
+    gap_sum=3,
+    bias=1.6,
 )
+# For a run that names no calibration. The floor was set from these groups.
+SHIPPED_LIMITS = RelativeLimits(platforms=("torch/cpu",), groups=400, ratios=RATIO_FLOOR)
 
 
 def widen(ratios: Ratios, factor: float = _WIDE_MARGIN) -> Ratios:

@@ -1,4 +1,4 @@
-"""From honest samples to a run's limits. Every limit follows the noisiest setup that was sampled."""
+"""From honest samples to a calibration, and its fixed limits. Each follows the noisiest setup that was sampled."""
 
 import math
 from collections import defaultdict
@@ -18,9 +18,9 @@ from prime_common.protocol.limits import (
     fraud_floor,
     shortness,
 )
-from prime_validator.calibration.samples import Sample, Samples
+from prime_validator.calibration.ratios import fit_relative
+from prime_validator.calibration.samples import MIN_GROUPS, Sample, Samples
 
-MIN_GROUPS = 12
 # Each margin multiplies what honest groups showed.
 _MEAN_MARGIN = 1.15  # on a setup's mean TOPLOC error, for checkpoints that drift from the calibrated one
 _DEVIATIONS = 4.0  # of a group's mean from its setup's trend
@@ -34,13 +34,16 @@ Cohort = list[Statistics]
 
 
 def fit(parts: Sequence[Samples]) -> Calibration:
-    first = parts[0]
-    if any((part.model_hash, part.temperature) != (first.model_hash, first.temperature) for part in parts):
+    """With controls in the samples it has relative limits too. A run then ignores the fixed ones."""
+    first, relative = parts[0], fit_relative([sample for part in parts for sample in part.samples])
+    alike = [part for part in parts if (part.model_hash, part.temperature) == (first.model_hash, first.temperature)]
+    if len(alike) < len(parts) and not relative:
         raise PrimeError("The samples are of different models or temperatures. Merge only those of one run.")
-    samples = [sample for part in parts for sample in part.samples]
+    samples = [sample for part in alike for sample in part.samples]
     engines = sorted({sample.setup.engine for sample in samples})
     device_classes = sorted({sample.setup.device_class for sample in samples})
-    platforms = [_on_platform(samples, *pair) for pair in product(engines or ["torch"], device_classes or ["cpu"])]
+    pairs = product(engines or ["torch"], device_classes or ["cpu"])
+    platforms = [samples] if relative and samples else [_on_platform(samples, *pair) for pair in pairs]
 
     cohorts = _by_setup(samples)
     gap_rate = max(sum(s.gap_sum for s in cohort) / sum(s.tokens for s in cohort) for cohort in cohorts)
@@ -59,7 +62,8 @@ def fit(parts: Sequence[Samples]) -> Calibration:
         reject=reject,
         fraud=_fraud_limits(reject, first.temperature),
         # Any steady excess ends in a pause, so one task or machine must not average away another's noise.
-        bias=_bias_limit([cohort for part in parts for cohort in _by_setup(part.samples)], reject.gap_max),
+        bias=_bias_limit([cohort for part in alike for cohort in _by_setup(part.samples)], reject.gap_max),
+        relative=relative,
     )
 
 
