@@ -1,5 +1,6 @@
 """The CUDA paths against the CPU's. Needs no chain or peer-to-peer packages."""
 
+from contextlib import closing
 from importlib.util import find_spec
 from statistics import fmean
 
@@ -8,7 +9,9 @@ import torch
 
 from prime_common.engines import choose_engine
 from prime_common.policy import OutOfMemory, Policy, check_reference, generate, make_reference, replay
+from prime_common.policy.control import measure_rounding
 from prime_common.policy.noise import add_noise, gumbel
+from prime_common.policy.replaying import replay_group
 from prime_common.toploc import build_proofs_bytes
 from tests.support.models import random_model, random_sampling
 from tests.support.noise import DIGEST, keys, noise_digest
@@ -79,6 +82,19 @@ def test_a_cpu_validator_agrees_with_the_engine_before_and_after_a_reload(folder
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_gpu_validator_agrees_with_a_cpu_worker(folders, devices, dtype):
     assert_honest(Policy(folders[0], devices, dtype), generate(Policy(folders[0]), SAMPLINGS))
+
+
+@pytest.mark.parametrize("name", ["torch", pytest.param("vllm", marks=with_vllm)])
+def test_an_engine_is_about_as_noisy_as_the_control_beside_an_exact_replay_of_bf16_weights(folders, name):
+    with closing(choose_engine(name, [0], max_sequence_tokens=1200)) as engine:
+        engine.load(folders[0])
+        (group,) = engine.generate(SAMPLINGS[1:2])
+    exact = Policy(folders[0], ["cuda:0"], torch.float32)
+    replayed = replay_group(exact, SAMPLINGS[1], dict(enumerate(group)), keep_states=True)
+    on_cpu = replay(Policy(folders[0]), SAMPLINGS[1], group)
+    assert replayed.replays[0].logprobs == pytest.approx(on_cpu[0].logprobs, abs=1e-3)
+    error = fmean(proof.mant_err_mean for each in replayed.replays for proof in each.proofs)
+    assert 0.4 < error / measure_rounding(exact, replayed).mantissa_error_mean < 1.5
 
 
 def test_running_out_of_memory_is_reported_and_gives_the_memory_back(folders):

@@ -1,5 +1,7 @@
 """Fixed limits, for tests that need rules but replay nothing noisy."""
 
+from pathlib import Path
+
 from prime_common.protocol.calibration import Calibration
 from prime_common.protocol.limits import BiasLimit, MeanLimit, RejectLimits, Statistics, SumLimit, fraud_floor
 from prime_common.protocol.relative import SHIPPED_LIMITS, Rounding
@@ -29,6 +31,11 @@ def make_calibration(model_hash="0x" + "11" * 32, temperature=1.0, **changes):
         "bias": BiasLimit(burst=2, per_choice=0.0012),
     }
     return Calibration(**fields | changes)
+
+
+def released_limits():
+    """The fixed limits that release 0.1.0 shipped for SmolLM2-135M."""
+    return Calibration.decode(Path(__file__).with_name("fixed_limits.json").read_bytes())
 
 
 def make_rounding(**changes):

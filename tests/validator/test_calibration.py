@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
+from prime_common.engines.torch_engine import TorchEngine
 from prime_common.errors import PrimeError
 from prime_common.policy import Policy, generate, replay
 from prime_common.policy.base_model import write_base_model
@@ -12,20 +13,27 @@ from prime_common.protocol.calibration import Calibration
 from prime_common.protocol.judging import apply_limits, check_rules, summarise
 from prime_common.protocol.limits import fraud_floor
 from prime_common.protocol.reasons import Outcome
+from prime_common.protocol.relative import SHIPPED_LIMITS, reject_limits
 from prime_common.shardcast import content_hash
 from prime_validator.calibration.fitting import fit
 from prime_validator.calibration.samples import Sample, Samples, Setup
 from prime_validator.cli import app
-from tests.support.calibration import make_statistics
+from tests.support.calibration import make_rounding, make_statistics
 from tests.support.tiny import cached_tiny_model
 from tests.validator.conftest import TINY_TASK
 from tests.validator.scene import Scene
 
 
-def samples(engine="torch", device_class="cpu", longest=64, replay_dtype="float32", count=12, **statistics):
+def samples(
+    engine="torch", device_class="cpu", longest=64, replay_dtype="float32", count=12, rounding=None, **statistics
+):
     setup = Setup(engine=engine, device_class=device_class, dtype="bfloat16", attention="sdpa")
     sample = Sample(
-        setup=setup, replay_dtype=replay_dtype, longest_completion=longest, statistics=make_statistics(**statistics)
+        setup=setup,
+        replay_dtype=replay_dtype,
+        longest_completion=longest,
+        statistics=make_statistics(**statistics),
+        rounding=rounding,
     )
     return Samples(model_hash="0x" + "11" * 32, temperature=1.0, samples=(sample,) * count)
 
@@ -104,6 +112,50 @@ def test_the_command_measures_saves_and_merges(tmp_path):
     assert "12 honest groups" in first.stdout
     second = CliRunner().invoke(app, f"calibrate --out {out} --merge {saved} --merge {saved} --json")
     assert json.loads(second.stdout)["groups"] == Calibration.decode(out.read_bytes()).groups == 24
+
+
+def test_ratios_widen_only_where_a_platform_needs_it_and_merge_across_models():
+    assert fit([samples()]).relative is None
+    quiet = samples(rounding=make_rounding(), mantissa_error_mean=1.2)
+    assert fit([quiet]).relative.ratios == SHIPPED_LIMITS.ratios
+    noisy = samples("vllm", "cuda", rounding=make_rounding(), mantissa_error_mean=3)
+    limits = fit([quiet, noisy.model_copy(update={"model_hash": "0x" + "22" * 32, "temperature": 0.6})]).relative
+    assert limits.platforms == ("torch/cpu", "vllm/cuda")
+    assert 3.6 < reject_limits(limits.ratios, make_rounding()).mantissa_error_mean.at(64) < 3.9
+    assert limits.ratios.gap_max == SHIPPED_LIMITS.ratios.gap_max
+
+
+@pytest.mark.parametrize(("changes", "words"), [({"count": 11}, "11 groups"), ({"gap_max": 9}, "cannot explain")])
+def test_too_few_groups_or_a_broken_engine_give_no_ratios(changes, words):
+    with pytest.raises(PrimeError, match=words):
+        fit([samples("vllm", "cuda", rounding=make_rounding(), **changes)])
+
+
+def test_a_stopped_calibration_goes_on_from_its_saved_groups(tmp_path, monkeypatch):
+    config, generated, generate = tmp_path / "run.toml", [], TorchEngine.generate
+    run = f'model = "{cached_tiny_model()}"\ngroup_size = 2\nmax_tokens = 20\nmax_prompt_tokens = 30'
+    config.write_text(f'[run]\n{run}\n[data]\nsources = ["{TINY_TASK}"]\n')
+
+    def fail_once(engine, samplings):
+        generated.append(len(samplings))
+        if len(generated) == 3:
+            raise PrimeError("Out of memory.")
+        return generate(engine, samplings)
+
+    monkeypatch.setattr(TorchEngine, "generate", fail_once)
+    command = f"calibrate --out {tmp_path}/out.json --config {config} --groups 12"
+    assert CliRunner().invoke(app, command).exit_code == 1
+    assert "also permits torch/cuda" in CliRunner().invoke(app, command, catch_exceptions=False).stdout
+    assert sum(generated) == 12 + generated[2]
+    calibration = Calibration.decode((tmp_path / "out.json").read_bytes())
+    assert (calibration.relative.groups, calibration.max_prompt_tokens, calibration.max_tokens) == (12, 30, 20)
+    assert {path.name for path in tmp_path.iterdir()} == {"run.toml", "out.json"}
+
+
+def test_an_engine_that_cannot_run_here_is_refused_before_any_work(tmp_path):
+    command = f"calibrate --out {tmp_path}/out --model absent --dataset {TINY_TASK} --engine torch --engine llama"
+    with pytest.raises(PrimeError, match="no engine 'llama'"):
+        CliRunner().invoke(app, command, catch_exceptions=False)
 
 
 def test_the_base_model_of_an_fp32_copy_has_the_same_weights_and_no_stray_files(tmp_path):

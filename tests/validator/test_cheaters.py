@@ -12,9 +12,9 @@ from prime_devnet.cheaters.engine import Withholder, make_engine
 from tests.validator.scene import Scene
 
 
-@pytest.fixture(scope="module")
-def scene(tiny_calibration):
-    return Scene(tiny_calibration)
+@pytest.fixture(scope="module", params=["relative", "fixed"])
+def scene(tiny_calibration, request):
+    return Scene(tiny_calibration if request.param == "fixed" else None)
 
 
 def findings(scene, kind, groups=4):

@@ -12,7 +12,7 @@ _LARGEST_STEP = 1 / 4
 # A long group is weighted down until this is its allowance. Else one clean group would wipe out any number of bad ones.
 _LARGEST_ALLOWANCE = 1 / 8
 _GAP_LIMIT_SCORE_ERRORS = 50
-_STALE_LIMIT = 16  # in nats of evidence
+_STALE_LIMIT = 12  # in nats of evidence
 # In units of a test's scatter. bf16 blurs what training has just sharpened, so honest slopes lean to the old version.
 _SLOPE_LEAN = 0.08
 _SLOPE_DEVIATION = 0.18
