@@ -19,7 +19,6 @@ from prime_orchestrator.verdicts.spot_checks import TRUSTED_AFTER_GROUPS, announ
 from tests.orchestrator.conftest import one_database
 from tests.support.calibration import make_statistics, relative_terms
 
-pytestmark = one_database
 FLAT, MIXED = (1.0, 1.0), (0.0, 1.0)
 RULES = relative_terms(validator_price_per_token=1, grading=Grading(plug_ins={}))
 
@@ -62,6 +61,7 @@ def standing(pool, validator):
         return row.replayed_tokens, row.strikes
 
 
+@one_database
 def test_equal_rewards_are_paid_in_full_on_a_sample_and_never_trained_on(open_pool):
     pool, node = open_pool()
     pool.submit(node)
@@ -74,6 +74,7 @@ def test_equal_rewards_are_paid_in_full_on_a_sample_and_never_trained_on(open_po
     assert [(group.submission_hash, group.sample) for group in pool.batch(1).groups] == [(whole, None)]
 
 
+@one_database
 def test_a_verdict_must_have_replayed_what_was_asked(open_pool):
     pool, node = open_pool()
     pool.submit(node)
@@ -100,6 +101,7 @@ def test_a_verdict_must_have_replayed_what_was_asked(open_pool):
 
 
 @pytest.mark.parametrize("record", [{"accepts_to_clear": 1}, {"fraud": 1}, {"bias": Bias(excess=20).encode()}])
+@one_database
 def test_a_node_under_suspicion_is_replayed_whole(open_pool, record):
     pool, node = open_pool()
     pool.submit(node)
@@ -110,6 +112,7 @@ def test_a_node_under_suspicion_is_replayed_whole(open_pool, record):
         pool.call(validator, on_sample(pool, validator, check))
 
 
+@one_database
 def test_a_stale_group_is_sampled_whatever_its_rewards(open_pool):
     pool, node = open_pool()
     slow = pool.add_node()
@@ -139,6 +142,7 @@ def test_a_pool_may_train_on_samples_of_a_node_with_a_record_until_it_opts_out(o
     assert [group.submission_hash for group in pool.batch(2).groups] == [whole]
 
 
+@one_database
 def test_of_two_accepts_the_trainer_gets_the_whole_one(open_pool):
     pool, node = open_pool(audit_share=1, spot_check_trained=True)
     pool.submit(node)
@@ -149,6 +153,7 @@ def test_of_two_accepts_the_trainer_gets_the_whole_one(open_pool):
     assert (group.sample, group.logprobs) == (None, struct.pack("<6f", *[-1] * 6))
 
 
+@one_database
 def test_a_lie_about_equal_rewards_is_outvoted_at_an_audit(open_pool):
     pool, node = open_pool(3, audit_share=1)
     pool.submit(node)
@@ -160,6 +165,7 @@ def test_a_lie_about_equal_rewards_is_outvoted_at_an_audit(open_pool):
 
 
 @pytest.mark.parametrize("overlooked", [False, True])
+@one_database
 def test_fraud_counts_against_an_accept_only_if_its_sample_held_a_culprit(open_pool, overlooked):
     pool, node = open_pool(3 if overlooked else 2, audit_share=1)
     pool.submit(node)
@@ -172,6 +178,7 @@ def test_fraud_counts_against_an_accept_only_if_its_sample_held_a_culprit(open_p
     assert (last is first, standing(pool, first)) == ((False, (0, 3)) if overlooked else (True, (6, 0)))
 
 
+@one_database
 def test_a_recheck_is_whole(open_pool):
     pool, node = open_pool()
     earlier = pool.submit(node)
@@ -186,6 +193,7 @@ def test_a_recheck_is_whole(open_pool):
     assert (result.outcome, len(result.verdicts), standing(pool, first)[1]) == (Outcome.ACCEPT, 2, 0)
 
 
+@one_database
 def test_a_pool_whose_slash_is_too_small_replays_everything_whole_and_says_why(open_pool):
     pool, node = open_pool()
     with capture_logs() as logs:
@@ -197,6 +205,7 @@ def test_a_pool_whose_slash_is_too_small_replays_everything_whole_and_says_why(o
     assert pool.next_check()[1].spot is None
 
 
+@one_database
 def test_a_jobs_checks_are_tested_for_staleness_together(open_pool, monkeypatch):
     pool, node = open_pool(1)
     pool.accepted(node)

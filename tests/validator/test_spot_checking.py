@@ -1,17 +1,20 @@
 import math
 import struct
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from prime_common.environments import RewardError
 from prime_common.environments.interface import GraderFault, Scores
 from prime_common.protocol.group import PolicyVersion
-from prime_common.protocol.payload import encode_payload
+from prime_common.protocol.payload import decode_payload, encode_payload
 from prime_common.protocol.reasons import Outcome
 from prime_common.protocol.rules import Grading
 from prime_common.protocol.spot_checks import SpotCheck, draw_completions
 from prime_common.shardcast import content_hash
+from prime_orchestrator.store.tables import LeaseRow, PayloadRow, SubmissionRow
+from prime_orchestrator.verdicts.scrutiny import find_verdict_fault
 from prime_validator.evidence.auditing import audit
 from tests.validator.scene import Scene
 from tests.validator.test_checking import altered_model, make_checker
@@ -79,6 +82,25 @@ def test_only_the_drawn_completions_are_replayed(scene, tmp_path, rewards, any_r
     values, exact = (struct.unpack(f"<{len(places)}f", each.logprobs) for each in (report, whole))
     expected = [value if place in drawn else math.nan for place, value in zip(places, exact, strict=True)]
     assert values == pytest.approx(expected, abs=1e-4, nan_ok=True)
+
+
+def test_the_orchestrator_takes_what_a_validator_makes_of_a_spot_check(scene, tmp_path):
+    run = SimpleNamespace(key=scene.orchestrator, domain=scene.terms.domain, rules=scene.terms.rules)
+    honest, junk = spot_check(scene)[0], half_junk(scene, caught=True)[0]
+    for check, rewards, sampled in ((honest, FLAT, True), (honest, MIXED, False), (junk, FLAT, False)):
+        group = decode_payload(check.submission.payload, check.submission.assignment.sampling, run.rules.model)
+        row = SubmissionRow(
+            hash=check.receipt.submission_hash,
+            received_at=check.receipt.received_at,
+            tokens=sum(len(completion.tokens) for completion in group),
+            spot_check=SPOT.encode(),
+            payload=PayloadRow(document=check.submission.encode()),
+            lease=LeaseRow(),
+        )
+        report = Watched(scene, tmp_path, rewards).checker.check(check)
+        received = type(report).decode(report.encode())
+        assert bool(received.verdict.verdict.sample) == sampled
+        assert find_verdict_fault(run, row, scene.validator.address, received) is None
 
 
 def test_mixed_rewards_are_replayed_whole_and_once(scene, tmp_path, monkeypatch):
