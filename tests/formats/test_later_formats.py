@@ -94,7 +94,11 @@ def sql(statement):
 
 
 def later_note(name):
-    return sql(f"UPDATE notes SET value = json_set(value, '$.format', 999) WHERE name = '{name}'")
+    def change(path):
+        Ledger(path).close()  # a later release would have migrated the file before it wrote to it
+        sql(f"UPDATE notes SET value = json_set(value, '$.format', 999) WHERE name = '{name}'")(path)
+
+    return change
 
 
 def later_leaves(path):
