@@ -58,7 +58,9 @@ def test_a_url_that_takes_no_transactions_gives_way_to_the_next(base, proxy, pay
 @pytest.mark.parametrize("status", [401, 403])
 @pytest.mark.parametrize("revoked_later", [False, True])
 def test_a_bad_key_is_named(base, proxy, payer, status, revoked_later):
-    with Chain(base.deployment, [f"{proxy.url}/v2/SECRET"], patience_seconds=0.05) as chain:
+    # A later 403 shows as a bad key only in a second round, when the chain id is asked again.
+    patience_seconds = 2 if revoked_later and status == 403 else 0.05
+    with Chain(base.deployment, [f"{proxy.url}/v2/SECRET"], patience_seconds=patience_seconds) as chain:
         if revoked_later:
             chain.node(payer.address)
         proxy.key_status = status

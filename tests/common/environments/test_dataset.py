@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 import prime_devnet
-from prime_common.environments import Dataset, DataSettings
+from prime_common.environments import Dataset, DataSettings, Prompter
 from prime_common.errors import PrimeError
 from prime_common.runtime.config import load_section
+from tests.support.tiny import tiny_model  # noqa: F401
 
 TASKS = Path(prime_devnet.__file__).parent / "tasks"
 
@@ -94,3 +95,14 @@ def test_the_data_section_loads(tmp_path):
     config.write_text('[data]\nsources = [{dataset = "org/name", path = "a.csv"}]')
     with pytest.raises(PrimeError, match="either `path` or `dataset`"):
         load_section(config, "data", DataSettings)
+
+
+def test_long_prompts_are_passed_over_but_not_for_ever(tiny_model, tmp_path):  # noqa: F811
+    (tmp_path / "p.csv").write_text(f"question,answer\nsay,1\n{'say ' * 200},2\n")
+    dataset = Dataset(DataSettings(sources=[str(tmp_path / "p.csv")], held_out=0), 0)
+    prompter = Prompter(tiny_model)
+    short = [number for number in range(8) if "say say" not in dataset.draw(number).problem.messages[-1].content]
+    assert len(short) == 4
+    assert [dataset.first_fit(start, prompter, 100) for start in (0, *(number + 1 for number in short[:-1]))] == short
+    with pytest.raises(PrimeError, match=r"2000 problems in a row have prompts of over 1 tokens\. Raise"):
+        dataset.first_fit(0, prompter, 1)
