@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, SecretStr, field_validator
 
 from prime_common.errors import PrimeError
+from prime_common.protocol.filtering import DEFAULT_GIVE_UP_FACTOR, GiveUpFactor
 from prime_common.runtime.config import ConfigPath, Settings
 from prime_contracts.rpc.urls import public_part
 
@@ -32,7 +33,7 @@ class OrchestratorSettings(Settings):
     audit_share: Annotated[float, Field(ge=0, le=1)] = 0.05  # of submissions, checked by a second validator
     spot_check_share: Annotated[float, Field(gt=0, le=1)] = 0.05  # of the completions of a group that is not trained on
     spot_check_trained: bool = False  # sample the trained groups of nodes with a record too
-    give_up_factor: Annotated[float, Field(ge=1)] = 20  # stop once this many batches' worth of groups fill no batch
+    give_up_factor: GiveUpFactor = DEFAULT_GIVE_UP_FACTOR
     epoch_seconds: PositiveFloat = 3600
     accusation_delay_seconds: NonNegativeFloat = 300  # time for the breaker to see whether others fail too
     keep_versions: PositiveInt = 5

@@ -1,7 +1,6 @@
 """From a job's checks to signed verdicts."""
 
 import math
-import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +10,7 @@ from typing import Any
 
 import structlog
 
-from prime_common.environments import Grader, Prompter, RewardError, penalize_length
+from prime_common.environments import Grader, Prompter, RewardError, penalize_lengths
 from prime_common.environments.interface import Scores
 from prime_common.errors import PrimeError
 from prime_common.levels import Level
@@ -21,6 +20,7 @@ from prime_common.protocol.judging import judge, summarise
 from prime_common.protocol.leases import Terms
 from prime_common.protocol.limits import Staleness
 from prime_common.protocol.messages import Check, ReportVerdict
+from prime_common.protocol.payload import pack_logprobs
 from prime_common.protocol.reasons import InvalidSubmission, Outcome
 from prime_common.protocol.signing import Key, hash_bytes
 from prime_common.protocol.structure import open_submission
@@ -163,7 +163,7 @@ class Checker:
             for place, completion in enumerate(group.completions)
             for value in (replays[place].logprobs if place in replays else [math.nan] * len(completion.tokens))
         ]
-        logprobs = struct.pack(f"<{len(values)}f", *values)
+        logprobs = pack_logprobs(values)
         fields |= {"tokens": len(values), "logprobs_hash": hash_bytes(logprobs), "sample": group.sample}
         fields |= self._read_rewards(group)
         if group.check.previous and self.terms.rules.limits:
@@ -193,9 +193,11 @@ class Checker:
             return {"task_rewards": zeros, "rewards": zeros, "reward_error": error.summary}
         return {
             "task_rewards": scores.rewards,
-            "rewards": tuple(
-                penalize_length(reward, len(completion.tokens), group.check.target_tokens, rules.length_penalty)
-                for reward, completion in zip(scores.rewards, group.completions, strict=True)
+            "rewards": penalize_lengths(
+                scores.rewards,
+                [each.tokens for each in group.completions],
+                group.check.target_tokens,
+                rules.length_penalty,
             ),
             "reward_parts": scores.parts or None,
         }

@@ -3,7 +3,7 @@
 from prime_common.environments.data.problems import read_problems, summarize, write_problems
 from prime_common.environments.data.source import Source
 from prime_common.environments.dataset import Dataset, Draw
-from prime_common.environments.grading import Grader, grade_file, penalize_length, penalize_lengths
+from prime_common.environments.grading import Grader, grade_file, penalize_lengths
 from prime_common.environments.interface import Environment, Grade, GraderFault, Reply, RewardError
 from prime_common.environments.prompter import Prompter
 from prime_common.environments.settings import DataSettings
@@ -21,7 +21,6 @@ __all__ = [
     "RewardError",
     "Source",
     "grade_file",
-    "penalize_length",
     "penalize_lengths",
     "read_problems",
     "summarize",

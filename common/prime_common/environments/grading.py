@@ -94,11 +94,6 @@ def mean_parts(groups: Iterable[Mapping[str, Sequence[float | None]]]) -> dict[s
     return {name: fmean(own) for name, own in values.items() if own}
 
 
-def penalize_length(task_reward: float, tokens: int, target_tokens: int | None, length_penalty: float) -> float:
-    """The reward that is trained on. Without a budget it is the task reward."""
-    return task_reward if target_tokens is None else task_reward - length_penalty * abs(target_tokens - tokens)
-
-
 def penalize_lengths(
     task_rewards: Sequence[float], token_ids: Sequence[Sequence[int]], target_tokens: int | None, length_penalty: float
 ) -> tuple[float, ...]:

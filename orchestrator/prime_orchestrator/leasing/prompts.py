@@ -6,11 +6,9 @@ from prometheus_client import Counter
 from sqlalchemy.orm import Session
 
 from prime_common.environments import Dataset, Prompter
-from prime_common.errors import PrimeError
 from prime_common.protocol.group import Problem
 from prime_orchestrator.store.database import get_fact, set_fact
 
-_MAX_LONG_IN_A_ROW = 2000
 _LONG_PROMPTS = Counter("prime_orchestrator_long_prompts", "Problems passed over for the length of their prompt.")
 
 
@@ -60,11 +58,6 @@ class Prompts:
         return Prompt(problem, target_tokens, self._prompter.encode(problem, target_tokens))
 
     def _first_fit(self, start: int) -> int:
-        for draw in range(start, start + _MAX_LONG_IN_A_ROW):
-            if len(self._prompt(draw).tokens) <= self._max_prompt_tokens:
-                return draw
-            _LONG_PROMPTS.inc()
-        raise PrimeError(
-            f"{_MAX_LONG_IN_A_ROW} problems in a row have prompts of over {self._max_prompt_tokens} tokens. "
-            "Raise [run] max_prompt_tokens."
-        )
+        draw = self._dataset.first_fit(start, self._prompter, self._max_prompt_tokens)
+        _LONG_PROMPTS.inc(draw - start)
+        return draw

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from prime_common.environments.grading import mean_parts
 from prime_common.p2p.frames import Refused
 from prime_common.protocol.base import Hash
-from prime_common.protocol.filtering import has_signal
+from prime_common.protocol.filtering import has_signal, should_give_up
 from prime_common.protocol.group import PolicyVersion
 from prime_common.protocol.messages import AnnouncePolicy, Batch, RefusalCode, ReportEvaluation, TrainingGroup
 from prime_common.runtime.metrics import counter_by, reading
@@ -69,7 +69,7 @@ def _read_progress(db: Session, run: Run) -> Progress:
     failed = get_fact(db, "reward_error") if next_step <= run.plan.steps and not stop_reason else None
     if failed:
         stop_reason = f"{failed['summary']}. To leave that group out and go on: prime-orchestrator resume"
-    if not stop_reason and next_step <= run.plan.steps and ready < wanted and flat >= factor * wanted:
+    if not stop_reason and next_step <= run.plan.steps and should_give_up(ready, flat, wanted, factor):
         cause = "solves too few of these problems" if reward < 0.5 else "already solves nearly all of these problems"
         if run.rules.grading and run.rules.grading.rewards:
             cause = "gets the same reward for all its completions of a problem"
