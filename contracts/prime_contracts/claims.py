@@ -103,6 +103,6 @@ def claim_pay(
 
 def describe_claims(result: dict[str, Any], if_none: str) -> list[str]:
     lines = [
-        f"Claimed {format_tokens(int(one['amount']))} tokens from pool {one['pool_id']}." for one in result["claims"]
+        f"Claimed {format_tokens(int(one['amount']))} SWARM from pool {one['pool_id']}." for one in result["claims"]
     ]
     return [*(lines or [f"Nothing to claim. {if_none}"]), *result["faults"], *result["notes"]]

@@ -57,7 +57,7 @@ class Chain(ChainReader):
         return self._receipt(mined.receipt, mined.recovered)
 
     def transact(self, key: Key, contract: str, function: str, *arguments: Any) -> TransactionReceipt:
-        """For a function that moves none of the sender's tokens, and that the contract will not do twice."""
+        """For a function that moves none of the sender's SWARM, and that the contract will not do twice."""
         call = self.encode(contract, function, *arguments)
         return self._send(key, self._intent(contract, function, call.data), call)
 
@@ -74,7 +74,7 @@ class Chain(ChainReader):
     def _require_tokens(self, key: Key, amount: int) -> None:
         if (balance := self.token_balance(key.address)) < amount:
             raise PrimeError(
-                f"{key.address} holds {format_tokens(balance)} tokens, and this takes {format_tokens(amount)}. "
+                f"{key.address} holds {format_tokens(balance)} SWARM, and this takes {format_tokens(amount)}. "
                 "On a test chain, get some with: prime-contracts faucet"
             )
 

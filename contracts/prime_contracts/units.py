@@ -1,4 +1,4 @@
-"""Amounts and times as people write them. Tokens and ETH both have 18 decimals."""
+"""Amounts and times as people write them. SWARM and ETH both have 18 decimals."""
 
 import re
 from datetime import UTC, datetime
@@ -17,7 +17,7 @@ def parse_tokens(text: str) -> int:
     """Exact. A comma is refused, because it means thousands to some people and decimals to others."""
     match = re.fullmatch(r"([0-9]{0,30})(?:\.([0-9]{0,18}))?", text.strip().replace("_", ""))
     if not match or not (match[1] or match[2]):
-        raise PrimeError(f"{text[:40]!r} is not an amount of tokens. Write it like 1500 or 0.25, up to 18 decimals.")
+        raise PrimeError(f"{text[:40]!r} is not an amount of SWARM. Write it like 1500 or 0.25, up to 18 decimals.")
     return int(match[1] or 0) * TOKEN + int((match[2] or "").ljust(18, "0"))
 
 

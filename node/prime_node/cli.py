@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from prime_node.work.generator import EngineFactory
     from prime_node.work.outbox import Packer
 
-app = make_app("Earn tokens by generating rollouts for a prime-swarm pool.")
+app = make_app("Earn SWARM by generating rollouts for a prime-swarm pool.")
 wallet_app = typer.Typer(help="Make a wallet, or show its address.", no_args_is_help=True)
 app.add_typer(wallet_app, name="wallet")
 

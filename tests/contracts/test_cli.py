@@ -118,7 +118,7 @@ def test_a_pool_from_creation_to_refund(cli, dev):
     assert (pool["escrow"]["funded"], pool["requirements"]["gpu_count"]) == (str(TOKEN // 2), 2)
 
     flag = f"--pool {pool['id']}"
-    assert "now has 10.5 tokens unsettled" in cli.text(f"pool fund 10 {flag}", key)
+    assert "now has 10.5 SWARM unsettled" in cli.text(f"pool fund 10 {flag}", key)
     cli(f"pool set-endpoints --endpoint /ip6/::1/tcp/1 {flag}", key)
     cli(f"pool pause {flag}", key)
     shown = cli(f"pool show {flag}")
@@ -140,7 +140,7 @@ def test_a_pool_from_creation_to_refund(cli, dev):
         ("--escrow 1,000", "not an amount"),
         ("--escrow 1000000000000000000", "not base units"),
         ("--escrow 9999999", "prime-contracts faucet"),
-        ("--min-stake 0.5", "at least 1 tokens"),
+        ("--min-stake 0.5", "at least 1 SWARM"),
         ("--quorum 1", "from 2 to 9"),
         ("--endpoint pool.example:4001", "/ip4/ADDRESS/tcp/PORT"),
         ("--endpoint /ip4/0.0.0.0/tcp/4001", "public address"),
@@ -171,7 +171,7 @@ def test_a_new_pool_shows_what_its_validators_cost(cli, operator, tmp_path):
     line = f"pool create --rules rules.json --orchestrator {ADDRESS}"
     assert "replayed" not in cli.text(line, operator)
     (tmp_path / "rules.json").write_bytes(make_rules(validator_price_per_token=10**14).encode())
-    assert "0.0001 tokens for each token replayed" in cli.text(line, operator)
+    assert "0.0001 SWARM for each token replayed" in cli.text(line, operator)
     assert cli(line, operator)["validator_price_per_token"] == str(10**14)
 
 
@@ -195,7 +195,7 @@ def test_a_false_accusation_costs_the_accusers(cli, dev, operator, tmp_path, mon
     monkeypatch.setenv("PRIME_POOL", str(pool.id))
     liars, node = [dev.funded_key() for _ in range(2)], dev.add_node(operator, pool)
     for liar in liars:
-        assert "100 tokens short" in cli.text(f"validator admit {liar.address}", operator)
+        assert "100 SWARM short" in cli.text(f"validator admit {liar.address}", operator)
         assert "is voting" in cli.text("validator bond", liar)
     assert "nothing was sent" in cli.text("validator bond", liars[0])
 
@@ -228,7 +228,7 @@ def test_cases_are_executed_and_dismissed(cli, dev, operator):
     first, second = (case["id"] for case in cli(f"case list --pool {pool.id}"))
     assert "ruling by" in cli.text(f"case appeal {second}", operator)
     dev.advance(120)
-    assert "50 tokens are burned" in cli.text(f"case execute {first}", operator)
+    assert "50 SWARM are burned" in cli.text(f"case execute {first}", operator)
     cli(f"case dismiss {second}", operator)
     assert "dismissed" in cli.text(f"case show {second}")
     assert "executed" in cli.text("case list")

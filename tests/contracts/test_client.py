@@ -149,7 +149,7 @@ def test_missing_funds_are_named_before_anything_is_sent(dev, operator):
     with pytest.raises(OutOfGasFunds, match=r"holds 0 ETH.*Send it ETH on chain 1337"):
         dev.chain.faucet(new_key())
     poor = dev.funded_key(TOKEN)
-    with pytest.raises(PrimeError, match=r"holds 1 tokens, and this takes 2\.5"):
+    with pytest.raises(PrimeError, match=r"holds 1 SWARM, and this takes 2\.5"):
         dev.create_pool(poor, escrow=5 * TOKEN // 2)
     assert dev.chain.state.nonce(poor.address) == 0
 

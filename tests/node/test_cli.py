@@ -90,8 +90,8 @@ def test_bad_input_names_its_cause(cli, arguments, message):
 def test_start_shows_the_risk_and_stakes_nothing_without_a_yes(cli, pool, worker):
     start, block = ("start", *as_owner(worker)), pool.chain.block_number()
     offer = cli(*start, "--dry-run")
-    assert "100 tokens, back 20 minutes after leaving" in offer
-    assert "50 tokens are burned if 2 validators" in offer and "10 more if an appeal is lost" in offer
+    assert "100 SWARM, back 20 minutes after leaving" in offer
+    assert "50 SWARM are burned if 2 validators" in offer and "10 more if an appeal is lost" in offer
     assert "Nothing was staked" in cli(*start, stdin="n\n", fails=True)
     assert "--yes" in cli(*start, fails=True)
     assert "Raise --max-disk-gib" in cli(*start, "--yes", "--max-disk-gib", "0.0001", fails=True)
@@ -229,7 +229,7 @@ def test_the_wallet_alone_claims_appeals_leaves_and_withdraws_with_the_orchestra
     pool.settle({owner.address: 7 * TOKEN})
     pool.settle({owner.address: 1, pool.operator.address: 7 * TOKEN})  # a later root takes nothing away
     assert cli("status", *as_owner(worker), "--json")["claimable"] == str(7 * TOKEN)
-    assert "Claimed 7 tokens" in (said := cli("claim", *as_owner(worker)))
+    assert "Claimed 7 SWARM" in (said := cli("claim", *as_owner(worker)))
     assert "used epoch 1" in said and "epoch 2 cannot be read or gives less" in said
     assert "Nothing to claim" in cli("claim", *as_owner(worker))
     pool.origin.close()

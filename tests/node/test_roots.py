@@ -47,8 +47,8 @@ def test_an_early_false_root_drains_pay_a_year_later_and_a_new_owner_is_told_bef
     false = post(pool, {THIEF: 5 * TOKEN})
     honest = post(pool, {ANN: 5 * TOKEN})  # sound, taken alone
     (found,) = (one for one in run_checks(worker.start().settings, None, None) if one.name == "roots")
-    assert not found.ok and "5 tokens more than it has settled" in found.detail
-    with pytest.raises(PrimeError, match=r"Nothing was staked.*5 tokens more"):
+    assert not found.ok and "5 SWARM more than it has settled" in found.detail
+    with pytest.raises(PrimeError, match=r"Nothing was staked.*5 SWARM more"):
         worker.start().run(threading.Event())
     assert pool.chain.node(worker.address) is None
 

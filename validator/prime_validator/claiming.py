@@ -23,5 +23,5 @@ def claim(chain: Chain, key: Key, pool_id: int | None) -> dict[str, Any]:
 def describe_pay(result: dict[str, Any]) -> list[str]:
     return [
         *describe_claims(result, "A replay's pay is held for an epoch, and can be claimed after the next settlement."),
-        f"In all, {result['owner']} has earned and claimed {format_tokens(int(result['earned']))} tokens.",
+        f"In all, {result['owner']} has earned and claimed {format_tokens(int(result['earned']))} SWARM.",
     ]

@@ -129,7 +129,7 @@ def verify(
 
 @command(app)
 def faucet(session: Session) -> None:
-    """Get test tokens, once a day for each wallet."""
+    """Get test SWARM, once a day for each wallet."""
     receipt = session.chain.faucet(session.key)
     amount, balance = receipt.event("FaucetUsed").args["amount"], session.chain.token_balance(session.key.address)
     text = f"{session.key.address} got {tokens(amount)}, and holds {format_tokens(balance)}."

@@ -43,8 +43,8 @@ def create(
     orchestrator: Annotated[str, typer.Option(metavar="ADDRESS", help="The orchestrator's key. It cannot change.")],
     endpoints: Endpoints = None,
     relays: Relays = None,
-    escrow: Annotated[str, typer.Option(metavar="TOKENS", help="The first funding.")] = "0",
-    min_stake: Annotated[str, typer.Option(metavar="TOKENS", help="The least stake, and the least bond.")] = "100",
+    escrow: Annotated[str, typer.Option(metavar="SWARM", help="The first funding.")] = "0",
+    min_stake: Annotated[str, typer.Option(metavar="SWARM", help="The least stake, and the least bond.")] = "100",
     quorum: Annotated[int, typer.Option(min=0, max=255, metavar="N", help="Validators that an accusation needs.")] = 2,
     gpus: Annotated[int, _least("GPUs.", 16)] = 0,
     gpu_memory_mib: Annotated[int, _least("Memory of each GPU.", 32)] = 0,
@@ -116,7 +116,7 @@ def list_pools(session: Session) -> None:
 
 
 @command(app, in_pool=True)
-def fund(session: Session, amount: Annotated[str, typer.Argument(metavar="TOKENS")]) -> None:
+def fund(session: Session, amount: Annotated[str, typer.Argument(metavar="SWARM")]) -> None:
     """Add to the escrow. What is never settled goes back to the operator, whoever paid it in."""
     units = parse_amount(amount)
     receipt = session.chain.fund_pool(session.key, session.pool.id, units)

@@ -58,7 +58,7 @@ def remove(session: Session, address: AddressArgument) -> None:
 @command(app, in_pool=True)
 def bond(
     session: Session,
-    amount: Annotated[str | None, typer.Argument(metavar="[TOKENS]", help="Default: what a full bond lacks.")] = None,
+    amount: Annotated[str | None, typer.Argument(metavar="[SWARM]", help="Default: what a full bond lacks.")] = None,
 ) -> None:
     """Add to the wallet's bond. This cancels any unbonding."""
     pool, address = session.pool, session.key.address

@@ -42,7 +42,7 @@ def parse_address(text: str, role: str) -> Address:
 
 def parse_amount(text: str) -> int:
     if (amount := parse_tokens(text)) > _MAX_AMOUNT:
-        raise PrimeError(f"An amount is at most {_MAX_AMOUNT // 10**18} tokens. Give it in tokens, not base units.")
+        raise PrimeError(f"An amount is at most {_MAX_AMOUNT // 10**18} SWARM. Give it in SWARM, not base units.")
     return amount
 
 
@@ -100,7 +100,7 @@ def to_json(value: Any, name: str = "") -> Any:
 
 
 def tokens(amount: int) -> str:
-    return f"{format_tokens(amount)} tokens"
+    return f"{format_tokens(amount)} SWARM"
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:

@@ -83,7 +83,7 @@ def run_checks(settings: WorkerSettings, network: str | None, owner: Address | N
             yield Diagnosis("pool", False, "no pool is chosen", str(error))
             return
         escrow = chain.escrow(pool.id).unsettled
-        detail = f"pool {pool.id} is {pool.status}, with {format_tokens(escrow)} tokens in escrow for new work"
+        detail = f"pool {pool.id} is {pool.status}, with {format_tokens(escrow)} SWARM in escrow for new work"
         ready = pool.status is PoolStatus.OPEN and escrow > 0
         yield diagnose("pool", ready, detail, "Wait for its operator, or choose another: prime-contracts pool list")
         yield _roots(chain, pool, state)
@@ -119,14 +119,14 @@ def _roots(chain: Chain, pool: Pool, state: StateFolder) -> Diagnosis:
 def _funds(chain: Chain, pool: Pool, node: Node | None, owner: Address | None) -> Iterator[Diagnosis]:
     if node:
         obstacle = obstacle_on_chain(pool, node)
-        detail = f"{node.address} is {node.status}, with {format_tokens(node.stake)} tokens"
+        detail = f"{node.address} is {node.status}, with {format_tokens(node.stake)} SWARM"
         yield diagnose("stake", node.may_work, detail, obstacle[1] if obstacle else "")
         detail = f"the node needs none to work; its owner holds {format_tokens(chain.gas_balance(node.owner))} ETH"
         yield Diagnosis("gas", True, detail)
     elif owner:
         yield from wallet_checks(chain, pool, owner)
     else:
-        yield Diagnosis("stake", False, "this node has no stake yet", "Pass --wallet FILE to check its tokens and gas.")
+        yield Diagnosis("stake", False, "this node has no stake yet", "Pass --wallet FILE to check its SWARM and gas.")
 
 
 def _orchestrator(pool: Pool, key: Key, tolerance_seconds: int) -> Iterator[Diagnosis]:

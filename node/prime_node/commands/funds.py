@@ -85,7 +85,7 @@ def appeal(chain: Chain, sender: Key, case_id: int | None, signature: str | None
 
 def describe_appeal(result: Json) -> Iterator[str]:
     yield (
-        f"Case {result['case_id']} is appealed, with a bond of {format_tokens(int(result['bond']))} tokens from the "
+        f"Case {result['case_id']} is appealed, with a bond of {format_tokens(int(result['bond']))} SWARM from the "
         f"stake. Without a ruling by {format_time(result['ruling_deadline'])}, it is dismissed."
     )
 
@@ -125,7 +125,7 @@ def leave(chain: Chain, owner: Key, named: Sequence[str], every: bool, own: Addr
 def describe_leaving(result: Json) -> Iterator[str]:
     for one in result["nodes"]:
         moment, stake = format_time(one["withdrawable_at"]), format_tokens(int(one["stake"]))
-        yield f"{one['node']} has left. From {moment}, prime-worker withdraw returns its {stake} tokens."
+        yield f"{one['node']} has left. From {moment}, prime-worker withdraw returns its {stake} SWARM."
 
 
 def withdraw(chain: Chain, owner: Key, named: Sequence[str]) -> Json:
@@ -147,7 +147,7 @@ def withdraw(chain: Chain, owner: Key, named: Sequence[str]) -> Json:
 
 
 def describe_withdrawals(result: Json) -> Iterator[str]:
-    yield from (f"Withdrew {format_tokens(int(one['amount']))} tokens from {one['node']}." for one in result["nodes"])
+    yield from (f"Withdrew {format_tokens(int(one['amount']))} SWARM from {one['node']}." for one in result["nodes"])
     yield from result["held"]
 
 

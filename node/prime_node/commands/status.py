@@ -146,7 +146,7 @@ def describe_status(status: Json) -> list[str]:
 
 
 def _tokens(amount: str | None) -> str:
-    return "unknown" if amount is None else f"{format_tokens(int(amount))} tokens"
+    return "unknown" if amount is None else f"{format_tokens(int(amount))} SWARM"
 
 
 def _lines(status: Json) -> Iterator[tuple[str, str]]:

@@ -82,8 +82,8 @@ def wallet_checks(chain: Chain, pool: Pool, owner: Address) -> Iterator[Diagnosi
     detail = f"{owner} holds {format_tokens(gas)} ETH; joining costs up to about {format_tokens(need)}"
     yield diagnose("gas", gas >= max(need, 1), detail, f"Send ETH on chain {chain.deployment.chain_id} to {owner}.")
     tokens = chain.token_balance(owner)
-    detail = f"{owner} holds {format_tokens(tokens)} tokens; the stake is {format_tokens(pool.min_stake)}"
-    yield diagnose("stake", tokens >= pool.min_stake, detail, "Get tokens: prime-contracts faucet --wallet FILE")
+    detail = f"{owner} holds {format_tokens(tokens)} SWARM; the stake is {format_tokens(pool.min_stake)}"
+    yield diagnose("stake", tokens >= pool.min_stake, detail, "Get SWARM: prime-contracts faucet --wallet FILE")
 
 
 def _memory_bytes() -> int:

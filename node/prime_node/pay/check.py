@@ -53,7 +53,7 @@ class PayCheck:
         complaint = None
         if settled < due:
             complaint = (
-                f"The pool has settled {format_tokens(settled)} tokens of the {format_tokens(due)} that are due for "
+                f"The pool has settled {format_tokens(settled)} SWARM of the {format_tokens(due)} that are due for "
                 f"this node's accepted work. The node works again once the rest is settled.{cause}"
             )
         before, self.complaint, self.settled_before = self.complaint, complaint, 0 if complaint else cutoff

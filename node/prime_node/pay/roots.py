@@ -69,7 +69,7 @@ class RootAudit:
             return False
         if (excess := _excess(self.checked)) > 0:
             raise FalseRoot(
-                f"The roots of pool {pool.id} together let owners claim {format_tokens(excess)} tokens more than it "
+                f"The roots of pool {pool.id} together let owners claim {format_tokens(excess)} SWARM more than it "
                 "has settled, so whoever claims last is not paid."
             )
         return True

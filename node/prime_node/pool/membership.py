@@ -42,7 +42,7 @@ def describe_offer(pool: Pool, rules: Rules, parameters: Parameters, arbiter: Ad
     penalty = pool.min_stake * pool.slash_bps // 10_000
     bond = penalty * parameters.appeal_bond_bps // 10_000
     risk = (
-        f"{format_tokens(penalty)} tokens are burned if {pool.quorum} validators find fraud in this node's work, "
+        f"{format_tokens(penalty)} SWARM are burned if {pool.quorum} validators find fraud in this node's work, "
         f"and {format_tokens(bond)} more if an appeal is lost. A case can be appealed for "
         f"{format_period(parameters.appeal_window)}."
     )
@@ -51,8 +51,8 @@ def describe_offer(pool: Pool, rules: Rules, parameters: Parameters, arbiter: Ad
     conflict = ". WARNING: it is the operator, who could slash an honest node." if is_operator and penalty else ""
     lines = {
         "Pool": f"{pool.id}, which trains {printable(rules.model.name[:100])}; its operator is {pool.operator}",
-        "Pay": f"{format_tokens(pool.price_per_token)} tokens for each accepted completion token",
-        "Stake": f"{format_tokens(pool.min_stake)} tokens, back {unbonding} after leaving",
+        "Pay": f"{format_tokens(pool.price_per_token)} SWARM for each accepted completion token",
+        "Stake": f"{format_tokens(pool.min_stake)} SWARM, back {unbonding} after leaving",
         "At risk": risk if penalty else "nothing: this pool does not slash",
         "Arbiter": f"{arbiter} rules on appeals{conflict}",
     }

@@ -52,7 +52,7 @@ def obstacle_on_chain(pool: Pool, node: Node | None) -> tuple[State, str] | None
         return State.ACCUSED, f"Case {node.open_case} freezes this node's stake, and stops its work until it closes."
     if node.status is NodeStatus.SLASHED:
         rest = format_tokens(node.stake)
-        return State.SLASHED, f"The node was slashed. Take the {rest} tokens left: prime-worker withdraw --wallet FILE"
+        return State.SLASHED, f"The node was slashed. Take the {rest} SWARM left: prime-worker withdraw --wallet FILE"
     if node.status is NodeStatus.UNBONDING:
         return State.UNBONDING, "The node has left the pool. Once it has unbonded: prime-worker withdraw --wallet FILE"
     if node.status is NodeStatus.WITHDRAWN:

@@ -135,7 +135,7 @@ class Announcer:
 def _stages(case: Case) -> list[tuple[Event, str]]:
     """What has happened to the case so far. Its deadline is that of its present stage."""
     name = f"Case {case.id} against node {case.node}"
-    opened, appealed = f"{name} opened, for {format_tokens(case.penalty)} tokens.", f"{name} was appealed."
+    opened, appealed = f"{name} opened, for {format_tokens(case.penalty)} SWARM.", f"{name} was appealed."
     if case.status is CaseStatus.OPEN:
         return [("case.opened", f"{opened} It can be appealed until {_when(case.deadline)}.")]
     stages: list[tuple[Event, str]] = [("case.opened", opened)]
