@@ -7,11 +7,12 @@ from prime_common.protocol.relative import Rounding
 from prime_common.protocol.rules import Rules
 from prime_common.protocol.verdict import Verdict
 
-# Each sum's steps are shares of its limit. No group adds more than this, so only a steady excess gets there.
-_LARGEST_STEP = 1 / 4
+# Shares of a sum's limit. No group adds more than this, so only a steady excess gets there.
+_LARGEST_STEP = 1 / 3
+_LARGEST_FIXED_STEP = 1 / 4
 # A long group is weighted down until this is its allowance. Else one clean group would wipe out any number of bad ones.
-_LARGEST_ALLOWANCE = 1 / 8
-_GAP_LIMIT_SCORE_ERRORS = 50
+_LARGEST_ALLOWANCE = 1 / 4
+_GAP_LIMIT_SCORE_ERRORS = 36
 _STALE_LIMIT = 12  # in nats of evidence
 # In units of a test's scatter. bf16 blurs what training has just sharpened, so honest slopes lean to the old version.
 _SLOPE_LEAN = 0.08
@@ -41,7 +42,8 @@ class Bias(Document):
             gaps, allowance = statistics.gap_sum / unit, run_ratios(rules).bias * rounding.gap_expected / unit
         limit = _gap_limit(rules)
         weight = min(1, _LARGEST_ALLOWANCE * limit / allowance) if allowance else 1
-        excess = max(self.excess + min(weight * (gaps - allowance), _LARGEST_STEP * limit), 0)
+        largest = (_LARGEST_FIXED_STEP if rules.calibration else _LARGEST_STEP) * limit
+        excess = max(self.excess + min(weight * (gaps - allowance), largest), 0)
         return self.model_copy(update={"excess": excess, "tokens": self.tokens + statistics.tokens if excess else 0})
 
     def add_test(self, staleness: Staleness) -> "Bias":

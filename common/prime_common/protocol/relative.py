@@ -81,7 +81,7 @@ RATIO_FLOOR = Ratios(
     mantissa_error_max=2,
     gap_max=5,
     gap_sum=3,
-    bias=1.6,
+    bias=1.35,
 )
 # For a run that names no calibration. The floor was set from these groups.
 SHIPPED_LIMITS = RelativeLimits(platforms=("torch/cpu",), groups=400, ratios=RATIO_FLOOR)

@@ -114,9 +114,9 @@ def test_a_clean_group_does_not_reset_the_bias_sum(tokens, cheats_in_a_row):
 
     expected, fixed = 0.001 * tokens, make_rules(calibration=released_limits())
     rounding = make_rounding(gap_expected=expected)
-    assert groups_until_cut_off(cycle(expected, 3.5 * expected), RULES, rounding) < 30
-    assert groups_until_cut_off(cycle(expected, 1.5 * expected), RULES, rounding) is None
-    assert groups_until_cut_off(cycle(expected, 10 * expected), fixed) < 30
+    assert groups_until_cut_off(cycle(expected, 3.5 * expected), RULES, rounding) < 40
+    assert groups_until_cut_off(cycle(expected, 1.3 * expected), RULES, rounding) is None
+    assert groups_until_cut_off(cycle(expected, 10 * expected), fixed) < 60
     assert groups_until_cut_off(cycle(expected, 3 * expected), fixed) is None
 
 
@@ -124,7 +124,7 @@ def test_a_node_gets_controls_of_its_own_before_the_level_can_cut_it_off():
     bias, wanted = Bias(), []
     while not (bias := bias.add(CHEAT, RULES, ROUNDING)).cause(RULES):
         wanted.append(bias.wants_control(RULES))
-    assert wanted == [False, True, True, True]
+    assert wanted == [False, True, True]
 
 
 @pytest.mark.parametrize("scatter", [0.3, 2, 12])

@@ -1,7 +1,9 @@
 """From honest samples to relative limits: the shipped ratios, widened as far as the noisiest platform needs."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import fmean
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.limits import Statistics
@@ -44,9 +46,9 @@ def _widening(platform: str, pairs: Sequence[Pair], ratios: Ratios) -> dict[str,
         )
     shares = [_shares_of_limits(*pair, ratios) for pair in pairs]
     needs = {name: _MARGIN * max(share[name] for share in shares) for name in shares[0]}
-    # Gaps are rare jumps. Room for a few keeps one of them from loosening the limit on all.
-    expected = sum(rounding.gap_expected for _, rounding in pairs) + 4 * max(each.gap_unit for _, each in pairs)
-    needs["bias"] = sum(statistics.gap_sum for statistics, _ in pairs) / expected
+    # Gaps are rare jumps, so a short sample can look quieter than it is. One standard error is added.
+    gaps, jump = sum(statistics.gap_sum for statistics, _ in pairs), fmean(each.gap_unit for _, each in pairs)
+    needs["bias"] = (gaps + math.sqrt(gaps * jump)) / (sum(each.gap_expected for _, each in pairs) + jump)
     if max(needs.values()) > _MAX_WIDENING:
         raise PrimeError(
             f"The work of {platform} is {max(needs.values()):.0f} times past the shipped limits, which rounding cannot "
