@@ -7,6 +7,7 @@ import typer
 
 from prime_common.errors import PrimeError
 from prime_common.runtime.cli import EXIT_INTERRUPTED, make_app, run_app, stop_on_signal
+from prime_devnet.rogues import ROGUES
 
 app = make_app("Runs the whole network on this machine.")
 
@@ -28,11 +29,25 @@ def up(
         int | None, typer.Option(envvar="PRIME_WORKERS", min=1, max=32, help="Honest workers.", show_default="2")
     ] = None,
     validators: Annotated[
-        int | None, typer.Option(envvar="PRIME_VALIDATORS", min=1, max=9, help="Slashing needs 2.", show_default="2")
+        int | None,
+        typer.Option(
+            envvar="PRIME_VALIDATORS", min=1, max=9, help="Slashing needs 2.", show_default="2, or 3 if one is lazy"
+        ),
     ] = None,
     cheater: Annotated[
         list[str] | None,
         typer.Option(envvar="PRIME_CHEATER", help="A kind, or none. Repeat it for more.", show_default="prefill"),
+    ] = None,
+    rogue: Annotated[
+        str | None, typer.Option(envvar="PRIME_ROGUE", help=f"A dishonest role: {', '.join(ROGUES)}.")
+    ] = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(
+            envvar="PRIME_PRECISION",
+            help="How the honest workers compute. bfloat16 has a GPU's noise.",
+            show_default="float32",
+        ),
     ] = None,
     seed: Annotated[int | None, typer.Option(envvar="PRIME_SEED", min=0, max=2**32 - 1)] = None,
     rpc_url: Annotated[
@@ -46,9 +61,10 @@ def up(
     from prime_common.runtime.files import own_folder
     from prime_devnet.layout import Layout
     from prime_devnet.network import Interrupted, run_devnet
-    from prime_devnet.plan import choose_plan, read_cheaters
+    from prime_devnet.plan import check_choices, choose_plan, read_cheaters
 
     cheaters = read_cheaters(cheater)
+    check_choices(rogue, precision)
     if rpc_url is not None and not rpc_url.startswith(("http://", "https://")):
         raise PrimeError("--rpc-url must start with http:// or https://.")
     stop = stop_on_signal()
@@ -63,6 +79,8 @@ def up(
             workers=workers,
             validators=validators,
             cheaters=cheaters,
+            rogue=rogue,
+            precision=precision,
             embedded_chain=rpc_url is None,
         )
         try:

@@ -3,13 +3,24 @@
 import os
 import sys
 import sysconfig
+from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from prime_common.protocol.base import Address
 from prime_common.protocol.signing import Key
 from prime_common.runtime.wallets import create_key_file, load_wallet
+from prime_common.text import printable
 from prime_devnet.plan import Plan
+from prime_devnet.rogues import ROGUES
 from prime_devnet.supervisor import Child
+from prime_node.pay.watch import saved_complaint
+from prime_node.state.activity import read_halt
+from prime_node.state.folder import StateFolder
+from prime_node.state.ledger import Ledger
+
+SILENCE_BORNE_SECONDS = 20  # how long a silent operator's workers work unpaid
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,28 @@ class Layout:
     @property
     def validators(self) -> list[str]:
         return [f"validator-{number + 1}" for number in range(self.plan.validators)]
+
+    @cached_property
+    def names(self) -> dict[Address, str]:
+        """Of the workers' owners and the validators."""
+        return {self.key(name).address: name for name in (*self.workers, *self.validators)}
+
+    @property
+    def rogue_name(self) -> str | None:
+        """The process that the rogue plays."""
+        role = ROGUES[self.plan.rogue].role if self.plan.rogue else None
+        return self.validators[-1] if role == "validator" else role
+
+    @property
+    def pays(self) -> bool:
+        return self.plan.rogue != "silent-operator"
+
+    def why_stopped(self, worker: str) -> str | None:
+        """What `prime-worker status` gives as `stopped`."""
+        if not (path := StateFolder(self.folder / worker).ledger_path).exists():
+            return None
+        with closing(Ledger(path)) as ledger:
+            return printable(why) if (why := saved_complaint(ledger) or read_halt(ledger)) else None
 
     @property
     def port_names(self) -> list[str]:
@@ -69,7 +102,7 @@ class Layout:
             "PRIME_RUN_RPC_URLS": f'["{self.rpc_url}"]',
             "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // busy_processes, 1)),
             "TOKENIZERS_PARALLELISM": "false",
-            "CUDA_VISIBLE_DEVICES": "",  # the devnet's limits are measured on a CPU
+            "CUDA_VISIBLE_DEVICES": "",  # the shipped limits are measured on a CPU
         }
 
     def chain(self) -> Child:
@@ -86,22 +119,36 @@ class Layout:
             self._child("relay", "relay", relay),
         ]
         for name in self.validators:
-            command = [_program("prime-validator"), "start", *self._member(name, pool_id)]
+            command = [*self._program_of("validator", name), "start", *self._member(name, pool_id)]
             children.append(self._child("validator", name, command))
         for name, cheat in self.workers.items():
             program = [sys.executable, "-m", "prime_devnet.cheaters", cheat] if cheat else [_program("prime-worker")]
-            children.append(self._child("worker", name, [*program, "start", *self._member(name, pool_id), "--yes"]))
+            worker = self._child("worker", name, [*program, "start", *self._member(name, pool_id), "--yes"])
+            if not cheat:
+                worker.environment["PRIME_WORKER_PRECISION"] = self.plan.precision
+            if not self.pays:
+                worker.environment["PRIME_WORKER_MAX_UNSETTLED_HOURS"] = str(SILENCE_BORNE_SECONDS / 3600)
+            children.append(worker)
         return children
 
-    def claim_command(self, worker: str, pool_id: int) -> list[str]:
-        return [_program("prime-worker"), "claim", *map(str, self._member(worker, pool_id)), "--json"]
+    def claim_command(self, name: str, pool_id: int) -> list[str]:
+        if name in self.validators:
+            return [_program("prime-validator"), "claim", *map(str, self._party(name, pool_id)), "--json"]
+        return [_program("prime-worker"), "claim", *map(str, self._member(name, pool_id)), "--json"]
 
     def _operated(self, role: str) -> list[object]:
-        return [_program(f"prime-{role}"), "start", "--config", self.config, "--wallet", self.wallet(role)]
+        return [*self._program_of(role, role), "start", "--config", self.config, "--wallet", self.wallet(role)]
+
+    def _program_of(self, role: str, name: str) -> list[object]:
+        if name == self.rogue_name:
+            return [sys.executable, "-m", "prime_devnet.rogues", self.plan.rogue]
+        return [_program(f"prime-{role}")]
+
+    def _party(self, name: str, pool_id: int) -> list[object]:
+        return ["--wallet", self.wallet(name), "--deployment", self.deployment, "--pool", pool_id]
 
     def _member(self, name: str, pool_id: int) -> list[object]:
-        chain = ["--deployment", self.deployment, "--pool", pool_id]
-        return ["--wallet", self.wallet(name), *chain, "--state-dir", self.folder / name]
+        return [*self._party(name, pool_id), "--state-dir", self.folder / name]
 
     def _child(self, role: str, name: str, command: list[object]) -> Child:
         port = self.plan.ports[f"{name}.metrics"]

@@ -12,21 +12,22 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import httpx
 
 from prime_common.errors import PrimeError
+from prime_common.runtime.config import read_toml
 from prime_common.runtime.files import write_atomically
 from prime_common.runtime.logs import configure_logs
 from prime_contracts.client import Chain
 from prime_contracts.deployment import Deployment
 from prime_contracts.errors import ChainUnavailable
-from prime_contracts.records import CaseStatus, Node
 from prime_contracts.rpc.urls import public_part
-from prime_devnet.chain import advance_time
 from prime_devnet.chain_setup import deploy_contracts, open_pool
 from prime_devnet.layout import Layout
 from prime_devnet.plan import PLAN_FILE, choose_ports, save_plan
+from prime_devnet.referee import Referee, Stalled
 from prime_devnet.report import build_report
 from prime_devnet.run_config import choose_sections, start_afresh, write_config
 from prime_devnet.supervisor import Child, Supervisor, last_error, spawn
@@ -34,8 +35,6 @@ from prime_devnet.view import View
 from prime_devnet.watching import Watch
 
 _TICK_SECONDS = 0.5
-_LONGEST_REAL_WAIT_SECONDS = 120  # for a case's deadline; the chain's clock is moved past a longer one
-_STALL_SECONDS = 900
 _CLAIM_SECONDS = 120
 _ROOM_BYTES = 2**20
 _WATCH_PATIENCE_SECONDS = 1  # the thread that waits for a dead chain is the one that must start it again
@@ -76,7 +75,6 @@ class Network:
         self._directory: dict[str, object] = {}
         self._directory_is_stale = False
         self._disk_is_full = False
-        self._progress, self._moved_at = "", time.monotonic()
 
     def start(self) -> Deployment:
         layout = self._layout
@@ -86,7 +84,7 @@ class Network:
         else:
             start_afresh(layout)
         write_config(layout, sections)
-        self._view.say(f"Preparing {sections['run']['model']} and its verdict limits")
+        self._view.say(f"Preparing {sections['run']['model']}")
         layout.key("trainer")
         self._run([sys.executable, "-m", "prime_devnet.model_setup", str(layout.config), str(layout.wallet("trainer"))])
         save_plan(layout.folder, layout.plan)
@@ -117,72 +115,55 @@ class Network:
         return chain.deployment
 
     def finish(self, watch: Watch) -> None:
+        lease_seconds = read_toml(self._layout.config)["orchestrator"]["lease_seconds"]
+        referee = Referee(self._layout, watch, self._view, lease_seconds)
+        try:
+            report = self._play_out(watch, referee)
+        except Stalled as stalled:
+            if watch.status:
+                self._publish(build_report(self._layout, watch, referee.stopped, str(stalled)))
+            raise
+        self._publish(report)
+
+    def _play_out(self, watch: Watch, referee: Referee) -> dict[str, Any]:
         # A slow worker can hand in a last group while the owners claim, and a relay can lack the last pay roll.
         while True:
-            self._wait(lambda: self._is_over(watch))
+            self._wait(lambda: self._is_over(watch, referee))
             assert watch.status is not None
             try:
-                if not (owed := self._owed_workers(watch, watch.status.pool_id)):
-                    report = build_report(self._layout, watch)
-                    break
+                if not (owed := self._owed(watch, watch.status.pool_id)):
+                    return build_report(self._layout, watch, referee.stopped, referee.impasse)
             except ChainUnavailable:
                 continue
-            for worker in owed:
-                self._claim(worker, watch.status.pool_id)
+            for name in owed:
+                self._claim(name, watch.status.pool_id)
             watch.reread_events()
+
+    def _publish(self, report: dict[str, Any]) -> None:
         write_atomically(self._layout.folder / "report.json", json.dumps(report, indent=2).encode())
         self._view.summarise(report)
 
-    def _is_over(self, watch: Watch) -> bool:
+    def _is_over(self, watch: Watch, referee: Referee) -> bool:
         exited = [child for child in self._supervisor.children if child.finished]
         fresh = watch.update()
         if fresh and watch.status and watch.status.state != "finished":
             self._announce_restarts(self._supervisor.restart(exited))  # a trainer also exits 0 on SIGTERM
         self._view.show(watch)
-        if (latest := repr((watch.status, [node.accepted for node in watch.nodes]))) != self._progress:
-            self._progress, self._moved_at = latest, time.monotonic()
-        elif time.monotonic() - self._moved_at > _STALL_SECONDS:
-            logs = self._layout.folder / "logs"
-            raise PrimeError(f"The run has not moved for {_STALL_SECONDS // 60} minutes. The logs are in {logs}.")
-        return fresh and bool(exited) and self._has_room() and self._is_settled(watch)
+        referee.note_progress()
+        return fresh and self._has_room() and referee.is_over(bool(exited))
 
-    def _owed_workers(self, watch: Watch, pool_id: int) -> list[str]:
-        owners = {name: self._layout.key(name).address for name in self._layout.workers}
-        return [
-            name
-            for name, owner in owners.items()
-            if watch.chain.claimed(pool_id, owner) < sum(node.earned for node in watch.nodes if node.owner == owner)
-        ]
+    def _owed(self, watch: Watch, pool_id: int) -> list[str]:
+        """The workers and validators that have pay to claim."""
+        if not self._layout.pays:
+            return []
+        names = self._layout.names
+        return [name for payee, name in names.items() if watch.chain.claimed(pool_id, payee) < watch.earned(payee)]
 
-    def _is_settled(self, watch: Watch) -> bool:
-        status = watch.status
-        if status is None or status.state != "finished" or status.queue or status.leases_coming or status.unsettled:
-            return False
-        if status.unsettled_replays:
-            return False
-        if any(node.submitted > node.accepted + node.rejected + node.fraud for node in watch.nodes):
-            return False  # it came in after the status was read
-        try:
-            cases = watch.chain.open_cases(status.pool_id)
-            ahead_seconds = max((case.deadline for case in cases), default=0) - watch.chain.time()
-            # Moving time sooner would put an accusation that is still on its way past the age limit on evidence.
-            all_opened = all(node.open_case or not node.may_work for node in self._accused(watch))
-            if ahead_seconds > _LONGEST_REAL_WAIT_SECONDS and all_opened:
-                waiting_for = "appeal" if cases[0].status is CaseStatus.OPEN else "ruling"
-                self._view.say(f"Moving the chain's clock past the {waiting_for} window")
-                advance_time(self._layout.rpc_url, ahead_seconds + 1)
-        except ChainUnavailable:
-            return False
-        return not cases and not status.accusations
-
-    def _accused(self, watch: Watch) -> list[Node]:
-        return [found for node in watch.nodes if node.fraud and (found := watch.chain.node(node.address))]
-
-    def _claim(self, worker: str, pool_id: int) -> None:
+    def _claim(self, name: str, pool_id: int) -> None:
         give_up_at = time.monotonic() + _CLAIM_SECONDS
         while True:
             try:
-                return self._run(self._layout.claim_command(worker, pool_id))
+                return self._run(self._layout.claim_command(name, pool_id))
             except PrimeError:  # the relay or the chain may be restarting
                 if time.monotonic() > give_up_at:
                     raise

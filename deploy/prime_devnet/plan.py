@@ -3,14 +3,16 @@
 import random
 import socket
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field
 
+from prime_common.engines.engine import Precision
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Count, Document
 from prime_common.runtime.files import write_atomically
 from prime_devnet.cheaters import KINDS
+from prime_devnet.rogues import ROGUES
 
 PLAN_FILE = "plan.json"
 _MAY_CHANGE = ("steps",)
@@ -28,6 +30,8 @@ class Plan(Document):
     workers: Count = 2
     validators: Count = 2
     cheaters: tuple[str, ...] = ("prefill",)
+    rogue: str | None = None
+    precision: Precision = "float32"  # of the honest workers
     embedded_chain: bool = True
     ports: Annotated[dict[str, int], Field(default_factory=dict)]
 
@@ -42,12 +46,19 @@ def read_cheaters(kinds: list[str] | None) -> tuple[str, ...] | None:
     return tuple(kind for kind in kinds if kind != "none")
 
 
+def check_choices(rogue: str | None, precision: str | None) -> None:
+    for flag, given, known in (("rogue", rogue, ROGUES), ("precision", precision, get_args(Precision))):
+        if given is not None and given not in known:
+            raise PrimeError(f"There is no {flag} {given!r}. Choose from: {', '.join(known)}.")
+
+
 def choose_plan(folder: Path, **flags: Any) -> Plan:
     """Flags that are None keep what the folder was started with."""
     given = {name: value for name, value in flags.items() if value is not None}
     path = folder / PLAN_FILE
     if not path.exists():
-        return Plan(**given)
+        # It takes two honest validators to outvote a lazy one.
+        return Plan(**({"validators": 3} if given.get("rogue") == "lazy-validator" else {}) | given)
     stored = Plan.decode(path.read_bytes(), str(path))
     for name, value in given.items():
         if name not in _MAY_CHANGE and value != getattr(stored, name):

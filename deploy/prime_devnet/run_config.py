@@ -19,7 +19,7 @@ from prime_trainer.settings import TrainerSettings
 Sections = dict[str, dict[str, Any]]
 
 _HEADER = "# prime-devnet writes this file at every start. Change settings with --config.\n"
-_SET_UP = ("run", "tiny", "calibration.json")
+_SET_UP = ("run", "tiny", "calibration.json")  # the last is of release 0.1.0
 _PRESETS = Path(__file__).parent / "configs"
 _ORCHESTRATOR = {
     "lease_seconds": 300,
@@ -48,6 +48,10 @@ def choose_sections(layout: Layout) -> Sections:
         flags["data"] = {"sources": [plan.dataset]}
     tiny = _merge(own, flags)["run"].get("model") == "tiny"
     preset = _merge({"orchestrator": _ORCHESTRATOR}, _read(_PRESETS / ("tiny.toml" if tiny else "default.toml")))
+    if plan.rogue == "hostile-weights":  # such a run may never finish, and only a finished run is settled early
+        preset["orchestrator"]["epoch_seconds"] = 10
+    if tiny and "sitter" in plan.cheaters:  # or the run would be over before a lease expires
+        preset["orchestrator"]["lease_seconds"] = 30
     chosen = _merge(preset, own, flags)
     check_section(chosen, "orchestrator", OrchestratorSettings, path)
     job = Job(

@@ -26,6 +26,7 @@ class Child:
     command: Sequence[str]
     metrics_port: int
     may_finish: bool = False  # exit 0 means that its work is done
+    environment: dict[str, str] = field(default_factory=dict)  # on top of the supervisor's
     process: subprocess.Popen[bytes] | None = None
     failed_at: list[float] = field(default_factory=list)
 
@@ -59,7 +60,8 @@ class Supervisor:
 
     def _spawn(self, child: Child) -> None:
         with self.log_path(child).open("ab") as log:
-            child.process = spawn([*child.command, "--metrics-port", str(child.metrics_port)], log, self._environment)
+            command = [*child.command, "--metrics-port", str(child.metrics_port)]
+            child.process = spawn(command, log, self._environment | child.environment)
 
     def log_path(self, child: Child) -> Path:
         return self._log_folder / f"{child.name}.log"

@@ -1,4 +1,4 @@
-"""What the terminal shows: a live view, or plain lines when output is not a terminal, and a closing summary."""
+"""What the terminal shows: a live view, or plain lines when output is not a terminal."""
 
 import time
 from collections.abc import Sequence
@@ -6,12 +6,11 @@ from typing import Any, Self
 
 from rich.console import Console, Group
 from rich.live import Live
-from rich.table import Table
 from rich.text import Text
 
 from prime_contracts.records import Event
-from prime_contracts.units import TOKEN
 from prime_devnet.layout import Layout
+from prime_devnet.summary import plain_table, print_summary, short_amount
 from prime_devnet.watching import Watch
 from prime_orchestrator.api.reports import StepReport
 
@@ -26,7 +25,7 @@ class View:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._started = time.monotonic()
-        self._names = {layout.key(name).address: name for name in (*layout.workers, *layout.validators)}
+        self._names = dict(layout.names)
         self._said: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -64,7 +63,7 @@ class View:
         )
         if status and status.before:
             title += f"  held-out accuracy at the start {status.before.accuracy:.2f}"
-        nodes = _table("node", "cheat", "submitted", "accepted", "rejected", "fraud", "earned", "last refusal")
+        nodes = plain_table("node", "cheat", "submitted", "accepted", "rejected", "fraud", "earned", "last refusal")
         for node in sorted(watch.nodes, key=lambda node: self._name(node.owner)):
             name = self._name(node.owner)
             counts = map(str, (node.submitted, node.accepted, node.rejected, node.fraud))
@@ -72,7 +71,7 @@ class View:
                 name,
                 self._layout.workers.get(name) or "-",
                 *counts,
-                _tokens(node.earned),
+                short_amount(node.earned),
                 node.last_reason or "-",
             )
             nodes.add_row(*cells, style="red" if node.fraud else None)
@@ -91,7 +90,7 @@ class View:
     def _describe(self, event: Event) -> str:
         facts = event.args
         who = self._name(facts.get("node") or facts.get("owner") or facts.get("validator") or "")
-        amount = _tokens(next((facts[key] for key in ("amount", "stake", "total") if key in facts), 0))
+        amount = short_amount(next((facts[key] for key in ("amount", "stake", "total") if key in facts), 0))
         return {
             "PoolCreated": f"pool {facts.get('pool_id')} created",
             "Funded": f"escrow funded with {amount}",
@@ -108,38 +107,7 @@ class View:
 
     def summarise(self, report: dict[str, Any]) -> None:
         self._live.stop()
-        out = Console(markup=False, highlight=False, emoji=False)
-        scores, steps = report["eval"], report["steps"]
-        if report["stop_reason"]:
-            out.print(f"\nStopped early. {report['stop_reason']}")
-        out.print(
-            f"\n{len(steps)} steps in {self.clock}, on {sum(len(step['groups']) for step in steps)} verified groups"
-        )
-        parts = scores["reward_parts"]
-        change = f"{scores['before']:.2f} -> {scores['after']:.2f}"
-        out.print(f"Held-out {'reward' if parts else 'accuracy'}, {scores['problems']} problems: {change}")
-        lenient = {"before": scores["lenient_before"], "after": scores["lenient_after"]}
-        for label, part in (parts or {"leaving out rules on form, such as brevity": lenient}).items():
-            out.print(f"  {label}: {part['before']:.2f} -> {part['after']:.2f}")
-        out.print()
-        nodes = _table("node", "cheat", "accepted", "rejected", "fraud", "trained", "stake", "claimed")
-        for node in report["nodes"]:
-            counts = (str(node[key]) for key in ("accepted", "rejected", "fraud", "trained_groups"))
-            stake = f"{_tokens(int(node['stake_before']))} -> {_tokens(int(node['stake_after']))}"
-            name = self._name(node["owner"])
-            nodes.add_row(name, node["cheat"] or "-", *counts, stake, _tokens(int(node["claimed"])))
-        out.print(nodes)
-        out.print(f"\nReport: {self._layout.folder / 'report.json'}", soft_wrap=True)
-        out.print(f"Model:  {self._layout.folder / 'run' / 'final-model'}", soft_wrap=True)
-        out.print(f"What it wrote: prime-trainer rollouts --config {self._layout.config}", soft_wrap=True)
-
-
-def _table(*columns: str) -> Table:
-    return Table(*columns, box=None, pad_edge=False)
-
-
-def _tokens(amount: int) -> str:
-    return f"{amount / TOKEN:,.3f}".rstrip("0").rstrip(".")
+        print_summary(report, self._layout, self.clock)
 
 
 def _describe_step(step: StepReport) -> str:

@@ -1,13 +1,16 @@
 """Reads the run from the orchestrator's API, and its events from the chain."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
 
+from prime_common.protocol.base import Address
 from prime_contracts.client import Chain
 from prime_contracts.errors import ChainUnavailable
 from prime_contracts.records import Event
+from prime_orchestrator.api.pay_reports import PoolReport, ValidatorPay
 from prime_orchestrator.api.reports import PAGE, NodeSummary, RunStatus, StepReport
 
 # The events that make a transaction worth listing, and what the report calls it.
@@ -26,6 +29,11 @@ TRANSACTION_KINDS = {
 }
 
 
+def is_cut_off(node: NodeSummary, for_seconds: float = 0) -> bool:
+    """Whether the pool gives this node no lease, now and for so long."""
+    return node.banned or node.fraud > 0 or node.paused_until > time.time() + for_seconds
+
+
 @dataclass
 class Watch:
     api: httpx.Client
@@ -33,6 +41,7 @@ class Watch:
     status: RunStatus | None = None
     steps: list[StepReport] = field(default_factory=list)
     nodes: list[NodeSummary] = field(default_factory=list)
+    validators: tuple[ValidatorPay, ...] = ()
     events: list[Event] = field(default_factory=list)
     next_block: int = 0
     _fresh: bool = False
@@ -44,11 +53,17 @@ class Watch:
             self.status = RunStatus.model_validate(self._get("status"))
             self.steps += [StepReport.model_validate(step) for step in self._pages("steps", len(self.steps))]
             self.nodes = [NodeSummary.model_validate(node) for node in self._pages("nodes", 0)]
+            self.validators = PoolReport.model_validate(self._get("pool")).validators_pay
             events, self.next_block = self.chain.events(self.next_block or self.chain.deployment.block)
         except (httpx.HTTPError, ChainUnavailable):
             return False
         self.events += [event for event in events if event.kind in TRANSACTION_KINDS]
         return self._fresh
+
+    def earned(self, payee: Address) -> int:
+        """By the orchestrator's books, as an owner and as a validator."""
+        wages = sum(each.earned for each in self.validators if each.address == payee)
+        return wages + sum(node.earned for node in self.nodes if node.owner == payee)
 
     def reread_events(self) -> None:
         """Forgets what a reorg may have replaced."""

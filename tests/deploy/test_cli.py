@@ -1,6 +1,7 @@
 """What `prime-devnet up` refuses before it starts anything."""
 
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -16,6 +17,8 @@ from tests.support.devnet import program
     [
         (["--cheater", "sneaky"], "Choose from: wrong-model"),
         (["--cheater", "none", "--cheater", "int4"], "cannot go with"),
+        (["--rogue", "sneaky"], "Choose from: hostile-weights"),
+        (["--precision", "bf16"], "Choose from: float32, bfloat16"),
         (["--dataset", "missing.jsonl"], "missing.jsonl"),
         (["--config", "missing.toml"], "Cannot read"),
         (["--rpc-url", "localhost:8545"], "must start with http"),
@@ -58,6 +61,16 @@ def test_a_folder_resumes_with_its_own_flags_and_only_steps_may_change(tmp_path)
     assert (resumed.model, resumed.steps, resumed.workers) == ("tiny", 5, 3)
     with pytest.raises(PrimeError, match="another --model"):
         choose_plan(tmp_path, model="other")
+
+
+def test_a_lazy_validator_is_the_third_and_only_honest_workers_get_the_precision(tmp_path):
+    layout = Layout(tmp_path, choose_plan(tmp_path, rogue="lazy-validator", precision="bfloat16"), None)
+    layout = replace(layout, plan=layout.plan.model_copy(update={"ports": dict.fromkeys(layout.port_names, 1)}))
+    children = layout.roles(pool_id=1)
+    assert [child.name for child in children if "prime_devnet.rogues" in child.command] == ["validator-3"]
+    precisions = {child.name: found for child in children if (found := child.environment.get("PRIME_WORKER_PRECISION"))}
+    assert precisions == {"worker-1": "bfloat16", "worker-2": "bfloat16"}
+    assert choose_plan(tmp_path, rogue="lazy-validator", validators=2).validators == 2
 
 
 def test_flags_beat_the_users_file_which_beats_the_preset(tmp_path):

@@ -32,7 +32,7 @@ def watch_start(net, prometheus):  # noqa: F811
 
 
 def run_calmly(folder, prometheus):  # noqa: F811
-    with Devnet(folder, "--model", "tiny", "--stay") as net:
+    with Devnet(folder, "--model", "tiny", "--precision", "bfloat16", "--stay") as net:
         seen = watch_start(net, prometheus)
         yield net, net.report(), seen
 
@@ -112,6 +112,8 @@ def test_honest_owners_are_paid_and_the_cheaters_stake_is_burned(run):
     *honest, cheater = report["nodes"]
     assert [int(node["claimed"]) > 0 for node in honest] == [True, True]
     assert cheater["cheat"] == "prefill"
+    assert [(node["cut_off"], node["stopped"]) for node in report["nodes"]] == [(False, None)] * 2 + [(True, None)]
+    assert [(each["barred"], int(each["claimed"]) > 0) for each in report["validators"]] == [(False, True)] * 2
     assert int(cheater["stake_after"]) == int(cheater["stake_before"]) // 2
     assert {"register", "settle", "claim", "accuse", "slash"} <= {each["kind"] for each in report["transactions"]}
 

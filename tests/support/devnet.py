@@ -109,8 +109,12 @@ def assert_books_balance(net, report):
             if node["cheat"] is None:
                 assert node["fraud"] == 0
                 assert node["stake_after"] == node["stake_before"]
-        escrow = chain.escrow(pool_id)
-        assert escrow.paid == escrow.settled == sum(int(node["earned"]) for node in report["nodes"])
+        for validator in report["validators"]:
+            address = validator["address"]
+            assert int(validator["earned"]) == int(validator["claimed"]) == chain.claimed(pool_id, address)
+            assert chain.token_balance(address) == int(validator["claimed"])
+        escrow, payees = chain.escrow(pool_id), report["nodes"] + report["validators"]
+        assert escrow.paid == escrow.settled == sum(int(payee["earned"]) for payee in payees)
         assert chain.token_balance(chain.deployment.rewards) == escrow.funded - escrow.paid
         burned = sum(int(node["stake_before"]) - int(node["stake_after"]) for node in report["nodes"])
         minted = next(event for event in chain.events(chain.deployment.block)[0] if event.kind == "Transfer")

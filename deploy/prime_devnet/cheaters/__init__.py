@@ -16,4 +16,6 @@ KINDS = {
     "replay": "does one assignment, then sends that work for every other",
     "garbage": "sends random tokens and well-formed random proofs",
     "withhold": "works honestly, but drops the groups that pay less than its average",
+    "sitter": "sits on its leases, and answers each expired one with one byte",
+    "hold-back": "holds the groups that it dislikes until they are stale, then sends them in time",
 }

@@ -16,13 +16,24 @@ def main() -> None:
     # A cheater that appealed would only lose its bond too.
     os.environ.setdefault("PRIME_AUTO_APPEAL", "0")
 
-    from prime_devnet.cheaters.engine import Withholder, make_engine
+    from prime_devnet.cheaters.engine import Stoic, Withholder, make_engine
+    from prime_devnet.cheaters.holding import Selector, Sitter
+    from prime_devnet.replacing import replace_part
+    from prime_node import daemon
     from prime_node.cli import run_with
 
-    if kind == "withhold":
-        run_with(packer=Withholder())
-    else:
-        run_with(engine_factory=partial(make_engine, kind))
+    replace_part(daemon, Stoic)
+    match kind:
+        case "withhold":
+            run_with(packer=Withholder())
+        case "sitter":
+            replace_part(daemon, Sitter)
+            run_with(packer=lambda *_: b"x")
+        case "hold-back":
+            replace_part(daemon, Selector)
+            run_with()
+        case _:
+            run_with(engine_factory=partial(make_engine, kind))
 
 
 main()

@@ -1,8 +1,9 @@
-"""The two parts that a cheater puts into the real worker."""
+"""Parts that a cheater puts into the real worker."""
 
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from prime_common.engines import Engine
 from prime_common.engines.torch_engine import TorchEngine
@@ -12,6 +13,7 @@ from prime_common.protocol.group import Completion, Sampling
 from prime_common.protocol.payload import encode_payload
 from prime_common.protocol.work import SignedAssignment
 from prime_devnet.cheaters.cheat import Cheat
+from prime_node.pay.watch import PayWatch
 
 
 class CheatingEngine(TorchEngine):
@@ -48,3 +50,11 @@ class Withholder:
         self._groups += 1
         self._tokens += tokens
         return encode_payload(completions) if tokens * self._groups > self._tokens else None
+
+
+class Stoic(PayWatch):
+    """Never checks its pay, so that it is the pool that has to stop it."""
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.chores = ()

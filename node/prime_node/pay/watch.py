@@ -24,7 +24,7 @@ class PayWatch:
         self._roots = RootCheck(RootAudit(member.chain, member.state), ledger)
         self._standing, self._reports = standing, reports
         self._limit_seconds = member.settings.max_unsettled_seconds
-        self.chores = (
+        self.chores: tuple[Chore, ...] = (
             Chore("check-pay", self._check_settlements),
             Chore("check-roots", self._check_roots),
             Chore("check-losses", self._check_losses),

@@ -117,6 +117,9 @@ class NodeSummary(Report):
     owner: Address
     present: bool
     banned: bool
+    paused_until: float
+    """When its last pause from leases ends or ended. 0 if it has had none."""
+    paused_for: str
     first_seen: float
     uptime: float
     """The share of the time since `first_seen` in which the orchestrator heard from it."""
