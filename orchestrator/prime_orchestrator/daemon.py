@@ -30,7 +30,7 @@ from prime_orchestrator.context import Context, Run
 from prime_orchestrator.duties import Duties
 from prime_orchestrator.leasing.prompts import Prompts
 from prime_orchestrator.monitoring.vitals import Vitals
-from prime_orchestrator.pay.settlement import check_ledger
+from prime_orchestrator.pay.settlement import check_ledger, restore_pay_rolls
 from prime_orchestrator.peers.router import Router
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.database import Database, get_fact, set_fact
@@ -75,6 +75,7 @@ def orchestrate(config: Path, key: Key, stop: threading.Event) -> None:
         announce_spot_checks(context.run)
         origin = shardcast.Store(plan.store_path)
         origin.put_document(rules.encode())
+        restore_pay_rolls(database, origin)
         stack.enter_context(shardcast.serve(plan.store_path, host=settings.origin_host, port=settings.origin_port))
         router, duties, vitals = Router(context, prompts), Duties(context, origin), Vitals(context)
         server = stack.enter_context(Server(key, settings.listen, router.handle, router.max_bytes))

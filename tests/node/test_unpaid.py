@@ -127,9 +127,23 @@ def test_an_old_accept_cannot_be_taken_back_to_cover_for_new_debts(pool, worker)
     with worker.running(QUICK):
         (submission,) = eventually(lambda: list(pool.submissions.values()))
         owed = pool.earned(worker.address)
-        eventually(lambda: worker.read(lambda ledger: ledger.note("complaint")))
+        pool.settle({worker.owner.address: owed})
+        eventually(lambda: worker.read(lambda ledger: ledger.note("earned_before_joining") is not None))
         name = submission.hash(pool.chain.domain)
         eventually(lambda: worker.read(lambda ledger: ledger.was_accepted_before(name, time.time() - 1)))
         pool.decide(submission, Outcome.REJECT, validator)
         eventually(lambda: worker.read(lambda ledger: ledger.totals().sequence) == 2)
     assert status(worker)["earned"] == str(owed)
+
+
+def test_a_late_recheck_of_unsettled_work_does_not_pause_the_node_for_ever(pool, worker):
+    pool.wanted = 1
+    with worker.running(QUICK):
+        (submission,) = eventually(lambda: list(pool.submissions.values()))
+        eventually(lambda: worker.read(lambda ledger: ledger.note("complaint")))
+        name = submission.hash(pool.chain.domain)
+        eventually(lambda: worker.read(lambda ledger: ledger.was_accepted_before(name, time.time() - 1)))
+        pool.decide(submission, Outcome.REJECT, reason=Reason.UNCHECKED, signed=False)
+        eventually(lambda: worker.read(lambda ledger: ledger.totals().sequence) == 2)
+        assert count(worker, Fate.WITHHELD) == 1
+        eventually(lambda: worker.read(lambda ledger: ledger.note("complaint") is None))

@@ -210,3 +210,23 @@ def test_the_fraud_votes_that_the_first_release_stored_are_withheld_and_kept(tmp
         assert fraud.verdicts == ()
         results.disclose_votes(db, fraud.sequence)
         assert votes_of(results.results_after(db, node, fraud.sequence)[-1]) == [Outcome.FRAUD] * 2
+
+
+@one_database
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_validator_that_takes_every_offer_and_sends_none_shields_no_cheater(pool, place):
+    convict(pool, pool.add_node())
+    rogue, honest = pool.validators[place], pool.validators[1 - place]
+    offers = []
+    for _ in range(3):
+        offers += [validator for validator in (rogue, honest) if pool.job(validator).accusation]
+        pool.ahead_seconds += 61
+    assert offers[0] is rogue and honest in offers
+
+
+@one_database
+def test_an_offer_goes_on_to_another_validator_when_the_one_whose_turn_it_is_stays_away(pool):
+    convict(pool, pool.add_node())
+    for _ in range(3):
+        assert pool.job(pool.validators[0]).accusation
+        pool.ahead_seconds += pool.settings.check_seconds + 61

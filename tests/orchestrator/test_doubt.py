@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 import pytest
+from sqlalchemy import event
 
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_orchestrator.store.tables import FIRST_WINDOW, NodeRow, ValidatorRow
 from prime_orchestrator.verdicts import doubt
 from prime_orchestrator.verdicts.queue import DOUBT_PATIENCE_SECONDS
 from tests.orchestrator.conftest import one_database
+from tests.support.calibration import make_statistics
 
 ROOMY = {"groups_per_step": 100}
 
@@ -203,3 +205,39 @@ def test_a_fraud_vote_is_replayed_before_the_rechecks_that_it_causes(make_pool):
     junk = pool.submit(node)
     pool.judge(Outcome.FRAUD)
     assert [check.receipt.submission_hash for check in pool.job(second).checks] == [junk, old]
+
+
+def test_rechecks_that_wait_for_an_absent_validator_cost_no_statement_each(make_pool):
+    pool = make_pool(run=ROOMY)
+    here, _ = pool.validators
+    node, statements = pool.add_node(), []
+    put_in_doubt(pool, node)
+    pool.only(here)
+    event.listen(pool.database.engine, "before_cursor_execute", lambda *arguments: statements.append(arguments[2]))
+    with pool.database.transaction() as db:
+        db.get_one(NodeRow, node.address).window = 10
+
+    def cost_with(more):
+        for _ in range(more):
+            pool.accepted(node)
+        for _ in range(2):
+            statements.clear()
+            pool.duties.keep_time()
+            assert not pool.job(here).checks
+        return [statement.split()[0] for statement in statements]
+
+    assert cost_with(1) == cost_with(3)
+    assert "UPDATE" not in cost_with(0)
+    assert pool.admin_state().stranded == 4
+
+
+@one_database
+def test_a_recheck_does_not_count_a_group_towards_the_bias_limit_again(make_pool):
+    pool = make_pool(run=ROOMY)
+    node = pool.add_node()
+    pool.accepted(node, statistics=make_statistics(tokens=6, gap_sum=0.1, gap_trimmed_sum=0.1))
+    before = read(pool, NodeRow, node).bias
+    pool.submit(node)
+    pool.judge(Outcome.FRAUD), pool.judge(Outcome.FRAUD)
+    pool.judge_all()
+    assert (pool.summary(node).accepted, read(pool, NodeRow, node).bias) == (1, before)

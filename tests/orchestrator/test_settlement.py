@@ -1,11 +1,12 @@
 import pytest
 from sqlalchemy import select
 
+from prime_common import shardcast
 from prime_common.errors import PrimeError
 from prime_common.protocol.merkle import Leaves
 from prime_common.protocol.reasons import Outcome
 from prime_contracts.errors import ChainUnavailable
-from prime_orchestrator.pay.settlement import check_ledger
+from prime_orchestrator.pay.settlement import check_ledger, restore_pay_rolls
 from prime_orchestrator.store.database import Database
 from prime_orchestrator.store.tables import PayloadRow, VoteRow
 from prime_orchestrator.verdicts.pruning import needed_versions, prune_payloads
@@ -72,6 +73,15 @@ def test_a_lost_database_is_not_paid_from(pool, tmp_path):
     settle(pool)
     with pytest.raises(PrimeError, match="not in this database"):
         check_ledger(Database(f"sqlite:///{tmp_path}/empty.sqlite"), pool.context.run, pool.dev.chain)
+
+
+def test_pay_rolls_that_the_origin_lost_come_back_from_the_database(pool, tmp_path):
+    node = pool.add_node()
+    for _ in range(2):
+        pool.accepted(node)
+        settle(pool)
+    restore_pay_rolls(pool.database, emptied := shardcast.Store(tmp_path / "emptied"))
+    assert emptied.documents() == sorted(epoch.leaves_hash for epoch in pool.dev.chain.epochs(pool.on_chain.id))
 
 
 def test_a_closed_pool_is_finalized_only_after_its_last_lease_is_paid(pool):

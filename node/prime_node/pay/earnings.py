@@ -1,9 +1,10 @@
 """What the node is owed by its signed verdicts, and the claim that the daemon has saved."""
 
 import json
+import math
 from collections.abc import Callable
 
-from prime_common.protocol.base import Address
+from prime_common.protocol.base import Address, Hash
 from prime_common.protocol.judging import judge
 from prime_common.protocol.leases import Terms
 from prime_common.protocol.messages import Result
@@ -18,6 +19,13 @@ from prime_node.state.ledger import Ledger
 def saved_entitlement(ledger: Ledger) -> Entitlement | None:
     note = ledger.note("entitlement")
     return Entitlement.decode(json.dumps(note), "The node's saved claim") if note else None
+
+
+def was_settled(ledger: Ledger, submission_hash: Hash) -> bool:
+    """Whether the owner's leaf is more than the node's other accepted work explains. If so, that work was paid for."""
+    best = saved_entitlement(ledger)
+    settled = (best.cumulative if best else 0) - (ledger.note("earned_before_joining") or 0)
+    return bool(settled > ledger.owed_before(math.inf) - ledger.owed_for(submission_hash))
 
 
 def fate_of(result: Result, terms: Terms, is_validator: Callable[[Address], bool]) -> Fate:

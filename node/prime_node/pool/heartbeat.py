@@ -17,7 +17,7 @@ from prime_common.protocol.work import Assignment
 from prime_common.text import printable
 from prime_contracts.units import TOKEN
 from prime_node import metrics
-from prime_node.pay.earnings import amount_owed, fate_of
+from prime_node.pay.earnings import amount_owed, fate_of, was_settled
 from prime_node.state.efforts import Effort, Fate
 from prime_node.state.ledger import Ledger
 
@@ -66,7 +66,7 @@ class Reports:
         is_validator: Callable[[Address], bool],
         final_seconds: float = math.inf,
     ) -> None:
-        """After `final_seconds`, nobody can take an accept back: old pay would then cover for new debts."""
+        """After `final_seconds`, nobody can take a settled accept back: old pay would then cover for new debts."""
         self.finished = False
         self.epoch_seconds: float | None = None
         self._link, self._ledger, self._terms, self._policies = link, ledger, terms, policies
@@ -91,8 +91,9 @@ class Reports:
 
     def _take(self, result: Result) -> None:
         name, rules, now = result.submission_hash, self._terms.rules, time.time()
+        final = self._ledger.was_accepted_before(name, now - self._final_seconds) and was_settled(self._ledger, name)
         # Unsettled results are never pruned, so invented ones could fill the disk.
-        if not self._ledger.expects(name) or self._ledger.was_accepted_before(name, now - self._final_seconds):
+        if final or not self._ledger.expects(name):
             self._ledger.skip(result)
             return
         result = result.model_copy(update={"detail": printable(result.detail[:500])})

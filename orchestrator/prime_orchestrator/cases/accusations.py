@@ -25,13 +25,18 @@ def next_accusation(db: Session, run: Run, peer: Address, now: float) -> Accusat
         last_offer[row.node] = max(last_offer.get(row.node, 0), row.offered_at)
     for row in pending:
         due = now >= row.found_at + run.settings.accusation_delay_seconds
-        waiting = now < last_offer[row.node] + _OFFER_SECONDS * 2 ** (row.offers // 2)
+        ready_at = last_offer[row.node] + _OFFER_SECONDS * 2 ** (row.offers // 2)
+        waiting = now < ready_at
         if row.offers >= _MAX_OFFERS and not waiting:
             row.state = AccusationState.DROPPED
             log.error("accusation dropped", node=row.node, cause="no case opened")
             continue
         submission = db.get_one(SubmissionRow, row.submission)
-        if due and not waiting and any(vote.validator == peer for vote in submission.votes):
+        accusers = sorted(vote.validator for vote in submission.votes)
+        # After the first offer they take turns, or the one that asks most often could take every offer and send none.
+        if row.offers and now < ready_at + run.settings.check_seconds:
+            accusers = [accusers[row.offers % len(accusers)]]
+        if due and not waiting and peer in accusers:
             row.offered_at, row.offers = now, row.offers + 1
             return Accusation(
                 submission=Submission.decode(submission.document),

@@ -96,6 +96,16 @@ def check_ledger(database: Database, run: Run, chain: Chain) -> int:
     return posted.index
 
 
+def restore_pay_rolls(database: Database, origin: shardcast.Store) -> None:
+    """A worker reads the pay roll of every epoch, and will not work or stake while one is missing."""
+    with database.transaction() as db:
+        served = set(origin.documents())
+        for index, leaves_hash in db.execute(select(EpochRow.index, EpochRow.leaves_hash)).all():
+            if leaves_hash not in served:
+                origin.put_document(db.get_one(EpochRow, index).leaves)
+                log.info("restored a pay roll", epoch=index)
+
+
 def post_epochs(database: Database, run: Run, chain: Chain, origin: shardcast.Store) -> None:
     """Sends whatever the chain lacks. The contract takes each index once, so a crash or a reorg pays nothing twice."""
     posted = check_ledger(database, run, chain)

@@ -14,6 +14,7 @@ from prime_common.protocol.messages import Check, RefusalCode, ReportVerdict, Re
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.verdict import SignedVerdict
 from prime_orchestrator.context import Context, Run
+from prime_orchestrator.store.memory import remembered
 from prime_orchestrator.store.tables import NodeRow, SubmissionRow, ValidatorRow, VoteRow
 from prime_orchestrator.verdicts import states
 from prime_orchestrator.verdicts.decision import STRIKES_TO_BAR, Decision, Vote, decide
@@ -71,10 +72,11 @@ def _deal(db: Session, run: Run, panel: Panel, now: float) -> None:
     present = panel.present - barred_validators(db)
     passed_over = set(db.scalars(select(ValidatorRow.address).where(ValidatorRow.passed_over_until > now)))
     query = select(SubmissionRow).where(states.dealt_to_none_of(present), SubmissionRow.not_before <= now)
-    for row in db.scalars(query).all():
+    for row in db.scalars(query.options(selectinload(SubmissionRow.votes))).all():
         able = _yet_to_vote(present, row)
         drawn = secrets.choice(sorted(able - passed_over - {row.returned_by} or able)) if able else None
-        states.deal(row, drawn, now)
+        if drawn or row.checker:  # a node's rechecks can wait all day, and every request for a job comes through here
+            states.deal(row, drawn, now)
 
 
 def _yet_to_vote(validators: Set[Address], row: SubmissionRow) -> Set[Address]:
@@ -83,7 +85,7 @@ def _yet_to_vote(validators: Set[Address], row: SubmissionRow) -> Set[Address]:
 
 def voters(db: Session, panel: Panel) -> Set[Address]:
     """The validators whose verdicts count, present or not."""
-    return panel.bonded - barred_validators(db)
+    return panel.bonded - remembered(db, barred_validators)
 
 
 def count_stranded(db: Session, panel: Panel) -> int:
@@ -132,10 +134,11 @@ def take_verdict(db: Session, run: Run, panel: Panel, peer: Address, report: Rep
     credit_replay(db, run, row, peer, verdict, now)
     row.votes.append(VoteRow(validator=peer, cast_at=now, document=report.verdict.encode(), logprobs=report.logprobs))
     states.take_back(row, called_fraud=verdict.outcome is Outcome.FRAUD)
+    node = db.get_one(NodeRow, row.node)
     if casts_doubt(_outcomes(row)):
-        _doubt(db, panel, db.get_one(NodeRow, row.node), now)
+        _doubt(db, panel, node, now)
     drop_overtaken_accepts(row, verdict)
-    _conclude(db, run, panel, row, now)
+    _conclude(db, run, panel, row, node, now)
 
 
 def _outcomes(row: SubmissionRow) -> list[Outcome]:
@@ -156,15 +159,15 @@ def _doubt(db: Session, panel: Panel, node: NodeRow, now: float) -> None:
 
 def conclude_overdue(db: Session, run: Run, panel: Panel, now: float) -> None:
     """Decides submissions whose second opinion is not coming."""
-    query = select(SubmissionRow).where(states.IN_QUEUE, SubmissionRow.votes.any())
-    for row in db.scalars(query).all():
-        _conclude(db, run, panel, row, now)
+    query = select(SubmissionRow, NodeRow).join(NodeRow).where(states.IN_QUEUE, SubmissionRow.votes.any())
+    for row, node in db.execute(query.options(selectinload(SubmissionRow.votes))).all():
+        _conclude(db, run, panel, row, node, now)
 
 
-def _conclude(db: Session, run: Run, panel: Panel, row: SubmissionRow, now: float) -> None:
+def _conclude(db: Session, run: Run, panel: Panel, row: SubmissionRow, node: NodeRow, now: float) -> None:
     if not row.votes:
         return
-    node, others = db.get_one(NodeRow, row.node), _yet_to_vote(voters(db, panel), row)
+    others = _yet_to_vote(voters(db, panel), row)
     # A pool with one validator rests on that one's word for every node, so there one accept must do.
     needs_two = bool(others) and needs_two_accepts(node, row)
     patience_seconds = 2 * run.settings.check_seconds
@@ -172,10 +175,10 @@ def _conclude(db: Session, run: Run, panel: Panel, row: SubmissionRow, now: floa
         patience_seconds = max(patience_seconds, DOUBT_PATIENCE_SECONDS)
     waited_seconds = now - max(row.votes[-1].cast_at, run.started_at, node.doubted_at)
     more_to_come = bool(others) and waited_seconds < patience_seconds
-    # A validator that has been outvoted is audited every time, until it is forgiven or barred.
-    audited = row.audited or _validator_row(db, row.votes[0].validator).strikes > 0
     if len(row.votes) == 1 and needs_two and more_to_come:
         return  # spares reading the log-probabilities of every recheck, at every round
+    # A validator that has been outvoted is audited every time, until it is forgiven or barred.
+    audited = row.audited or _validator_row(db, row.votes[0].validator).strikes > 0
     votes = [Vote(vote.validator, SignedVerdict.decode(vote.document), vote.logprobs) for vote in row.votes]
     decision = decide(
         votes, quorum=run.quorum, audited=audited, needs_two=needs_two, more_to_come=more_to_come, rules=run.rules

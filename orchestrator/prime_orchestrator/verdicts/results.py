@@ -44,11 +44,13 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
         if decision.reason != Reason.UNCHECKED:  # no validator could grade that problem
             pass_on(db, row.lease)
     verdict = decision.backers[0].signed.verdict if decision.backers else None
-    if verdict and verdict.outcome is not Outcome.FRAUD and decision.reason != Reason.DISPUTED:
+    # The bias limit allows for independent noise, and a group that is accepted again has the same noise twice.
+    again = decision.outcome is Outcome.ACCEPT and states.Life.GRADED in states.life_of(row)
+    if verdict and verdict.outcome is not Outcome.FRAUD and decision.reason != Reason.DISPUTED and not again:
         add_to_bias(node, verdict, run.rules, now)
 
     if decision.outcome is Outcome.ACCEPT and verdict:
-        if states.Life.GRADED not in states.life_of(row):
+        if not again:
             _ACCEPTED_TOKENS.inc(row.tokens)
         states.grade(row, verdict.task_rewards)
         if len(decision.backers) > 1:
