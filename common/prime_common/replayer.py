@@ -67,11 +67,21 @@ class Replayer:
         `only` names the completions to replay. With a `level` for the group's task, a typical group is accepted
         without a control of its own, unless it is to be examined `closely`.
         """
-        assert self._policy and self._loaded
-        policy, rules = self._policy, self._rules
-        if rules.calibration and rules.calibration.replay_dtype != "float32" and policy.device_class != "cpu":
-            policy = policy.variant(torch.bfloat16)
+        assert self._policy
+        policy, fixed = self._policy, self._rules.calibration
         chosen = {index: completions[index] for index in (range(len(completions)) if only is None else only)}
+        if fixed and fixed.replay_dtype != "float32" and policy.device_class != "cpu":
+            # A control cannot show the rounding of a replay that is in bf16 itself, so only an exact one convicts.
+            found = self._examine(policy.variant(torch.bfloat16), sampling, chosen, level, closely)
+            if found.judgement.outcome is not Outcome.FRAUD:
+                return found
+        return self._examine(policy, sampling, chosen, level, closely)
+
+    def _examine(
+        self, policy: Policy, sampling: Sampling, chosen: dict[int, Completion], level: Level | None, closely: bool
+    ) -> Examination:
+        assert self._loaded
+        rules = self._rules
         try:
             group = replay_group(policy, sampling, chosen, keep_states=True)
         except ProofError as error:
@@ -92,11 +102,16 @@ class Replayer:
             level.add(self._loaded, statistics, rounding)
         return Examination(judgement, statistics, rounding if rules.limits else None, group)
 
-    def compare_with(self, folder: Path, policy_hash: Hash, group: GroupReplay) -> Staleness | None:
-        """Whether an examined group fits the version before its lease's, which is left in memory."""
+    def compare_with(
+        self, folder: Path, policy_hash: Hash, group: GroupReplay, seed: str | None = None
+    ) -> Staleness | None:
+        """Whether an examined group fits the version before its lease's, which is left in memory.
+
+        `seed` chooses the completions. Validators share one that the node cannot foresee, so their figures agree.
+        """
         self.load(folder, policy_hash)
         assert self._policy
-        places = random.SystemRandom().sample(range(len(group.states)), len(group.states))
+        places = random.Random(seed).sample(range(len(group.states)), len(group.states))
         proofs = accumulate(len(group.replays[place].proofs) for place in places)
         enough = 1 + sum(count < _STALE_TEST_PROOFS for count in proofs)
         return measure_staleness(self._policy, group.part(places[:enough]))

@@ -112,3 +112,31 @@ def test_a_step_that_changes_nothing_gives_no_staleness(scene):
     ((sampling, group),) = work(scene)
     replayer = loaded(scene)
     assert replayer.compare_with(scene.folder, "same", replayer.examine(sampling, group, only=[0]).group) is None
+
+
+def test_a_gpu_that_may_replay_in_bf16_calls_nothing_fraud_before_an_exact_replay(tiny_calibration, tmp_path):
+    """A constant this large makes all bf16 logits equal, in the replay and in its controls alike."""
+    scene = Scene(tiny_calibration.model_copy(update={"replay_dtype": "bfloat16"}))
+
+    def swamp(name, weight):
+        if "head" in name:
+            weight[:, 0] = 2.0**18
+        return weight
+
+    hostile = changed(scene, tmp_path / "m", swamp)
+    replayer = loaded(scene, hostile)
+    replayer._policy.device_class = "cuda"
+    for pair in work(scene, hostile, range(2), torch.float32):
+        assert replayer.examine(*pair).judgement.outcome is not Outcome.FRAUD
+    replayer.load(scene.folder, "1")
+    sampling = scene.sampling()
+    assert replayer.examine(sampling, scene.work(sampling, "garbage")).judgement.outcome is Outcome.FRAUD
+
+
+def test_validators_that_share_a_seed_test_the_same_completions_for_staleness(scene, tmp_path, monkeypatch):
+    monkeypatch.setattr("prime_common.replayer._STALE_TEST_PROOFS", 2)
+    ((sampling, group),) = work(scene)
+    replayer, before = loaded(scene), changed(scene, tmp_path / "m", lambda _, weight: 1.01 * weight)
+    found = replayer.examine(sampling, group)
+    first, again, other = (replayer.compare_with(before, "before", found.group, seed) for seed in "aab")
+    assert first == again != other

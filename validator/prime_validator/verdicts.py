@@ -167,14 +167,14 @@ class Checker:
         fields |= {"tokens": len(values), "logprobs_hash": hash_bytes(logprobs), "sample": group.sample}
         fields |= self._read_rewards(group)
         if group.check.previous and self.terms.rules.limits:
-            fields["staleness"] = self._test_staleness(group.check.previous, finding)
+            fields["staleness"] = self._test_staleness(group.check.previous, finding, group.check.receipt.signature)
         return self._sign(Verdict(**fields), logprobs)
 
-    def _test_staleness(self, previous: PolicyVersion, finding: Examination) -> Staleness | None:
+    def _test_staleness(self, previous: PolicyVersion, finding: Examination, seed: str) -> Staleness | None:
         """No verdict waits for it: the version before may be gone from the relays."""
         try:
             folder = self.fetch(previous.version, previous.hash)
-            staleness = self.replayer.compare_with(folder, previous.hash, finding.group)
+            staleness = self.replayer.compare_with(folder, previous.hash, finding.group, seed)
         except (PrimeError, OSError) as error:
             log.warning("could not test against the version before", version=previous.version, cause=str(error))
             return None

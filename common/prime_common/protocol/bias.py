@@ -1,5 +1,7 @@
 """Cheats that are too small to show in one group. They cost a node its leases for a while, and never its stake."""
 
+from collections.abc import Sequence
+
 from prime_common.protocol.base import Count, Document
 from prime_common.protocol.judging import run_ratios
 from prime_common.protocol.limits import Size, Staleness, Statistics
@@ -32,6 +34,20 @@ class Bias(Document):
     def add_verdict(self, verdict: Verdict, rules: Rules) -> "Bias":
         bias = self.add(verdict.statistics, rules, verdict.rounding) if verdict.statistics else self
         return bias.add_test(verdict.staleness) if verdict.staleness else bias
+
+    def add_verdicts(self, verdicts: Sequence[Verdict], rules: Rules) -> "Bias":
+        """Of several verdicts on one group, each sum takes the mildest, so one validator's figures cannot raise it."""
+        sums = [self.add_verdict(verdict, rules) for verdict in verdicts]
+        least, freshest = min(sums, key=lambda bias: bias.excess), min(sums, key=lambda bias: bias.stale)
+        return least.model_copy(update={"stale": freshest.stale, "stale_tests": freshest.stale_tests})
+
+    def wants_second_opinion(self, verdict: Verdict, rules: Rules) -> bool:
+        """Whether the verdict raises a sum past a third of its limit, which one validator's word should not do."""
+        if not rules.limits:
+            return False
+        after = self.add_verdict(verdict, rules)
+        more_biased = after.excess > self.excess and after.wants_control(rules)
+        return more_biased or after.stale > max(self.stale, _LARGEST_STEP * _STALE_LIMIT)
 
     def add(self, statistics: Statistics, rules: Rules, rounding: Rounding | None = None) -> "Bias":
         if rules.calibration:

@@ -104,8 +104,24 @@ def _well_inside(rounding: Rounding, fraud: FraudLimits, tokens: int) -> bool:
 
 def is_typical(statistics: Statistics, rules: Rules, level: Rounding) -> bool:
     """Whether the running level may accept it. A group's own control could be quieter, so the limits are tighter."""
-    reject = reject_limits(widen(run_ratios(rules), _LEVEL_MARGIN), level)
-    return apply_limits(statistics, reject, fraud_floor(rules.temperature), False).outcome is Outcome.ACCEPT
+    return _is_within(statistics, widen(run_ratios(rules), _LEVEL_MARGIN), level, rules.temperature)
+
+
+def is_close_call(verdict: Verdict, rules: Rules) -> bool:
+    """Whether an honest validator could have accepted what this one rejects, or the reverse.
+
+    Controls differ between machines and from the running level, and a node can aim its work between them.
+    """
+    if not (rules.limits and verdict.statistics and verdict.rounding):
+        return False
+    if verdict.outcome is Outcome.ACCEPT:
+        return not is_typical(verdict.statistics, rules, verdict.rounding)
+    return _is_within(verdict.statistics, widen(run_ratios(rules)), verdict.rounding, rules.temperature)
+
+
+def _is_within(statistics: Statistics, ratios: Ratios, rounding: Rounding, temperature: float) -> bool:
+    reject = reject_limits(ratios, rounding)
+    return apply_limits(statistics, reject, fraud_floor(temperature), False).outcome is Outcome.ACCEPT
 
 
 def run_ratios(rules: Rules) -> Ratios:

@@ -8,6 +8,8 @@ from pydantic import Field
 from prime_common.protocol.base import Count, Document
 
 Size = Annotated[float, Field(ge=0)]
+# No replay comes near the bound. It keeps the limits and sums that are made from a signed figure finite.
+Figure = Annotated[float, Field(ge=0, le=1e100)]
 Positive = Annotated[int, Field(ge=1, lt=2**63)]
 
 
@@ -35,7 +37,7 @@ class Staleness(Document):
     """The errors of a group's proofs, against the step from its lease's version back to the one before."""
 
     slope: float  # about 0 for work of the lease's version, and about 1 for work of the one before
-    scatter: Size  # the rest of the errors, in sizes of that step
+    scatter: Figure  # the rest of the errors, in sizes of that step
 
 
 def shortness(tokens: int) -> float:

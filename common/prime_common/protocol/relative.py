@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import product
 
 from prime_common.protocol.base import Count, Document
-from prime_common.protocol.limits import FraudLimits, MeanLimit, RejectLimits, Size, SumLimit, fraud_floor
+from prime_common.protocol.limits import Figure, FraudLimits, MeanLimit, RejectLimits, Size, SumLimit, fraud_floor
 
 # Fraud is this many times further than a reject, and than what the control itself drew. No operator can change it.
 FRAUD_MARGIN = 4
@@ -17,14 +17,14 @@ class Rounding(Document):
     An honest bf16 worker is about as far. A score is a logit divided by the temperature.
     """
 
-    exponent_mismatches_mean: Size
-    exponent_mismatches_max: Size
-    mantissa_error_mean: Size
-    mantissa_error_max: Size
-    gap_expected: Size  # of the sum of gaps. Under shared noise, a token's is KL(control || exact).
-    gap_trimmed_sum: Size  # of the tokens that the control itself draws
-    score_error_mean: Size  # the standard deviation among a token's likeliest rivals
-    score_error_max: Size
+    exponent_mismatches_mean: Figure
+    exponent_mismatches_max: Figure
+    mantissa_error_mean: Figure
+    mantissa_error_max: Figure
+    gap_expected: Figure  # of the sum of gaps. Under shared noise, a token's is KL(control || exact).
+    gap_trimmed_sum: Figure  # of the tokens that the control itself draws
+    score_error_mean: Figure  # the standard deviation among a token's likeliest rivals
+    score_error_max: Figure
     measured: bool = True  # or else it is the running level of other groups, which can only accept
 
     # A control can be luckily quiet. Each unit keeps a limit above the last bit of its figure.

@@ -1,6 +1,8 @@
 """Spot checks: which of a group's completions are replayed in place of all, and when a pool can afford that."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Annotated
 
 from pydantic import Field
@@ -28,18 +30,20 @@ class SpotCheck(Document):
 def draw_completions(receipt: Receipt, lengths: Sequence[int], count: int) -> tuple[int, ...]:
     """Places in the group, ascending. Each draw takes the completion that holds a random one of the tokens left.
 
-    So junk that earns a share of a group's pay is drawn with at least that chance. The worker cannot foresee the
-    draw, because the orchestrator signs the receipt only once the submission is final.
+    So junk that earns a share of a group's pay is drawn with at least that chance. A short completion earns little,
+    but its reward counts in full. So one more draw may add one, which makes up its chance to about an even share.
+    The worker cannot foresee any of it, because the orchestrator signs the receipt only once the submission is final.
     """
-    left, drawn = dict(enumerate(lengths)), []
-    for turn in range(min(count, len(lengths))):
-        token = int(hash_bytes(_DOMAIN + unhex(receipt.signature) + bytes([turn])), 16) % sum(left.values())
-        for place, length in left.items():
-            if (token := token - length) < 0:
-                drawn.append(place)
-                break
-        del left[drawn[-1]]
-    return tuple(sorted(drawn))
+
+    def draw(turn: bytes, weights: Sequence[int], total: int) -> int:
+        point = int(hash_bytes(_DOMAIN + unhex(receipt.signature) + turn), 16) % total
+        return bisect_right(list(accumulate(weights)), point)
+
+    left, size, tokens = list(lengths), len(lengths), sum(lengths)
+    for turn in range(min(count, size)):
+        left[draw(bytes([turn]), left, sum(left))] = 0
+    short = draw(b"short", [max(tokens - size * length, 0) for length in lengths], size * tokens)
+    return tuple(place for place in range(size) if not left[place] or place == short)
 
 
 def why_no_spot_checks(rules: Rules, min_stake: int) -> str | None:

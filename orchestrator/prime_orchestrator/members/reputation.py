@@ -1,5 +1,6 @@
 """How a node's record changes the work that it gets. None of this touches its stake."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sqlalchemy import String, bindparam, func, select
@@ -88,8 +89,8 @@ def read_bias(node: NodeRow) -> Bias:
     return Bias.decode(node.bias) if node.bias else Bias()
 
 
-def add_to_bias(node: NodeRow, verdict: Verdict, rules: Rules, now: float) -> None:
-    bias = read_bias(node).add_verdict(verdict, rules)
+def add_to_bias(node: NodeRow, verdicts: Sequence[Verdict], rules: Rules, now: float) -> None:
+    bias = read_bias(node).add_verdicts(verdicts, rules)
     if cause := bias.cause(rules):
         _pause(node, now + _BIAS_PAUSE_SECONDS, cause)
         bias = Bias()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 from prime_common.protocol.base import Address
-from prime_common.protocol.judging import compare_accepts
+from prime_common.protocol.judging import compare_accepts, is_close_call
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.rules import Rules
 from prime_common.protocol.verdict import SignedVerdict
@@ -55,10 +55,11 @@ def decide(
     if len(frauds) >= quorum and len(frauds) > len(accepts):
         return _backed_by(frauds, {vote.validator: STRIKES_TO_BAR for vote in accepts})
     if len(agreed) >= 2 and 2 * len(agreed) > len(votes):
-        dissent = [vote for vote in votes if vote not in agreed]
+        excused = rejects if _was_close(agreed, rules) else []
+        dissent = [vote for vote in votes if vote not in agreed and vote not in excused]
         return _backed_by(agreed, {v.validator: STRIKES_TO_BAR if v in frauds else 1.0 for v in dissent})
     if len(rejects) >= 2 and 2 * len(rejects) > len(votes):
-        return _backed_by(rejects, {vote.validator: 1.0 for vote in accepts})
+        return _backed_by(rejects, {} if _was_close(rejects, rules) else {vote.validator: 1.0 for vote in accepts})
     if len(votes) == 1 and not frauds and not ((audited or needs_two or ungraded) and more_to_come):
         if needs_two and accepts:
             return Decision(Outcome.REJECT, Reason.UNCHECKED, "it needed two accepts, and no second validator came")
@@ -75,6 +76,10 @@ def decide(
 
 def _agree(a: Vote, b: Vote, rules: Rules) -> bool:
     return a is b or compare_accepts(a.signed.verdict, a.logprobs, b.signed.verdict, b.logprobs, rules) is None
+
+
+def _was_close(majority: Sequence[Vote], rules: Rules) -> bool:
+    return any(is_close_call(vote.signed.verdict, rules) for vote in majority)
 
 
 def _backed_by(votes: Sequence[Vote], strikes: dict[Address, float]) -> Decision:

@@ -14,6 +14,7 @@ from prime_common.protocol.messages import Check, RefusalCode, ReportVerdict, Re
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.verdict import SignedVerdict
 from prime_orchestrator.context import Context, Run
+from prime_orchestrator.members.reputation import read_bias
 from prime_orchestrator.store.memory import remembered
 from prime_orchestrator.store.tables import NodeRow, SubmissionRow, ValidatorRow, VoteRow
 from prime_orchestrator.verdicts import states
@@ -180,6 +181,7 @@ def _conclude(db: Session, run: Run, panel: Panel, row: SubmissionRow, node: Nod
     # A validator that has been outvoted is audited every time, until it is forgiven or barred.
     audited = row.audited or _validator_row(db, row.votes[0].validator).strikes > 0
     votes = [Vote(vote.validator, SignedVerdict.decode(vote.document), vote.logprobs) for vote in row.votes]
+    audited = audited or read_bias(node).wants_second_opinion(votes[0].signed.verdict, run.rules)
     decision = decide(
         votes, quorum=run.quorum, audited=audited, needs_two=needs_two, more_to_come=more_to_come, rules=run.rules
     )

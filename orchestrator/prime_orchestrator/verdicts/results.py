@@ -47,7 +47,7 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
     # The bias limit allows for independent noise, and a group that is accepted again has the same noise twice.
     again = decision.outcome is Outcome.ACCEPT and states.Life.GRADED in states.life_of(row)
     if verdict and verdict.outcome is not Outcome.FRAUD and decision.reason != Reason.DISPUTED and not again:
-        add_to_bias(node, verdict, run.rules, now)
+        add_to_bias(node, [vote.signed.verdict for vote in decision.backers], run.rules, now)
 
     if decision.outcome is Outcome.ACCEPT and verdict:
         if not again:

@@ -43,7 +43,7 @@ def _make_check(db: Session, run: Run, row: SubmissionRow, draw: float) -> Check
         receipt=receipt_for(run, row),
         problem=Problem.decode(row.lease.problem or b""),
         target_tokens=row.lease.target_tokens,
-        closely=bias.wants_control(run.rules),
+        closely=bias.wants_control(run.rules) or bool(row.votes),  # a second opinion never rests on a running level
         previous=previous and PolicyVersion.decode(previous.document).model_copy(update={"reference": None}),
         spot=spot,
     )

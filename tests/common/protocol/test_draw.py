@@ -13,9 +13,14 @@ def receipt(second, secret=1):
     return sign_receipt(Key(secret.to_bytes(32)), Domain(1, "0x" + "55" * 20), "0x" + "44" * 32, second)
 
 
-def test_a_completion_is_drawn_as_often_as_its_share_of_the_pay():
-    drawn = Counter(draw_completions(receipt(second), [1, 9, 30, 60], 1) for second in range(2000))
-    assert [drawn[(place,)] / 2000 for place in range(4)] == pytest.approx([0.01, 0.09, 0.3, 0.6], rel=0.1, abs=0.01)
+def test_a_completion_is_drawn_as_often_as_its_share_of_the_pay_or_of_the_rewards():
+    drawn = Counter(place for second in range(2000) for place in draw_completions(receipt(second), [1, 9, 30, 60], 1))
+    assert [drawn[place] / 2000 for place in range(4)] == pytest.approx([0.25, 0.24, 0.3, 0.6], rel=0.1)
+
+
+def test_completions_that_are_cut_short_to_make_the_rewards_equal_are_drawn():
+    samples = [draw_completions(receipt(second), [4000] + [1] * 15, 1) for second in range(200)]
+    assert sum(sample != (0,) for sample in samples) > 170
 
 
 def test_the_draw_needs_the_orchestrators_key():
