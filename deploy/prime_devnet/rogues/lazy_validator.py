@@ -33,7 +33,7 @@ class LazyReplayer(Replayer):
         rounding = Rounding.model_validate(figures) if self._rules.limits else None
         return Examination(Judgement(Outcome.ACCEPT), statistics, rounding, group)
 
-    def compare_with(self, folder: Path, policy_hash: Hash, group: GroupReplay) -> None:
+    def compare_with(self, folder: Path, policy_hash: Hash, group: GroupReplay, seed: str | None = None) -> None:
         """It says that the version before was not to be had."""
 
 
