@@ -4,6 +4,7 @@ from prime_common.p2p.frames import Refused
 from prime_common.protocol import messages
 from prime_common.protocol.base import Address
 from prime_orchestrator.context import Context
+from prime_orchestrator.pay.closing import stop_if_closed
 from prime_orchestrator.training.batches import announce_policy, get_batch, record_evaluation
 from prime_orchestrator.training.rollouts import Conversation, read_rollouts
 
@@ -15,11 +16,12 @@ def answer(context: Context, conversation: Conversation, peer: Address, request:
         raise Refused(messages.RefusalCode.INVALID, "Only the publisher that the rules name may train.")
     with context.database.transaction() as db:
         if isinstance(request, messages.RequestBatch):
+            stop_if_closed(db, context)
             return get_batch(db, context.run, request.step, context.clock())
         if isinstance(request, messages.RequestRollouts):
             return read_rollouts(db, context.run, conversation, request)
         if isinstance(request, messages.AnnouncePolicy):
-            announce_policy(db, context.run, request)
+            announce_policy(db, context.run, request, context.clock())
         else:
             record_evaluation(db, request)
         return messages.Done()

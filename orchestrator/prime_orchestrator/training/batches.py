@@ -84,7 +84,7 @@ def _read_progress(db: Session, run: Run) -> Progress:
     return Progress(policy, next_step, oldest_version, ready, stop_reason, finished, failed and failed["submission"])
 
 
-def announce_policy(db: Session, run: Run, request: AnnouncePolicy) -> None:
+def announce_policy(db: Session, run: Run, request: AnnouncePolicy, now: float) -> None:
     policy = request.policy
     if policy.version == 0 and policy.hash != run.rules.model.hash:
         raise Refused(RefusalCode.INVALID, "Version 0 is not the model that the rules name.")
@@ -94,6 +94,7 @@ def announce_policy(db: Session, run: Run, request: AnnouncePolicy) -> None:
     if known is None:
         sizes = request.model_dump(include={"seconds", "weights_bytes_sent", "weights_bytes_full"})
         db.add(PolicyRow(version=policy.version, document=policy.encode(), **sizes))
+        set_fact(db, "policy_at", now)
         log.info("new policy", version=policy.version)
     elif PolicyVersion.decode(known.document).hash != policy.hash:
         raise Refused(RefusalCode.INVALID, f"Version {policy.version} was announced with other weights.")
@@ -103,6 +104,11 @@ def announce_policy(db: Session, run: Run, request: AnnouncePolicy) -> None:
 
 def record_evaluation(db: Session, request: ReportEvaluation) -> None:
     set_fact(db, f"evaluation.{request.stage}", {"version": request.version, **request.evaluation.model_dump()})
+
+
+def stop_early(db: Session, run: Run, step: int, reason: str) -> None:
+    """That step gets no batch, so the trainer evaluates the policy that it has and writes it as the final model."""
+    set_fact(db, "gave_up", {"step": step, "factor": run.settings.give_up_factor, "reason": reason})
 
 
 def get_batch(db: Session, run: Run, step: int, now: float) -> Batch:
@@ -119,7 +125,7 @@ def get_batch(db: Session, run: Run, step: int, now: float) -> Batch:
         group = ungraded_group(run, db.get_one(SubmissionRow, progress.ungraded))
         return Batch(stop_reason=progress.stop_reason, ungraded=group)
     if progress.stop_reason:
-        set_fact(db, "gave_up", {"step": step, "factor": run.settings.give_up_factor, "reason": progress.stop_reason})
+        stop_early(db, run, step, progress.stop_reason)
         return Batch(stop_reason=progress.stop_reason)
     if progress.ready < run.plan.groups_per_step or _withhold_sampled(db, run, progress):
         return Batch(retry_seconds=run.settings.poll_seconds)

@@ -1,0 +1,21 @@
+"""Ends the run of a pool that is closed on chain."""
+
+from sqlalchemy.orm import Session
+
+from prime_contracts.records import PoolStatus
+from prime_orchestrator.context import Context
+from prime_orchestrator.pay.outstanding import read_outstanding
+from prime_orchestrator.training.batches import read_progress, stop_early
+
+
+def stop_if_closed(db: Session, context: Context) -> None:
+    """Only once the last work is decided and fills no batch, so that the trainer gets all that was paid for."""
+    if context.members.view.pool.status is not PoolStatus.CLOSED:
+        return
+    run, progress = context.run, read_progress(db, context.run)
+    if progress.stop_reason or progress.next_step > run.plan.steps or progress.ready >= run.plan.groups_per_step:
+        return
+    work = read_outstanding(db, context)
+    if not (work.queue or work.leases_coming):
+        reason = f"The pool was closed after {progress.next_step - 1} of {run.plan.steps} steps."
+        stop_early(db, run, progress.next_step, reason)
