@@ -130,3 +130,18 @@ def test_work_that_went_late_while_the_node_was_off_costs_no_wait(ledger):
     for _ in range(2):
         check.run(NOW, GRACE)
     assert check.allowance() == TRIAL_GROUPS
+
+
+@pytest.mark.parametrize(("share", "pauses"), [(0.3, False), (0.6, True), (0.9, True)])
+def test_a_pool_that_accepts_everything_and_takes_it_back_later_must_still_pay_half(ledger, share, pauses):
+    """Each group is seen twice, as an accept and then as a loss, so under half of what the node sees is lost."""
+    check, delay = LossCheck(ledger), 70
+    for number in range(2 * delay):
+        now, earlier = NOW + number * GRACE / delay, number - delay
+        ledger.set_effort(f"group {number}", Effort(now, now, 100, Fate.ACCEPTED))
+        if earlier >= 0 and int((earlier + 1) * share) > int(earlier * share):
+            name = f"group {earlier}"
+            ledger.set_effort(name, ledger.effort(name).after(Fate.WITHHELD, "disputed", now))
+            ledger.set_effort(name, ledger.effort(name).after(Fate.EXCUSED, "disputed", now))
+        check.run(now, GRACE)
+    assert bool(check.complaint) == pauses

@@ -109,8 +109,10 @@ def find_losses(known: Sequence[Effort], now: float, grace_seconds: float) -> st
     short, long = known[-_SUDDEN_GROUPS:], known[-max(of_late, KEPT_EFFORTS) :]
     withheld = [one for one in _lost(long) if one.fate is not Fate.EXCUSED]
     for view, lost, share in ((short, _lost(short), 0.5), (long, _lost(long), 0.5), (long, withheld, _WITHHELD_SHARE)):
+        # An accept that is taken back is no new work. Else a pool could take back every one, and show half as paid.
+        made = [one for one in view if not one.taken_back]
         # By tokens, or a pool could refuse only the longest groups.
-        if len(lost) >= _LEAST_LOSSES and _tokens(lost) > share * _tokens(view):
+        if len(lost) >= _LEAST_LOSSES and _tokens(lost) > share * _tokens(made):
             return _describe(view)
     # A slow node, or one that is given few leases, may never make enough groups for a share to show.
     last_paid = max((one.made_at for one in known if one.fate is Fate.ACCEPTED), default=0)
