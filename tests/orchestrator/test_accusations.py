@@ -230,3 +230,15 @@ def test_an_offer_goes_on_to_another_validator_when_the_one_whose_turn_it_is_sta
     for _ in range(3):
         assert pool.job(pool.validators[0]).accusation
         pool.ahead_seconds += pool.settings.check_seconds + 61
+
+
+@one_database
+def test_an_accusation_that_cannot_reach_the_chain_is_offered_until_its_evidence_expires(pool):
+    convict(pool, node := pool.add_node())
+    for _ in range(20):
+        assert accused(pool) == {node.address}
+        pool.ahead_seconds += 1000
+    assert "fraud" in pool.work(node).idle_reason
+    pool.dev.advance(pool.dev.chain.parameters().evidence_max_age + 5)
+    pool.follow_cases()
+    assert not accused(pool)

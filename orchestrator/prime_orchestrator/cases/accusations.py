@@ -1,6 +1,5 @@
 """Hands a fraud decision to a validator to send to the chain, unless the breaker holds it back."""
 
-import structlog
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -11,13 +10,12 @@ from prime_orchestrator.cases.breaker import hold_accusations
 from prime_orchestrator.context import Run
 from prime_orchestrator.store.tables import AccusationRow, AccusationState, SubmissionRow
 
-log = structlog.get_logger()
-
 _OFFER_SECONDS = 15
-_MAX_OFFERS = 12
+_MAX_DOUBLINGS = 5
 
 
 def next_accusation(db: Session, run: Run, peer: Address, now: float) -> Accusation | None:
+    """It is offered until a case opens or the evidence expires, so that a short outage or pause frees no cheater."""
     hold_accusations(db, now)
     pending = db.scalars(select(AccusationRow).where(AccusationRow.state == AccusationState.PENDING)).all()
     last_offer: dict[Address, float] = {}
@@ -25,18 +23,13 @@ def next_accusation(db: Session, run: Run, peer: Address, now: float) -> Accusat
         last_offer[row.node] = max(last_offer.get(row.node, 0), row.offered_at)
     for row in pending:
         due = now >= row.found_at + run.settings.accusation_delay_seconds
-        ready_at = last_offer[row.node] + _OFFER_SECONDS * 2 ** (row.offers // 2)
-        waiting = now < ready_at
-        if row.offers >= _MAX_OFFERS and not waiting:
-            row.state = AccusationState.DROPPED
-            log.error("accusation dropped", node=row.node, cause="no case opened")
-            continue
+        ready_at = last_offer[row.node] + _OFFER_SECONDS * 2 ** min(row.offers // 2, _MAX_DOUBLINGS)
         submission = db.get_one(SubmissionRow, row.submission)
         accusers = sorted(vote.validator for vote in submission.votes)
         # After the first offer they take turns, or the one that asks most often could take every offer and send none.
         if row.offers and now < ready_at + run.settings.check_seconds:
             accusers = [accusers[row.offers % len(accusers)]]
-        if due and not waiting and peer in accusers:
+        if due and now >= ready_at and peer in accusers:
             row.offered_at, row.offers = now, row.offers + 1
             return Accusation(
                 submission=Submission.decode(submission.document),

@@ -93,6 +93,8 @@ def _update_accusations(database: Database, chain: Chain, now: int) -> None:
             current = db.get_one(AccusationRow, row.submission)
             if current.state == row.state:
                 current.state = state
+                if state == AccusationState.DROPPED:
+                    log.error("accusation dropped", node=row.node, cause="no case opened before the evidence expired")
 
 
 def _disclose_spent_votes(database: Database, chain: Chain, cases: list[Case], now: int) -> None:
