@@ -139,6 +139,19 @@ contract RewardsTest is Network {
         claim(POOL, 1, OWNER, first);
     }
 
+    /// @dev A limit that docs/trust.md states: a refund that finds nothing to return does not end settlement.
+    function test_aFullySettledPoolTakesRootsUntilItsOrchestratorFinalizes() public {
+        settle(POOL, 2, rootOf(POOL, [uint96(80), 20]), 100);
+        closePool(POOL);
+        wait(SETTLEMENT_WINDOW);
+        vm.expectRevert(Rewards.NothingToRefund.selector);
+        rewards.refund(POOL);
+
+        uint96[2] memory lie = [uint96(0), 100];
+        settle(POOL, 3, rootOf(POOL, lie), 100);
+        vm.assertEq(claim(POOL, 3, STRANGER, lie), 100);
+    }
+
     function test_theOperatorGetsBackOnlyWhatWasNeverSettled() public {
         vm.expectPartialRevert(Rewards.PoolNotClosed.selector);
         rewards.refund(POOL);
