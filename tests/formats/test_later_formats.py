@@ -27,6 +27,7 @@ from prime_node.state.activity import read_snapshot
 from prime_node.state.folder import StateFolder
 from prime_node.state.ledger import Ledger
 from prime_orchestrator.store.database import Database
+from prime_trainer.learning.checksums import CHECKSUMS, write_checksums
 from prime_trainer.origin import Origin
 from prime_trainer.preparing import prepare_run
 from prime_trainer.records.metrics import MetricsLog
@@ -34,7 +35,7 @@ from prime_validator.calibration.samples import Samples
 from prime_validator.evidence.auditing import audit
 from tests.formats.miniature import key, read_checkpoint, read_job
 from tests.formats.surface import ROOT
-from tests.support.training import Swarm, train
+from tests.support.training import ALONE, Swarm, train
 
 _EVIDENCE = "validator/evidence/*/evidence.json"
 _LEDGER = "worker/ledger.sqlite"
@@ -106,6 +107,12 @@ def later_leaves(path):
     later()(leaves.rename(path / "leaves"))
 
 
+def later_position(path):
+    later()(path)
+    (path.parent / CHECKSUMS).unlink(missing_ok=True)
+    write_checksums(path.parent, ALONE)  # as the later release would have
+
+
 def later_order(path):
     head, _, body = json.loads(path.read_bytes())["GiveOrder"][0].partition("\n")
     path.write_text(body)
@@ -123,7 +130,11 @@ FORMATS = {
     "Manifest": ("run/origin/versions/2/manifest.json", later(), fetch_newest),
     "Index": ("run/origin/index.json", later(), fetch_newest),
     "Leaves": ("run/origin/documents", later_leaves, lambda _, path: decoding(Leaves)(_, path / "leaves")),
-    "Position": ("run/trainer/checkpoints/*/position.json", later(), lambda f, _: read_checkpoint(read_job(f))),
+    "Position": (
+        "run/trainer/checkpoints/step-2/position.json",
+        later_position,
+        lambda f, _: read_checkpoint(read_job(f)),
+    ),
     "Note": ("run/trainer/versions/2.json", later(), lambda f, _: Origin(read_job(f).run).announcement(0)),
     "SavedEvaluation": ("run/trainer/evaluations/0.json", later(), resume),
     "Evidence": (_EVIDENCE, later(), run_audit),
@@ -147,7 +158,7 @@ FORMATS = {
     "the embedded chain": ("chain/*.jsonl", later(), open_chain),
 }
 # No release has stored these yet. Their own tests raise their format.
-NEWER_THAN_THE_FIXTURES = ("LocalRun", "RewardCode")
+NEWER_THAN_THE_FIXTURES = ("Checksums", "LocalRun", "RewardCode")
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -63,6 +63,14 @@ def train(job, swarm, stop=None, key=PUBLISHER):
         return Trainer(job, ALONE, PoolSupply(job, ALONE, Leader(key, swarm), stop), metrics, stop).run()
 
 
+def zero_some(path):
+    """Zeroes 16 KiB in the middle of a file, or half of a small one."""
+    content = bytearray(path.read_bytes())
+    start, count = len(content) // 2, min(2**14, len(content) // 2)
+    content[start : start + count] = bytes(count)
+    path.write_bytes(content)
+
+
 class Swarm:
     """Answers a trainer with groups from the version `lag` steps back, fetched from the store and filtered online."""
 

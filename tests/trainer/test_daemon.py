@@ -123,7 +123,7 @@ def test_a_stopped_trainer_checkpoints_and_repeats_nothing(recorded, short_confi
     job, stop = prepare_job(short_config(tmp_path)), threading.Event()
     swarm = Swarm(job, batches=recorded.batches, hook=lambda r: stop.set() if r == RequestRollouts(step=3) else None)
     assert not train(job, swarm, stop)
-    assert [path.name for path in (job.run.dir / "trainer/checkpoints").iterdir()] == ["step-3"]
+    assert {path.name for path in (job.run.dir / "trainer/checkpoints").iterdir()} == {"step-2", "step-3"}
     examined, examine = [], Trainer._examine
     monkeypatch.setattr(Trainer, "_examine", lambda *arguments: examined.append(1) or examine(*arguments))
     assert train(job, swarm)
@@ -178,16 +178,7 @@ def test_a_batch_past_the_lag_limit_is_refused(recorded, short_config, tmp_path)
         train(job, Swarm(job, batches=recorded.batches))
 
 
-def test_a_damaged_checkpoint_is_named(recorded, short_config, tmp_path):
-    shutil.copytree(recorded.job.run.dir, tmp_path / "run")
-    (shard,) = (tmp_path / "run/trainer/checkpoints/step-5").glob("*.distcp")
-    shard.write_bytes(shard.read_bytes()[:1000])
-    job = prepare_job(short_config(tmp_path, run={"steps": 6}))
-    with pytest.raises(PrimeError, match=r"Cannot read .*step-5"):
-        train(job, Swarm(job))
-
-
-def test_a_failed_save_leaves_the_last_checkpoint(recorded, short_config, tmp_path, monkeypatch):
+def test_a_failed_save_leaves_the_last_checkpoints(recorded, short_config, tmp_path, monkeypatch):
     shutil.copytree(recorded.job.run.dir, tmp_path / "run")
     job = prepare_job(short_config(tmp_path, run={"steps": 6}))
 
@@ -197,5 +188,5 @@ def test_a_failed_save_leaves_the_last_checkpoint(recorded, short_config, tmp_pa
     monkeypatch.setattr("torch.distributed.checkpoint.filesystem._write_item", fill_disk)
     with pytest.raises(PrimeError, match="No space left"):
         train(job, Swarm(job))
-    assert [path.name for path in (job.run.dir / "trainer/checkpoints").iterdir()] == ["step-5"]
+    assert {path.name for path in (job.run.dir / "trainer/checkpoints").iterdir()} == {"step-4", "step-5"}
     assert Origin(job.run).newest().version == 6

@@ -22,7 +22,7 @@ from prime_trainer.local import train_locally
 from prime_trainer.preparing import read_prepared_rules
 from prime_trainer.records.exporting import export_records
 from prime_trainer.records.metrics import MetricsLog
-from tests.support.training import PUBLISHER, Swarm, prepare_job, train, write_config
+from tests.support.training import PUBLISHER, Swarm, prepare_job, train, write_config, zero_some
 
 REWARD = """
 def right(completions, answer, **columns):
@@ -137,6 +137,23 @@ def test_a_stopped_run_resumes_to_the_same_bytes(finished, tiny_model, tmp_path,
     assert run("local", "--config", config, "--json")["steps"] == 3
     assert run("local", "--config", config, "--steps", 4, "--json")["eval"] == finished[1]["eval"]
     assert content_hash(tmp_path / "run/final-model") == content_hash(finished[0].parent / "run/final-model")
+
+
+def test_a_damaged_checkpoint_costs_only_time_and_two_say_what_to_do(finished, tiny_model, tmp_path):
+    config, checkpoints = (
+        own_config(tmp_path, tiny_model, steps=3, checkpoint_every=1),
+        tmp_path / "run/trainer/checkpoints",
+    )
+    run("local", "--config", config)
+    zero_some(checkpoints / "step-3/__0_0.distcp")
+    assert run("local", "--config", config, "--steps", 4, "--json")["eval"] == finished[1]["eval"]
+    assert content_hash(tmp_path / "run/final-model") == content_hash(finished[0].parent / "run/final-model")
+    for step in (3, 4):
+        zero_some(checkpoints / f"step-{step}/__0_0.distcp")
+    with pytest.raises(FatalError, match=r"step-4 is damaged.*step-3 is damaged.*delete that folder"):
+        run("local", "--config", config, "--steps", 5)
+    shutil.rmtree(checkpoints)
+    assert run("local", "--config", config, "--steps", 5, "--json")["steps"] == 5
 
 
 def test_an_edited_reward_or_a_pool_starts_afresh_and_loses_nothing(tiny_model, tmp_path):

@@ -13,10 +13,11 @@ from torch.distributed.checkpoint.state_dict_loader import load
 
 from prime_common.p2p.client import Server
 from prime_common.protocol.messages import Batch, RequestBatch, RequestRollouts
+from prime_trainer.learning.checkpoints import Checkpoints
 from prime_trainer.learning.learner import Learner
 from prime_trainer.learning.packing import TrainingSample, plan_rows
 from tests.support.chain import dev_chain  # noqa: F401
-from tests.support.training import ALONE, Swarm, prepare_job, train
+from tests.support.training import ALONE, Swarm, prepare_job, train, zero_some
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 TORCHRUN += ["--local-addr=127.0.0.1"]
@@ -99,6 +100,24 @@ def test_two_fsdp_ranks_equal_one_process_and_each_resumes_the_other(pool, recor
     assert train(pool.job, pool)
     assert pool.asked == [1, 2, 3, 4, 5]
     assert_same_training(pool.job, recorded)
+
+
+def test_two_ranks_fall_back_together_when_only_one_sees_the_damage(pool, recorded, tmp_path):
+    stop = threading.Event()
+    pool.hook = lambda request: stop.set() if request == RequestRollouts(step=3) else None
+    assert not train(pool.job, pool, stop)
+    checkpoints = pool.job.run.dir / "trainer/checkpoints"
+    shard = checkpoints / "step-3/__0_0.distcp"
+    assert sorted(json.loads((shard.parent / "checksums.json").read_text())["files"])[1] == shard.name  # rank 1's
+    zero_some(shard)
+    with started(tmp_path, TORCHRUN) as process:
+        assert process.wait(400) == 0
+    assert pool.asked == [1, 2, 3, 3, 4, 5]
+    assert pool.policies[3] == recorded.policies[3]
+    assert_same_training(pool.job, recorded)
+    zero_some(checkpoints / "step-5/__1_0.distcp")
+    found = Checkpoints(checkpoints, pool.job.rules.hash(), ALONE)
+    assert (found.step, found.damage) == (4, {5: "__1_0.distcp does not match its checksum"})
 
 
 @pytest.mark.slow

@@ -14,9 +14,10 @@ import torch
 
 from prime_common.environments import Prompter
 from prime_common.errors import FatalError, PrimeError
+from prime_common.p2p.frames import Refused
 from prime_common.policy import Cancelled
 from prime_common.policy.base_model import read_stop_tokens
-from prime_common.protocol.messages import Batch, Evaluation
+from prime_common.protocol.messages import Batch, Evaluation, RefusalCode
 from prime_common.runtime.files import write_atomically
 from prime_trainer.evaluation import Examiner, SavedEvaluation, Trial, summarize_trials
 from prime_trainer.job import Job
@@ -75,9 +76,38 @@ class Trainer:
         return Ending(before, after, version, stop_reason)
 
     def _begin(self) -> Evaluation:
+        checkpoints = self._checkpoints
+        if checkpoints.damage and self._supply.version < self._job.run.steps:
+            # Until there is a second checkpoint, the base model is what the first falls back on.
+            if not checkpoints.step and len(checkpoints.damage) > 1:
+                raise self._cannot_resume("No other checkpoint is left.")
+            if self._ranks.leads:
+                log.warning("falling back", to_step=checkpoints.step, cause=self._describe_damage())
         base = cache(lambda: self._examiner(self._job.run.base_model_path))
-        self._supply.begin(self._checkpoints.step, lambda: base().policy)
+        # Even a damaged checkpoint shows that its version was made. A pool's supply refuses a step that is ahead of its
+        # store, since it would publish that version a second time.
+        reached = max([checkpoints.step, *checkpoints.damage])
+        step = reached if reached > self._supply.version else checkpoints.fallback_step
+        self._supply.begin(step, lambda: base().policy)
         return self._evaluate_and_report("before", 0, base)
+
+    def _describe_damage(self) -> str:
+        damage = self._checkpoints.damage.items()
+        return " ".join(f"Checkpoint step-{step} is damaged: {fault}." for step, fault in damage)
+
+    def _cannot_resume(self, cause: str) -> FatalError:
+        folder = self._folder / "checkpoints"
+        last_resort = "delete that folder, and the run is repeated from its first step"
+        if self._job.run.rules_path.exists():  # a pool's run, whose early batches are gone
+            last_resort = (
+                f"version {self._supply.version} is still published: save it with `prime-trainer export FOLDER`, "
+                "and start a new run with that folder as [run] model"
+            )
+        finding = f"{self._describe_damage()} {cause}".strip()
+        return FatalError(
+            f"The trainer cannot resume. {finding} Copy one of the last two checkpoints from a backup into {folder}, "
+            f"and start again. If there is no backup, {last_resort}."
+        )
 
     def _train(self) -> str:
         run, checkpoints, learner, stop_reason = self._job.run, self._checkpoints, None, ""
@@ -95,7 +125,7 @@ class Trainer:
                 checkpoints.save(learner)
             finally:
                 checkpoints.wait()
-        self._supply.announce(checkpoints.step)
+        self._supply.announce(checkpoints.fallback_step)
         self._supply.export(self._final, learner)
         return stop_reason
 
@@ -103,7 +133,7 @@ class Trainer:
         fruitless_steps = 0
         while (step := learner.step + 1) <= self._job.run.steps:
             began = time.monotonic()
-            batch = self._supply.next_batch(learner)
+            batch = self._next_batch(learner)
             self._keep_rollouts(step)
             if not batch.groups:
                 log.warning("the run ends early", steps=learner.step, reason=batch.stop_reason)
@@ -123,7 +153,7 @@ class Trainer:
             metrics |= {"wait_seconds": received - began, "learn_seconds": learned - received}
             metrics["publish_seconds"] = time.monotonic() - learned
             try:
-                self._supply.announce(self._checkpoints.step)
+                self._supply.announce(self._checkpoints.fallback_step)
                 metrics |= self._evaluate_on_the_way(learner)
             finally:  # a step that a checkpoint will hold is never repeated
                 if self._metrics:
@@ -131,6 +161,15 @@ class Trainer:
             if step % self._job.settings.checkpoint_every == 0:
                 self._checkpoints.save(learner)
         return ""
+
+    def _next_batch(self, learner: Learner) -> Batch:
+        try:
+            return self._supply.next_batch(learner)
+        except Refused as refused:
+            if refused.code is not RefusalCode.INVALID or learner.step >= self._supply.version:
+                raise
+            cause = f"It must repeat step {learner.step + 1}, and the orchestrator says: {refused.detail}"
+            raise self._cannot_resume(cause) from None
 
     def _keep_rollouts(self, step: int) -> None:
         stopped = False

@@ -3,6 +3,7 @@
 import shutil
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -11,8 +12,16 @@ import torch
 from torch import Tensor
 
 from prime_common.errors import PrimeError
-from prime_common.protocol.base import Count, Document, Hash
+from prime_common.protocol.base import Count, Document, Hash, added_field
 from prime_common.runtime.files import sync_folder, write_atomically
+from prime_trainer.learning.checksums import (
+    CHECKSUMS,
+    Damaged,
+    read_document,
+    verify_archives,
+    verify_checksums,
+    write_checksums,
+)
 from prime_trainer.learning.learner import Learner
 from prime_trainer.learning.ranks import Ranks
 
@@ -29,10 +38,14 @@ class Position(Document):
     run_hash: Hash
     step: Count
     updates: Count
+    has_checksums: bool | None = added_field()  # so that one which lost them does not pass for one of release 0.1.0
 
 
 class Checkpoints:
-    """Keeps the newest. A save reads the live tensors, with no copy: call `wait` before anything changes them."""
+    """Keeps the newest two. Opening it finds the newest that is whole, and changes nothing on disk.
+
+    A save reads the live tensors, with no copy: call `wait` before anything changes them.
+    """
 
     def __init__(self, folder: Path, run_hash: Hash, ranks: Ranks) -> None:
         self._folder = folder
@@ -40,16 +53,26 @@ class Checkpoints:
         self._ranks = ranks
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[None] | None = None
-        self.step = ranks.share(max(self._steps(), default=0))  # of the newest whole checkpoint
+        self._position: Position | None = None
+        self.damage: dict[int, str] = {}  # the fault of each checkpoint that was passed over, newest first
+        steps = ranks.share(self._steps())
+        while steps and self._position is None:
+            step = steps.pop()
+            try:
+                self._position = self._verify(self._path(step))
+            except Damaged as fault:
+                self.damage[step] = str(fault)
+        # Of the newest whole checkpoint and of the one before it. Step 0 is the base model.
+        self.step = self._position.step if self._position else 0
+        self.fallback_step = max(steps, default=0)
 
     def restore(self, learner: Learner) -> None:
-        if not self.step:
+        if (position := self._position) is None:
             return
         from torch.distributed.checkpoint.api import CheckpointException
         from torch.distributed.checkpoint.state_dict_loader import load
 
-        path = self._folder / f"step-{self.step}"
-        position = Position.decode((path / "position.json").read_bytes(), str(path / "position.json"))
+        path = self._path(position.step)
         if position.run_hash != self._run_hash:
             raise PrimeError(f"{path} belongs to a run with other rules. Give each run its own [run] dir.")
         try:
@@ -66,7 +89,7 @@ class Checkpoints:
         if self._ranks.leads:
             shutil.rmtree(self._folder / "draft", ignore_errors=True)
         self._ranks.meet()
-        position = Position(run_hash=self._run_hash, step=learner.step, updates=learner.updates)
+        position = Position(run_hash=self._run_hash, step=learner.step, updates=learner.updates, has_checksums=True)
         self._saving = self._writer.submit(self._write, learner.tensors(), position)
 
     def wait(self) -> None:
@@ -75,9 +98,23 @@ class Checkpoints:
         if saving:
             saving.result()
 
+    def _verify(self, path: Path) -> Position:
+        has_checksums = verify_checksums(path, self._ranks)
+        position = read_document(Position, path / "position.json", self._ranks)
+        if self._path(position.step) != path:
+            raise Damaged(f"position.json is that of step {position.step}")
+        if not has_checksums:
+            if position.has_checksums:
+                raise Damaged(f"{CHECKSUMS} is missing")
+            verify_archives(path, self._ranks)
+        return position
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"step-{step}"
+
     def _steps(self) -> list[int]:
         names = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
-        return [int(name) for name in names if name.isdecimal()]
+        return sorted(int(name) for name in names if name.isdecimal())
 
     def _write(self, tensors: dict[str, Tensor], position: Position) -> None:
         from torch.distributed.checkpoint.api import CheckpointException
@@ -88,20 +125,24 @@ class Checkpoints:
         draft = self._folder / "draft"
         try:
             save(tensors, checkpoint_id=draft, process_group=self._ranks.checkpoint_group)
-        except CheckpointException as error:
+            if self._ranks.leads:
+                write_atomically(draft / "position.json", position.encode())
+            # The control group belongs to the main thread.
+            write_checksums(draft, replace(self._ranks, control_group=self._ranks.checkpoint_group))
+        except (CheckpointException, OSError) as error:
             shutil.rmtree(draft, ignore_errors=True)
             raise PrimeError(
                 f"Cannot write a checkpoint in {self._folder}: {_cause(error)}. Free some disk space and start again."
             ) from None
         if self._ranks.leads:
-            older = self._steps()
-            write_atomically(draft / "position.json", position.encode())
-            draft.rename(self._folder / f"step-{position.step}")
+            if self._path(position.step).exists():  # a damaged one, whose step has been repeated
+                shutil.rmtree(self._path(position.step))
+            draft.rename(self._path(position.step))
             sync_folder(self._folder)
-            for step in older:
-                shutil.rmtree(self._folder / f"step-{step}")
+            for step in set(self._steps()) - {self.step, position.step}:
+                shutil.rmtree(self._path(step))
             log.info("saved a checkpoint", step=position.step)
-        self.step = position.step
+        self.fallback_step, self.step = self.step, position.step
 
 
 def _cause(error: BaseException) -> str:

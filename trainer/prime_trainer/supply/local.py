@@ -98,7 +98,8 @@ class LocalSupply:
         return
 
     def export(self, folder: Path, learner: Learner | None) -> None:
-        if learner:
+        # After a fall back, the run may end before it has passed the final model that it already has.
+        if learner and (learner.step > self.version or not folder.is_dir()):
             staged = Origin(self._job.run).stage(published_weights(learner))
             shutil.rmtree(folder, ignore_errors=True)
             staged.rename(folder)

@@ -63,7 +63,8 @@ class LocalFolder:
         return self.state.draws[step - 2] if step > 1 else 0
 
     def note_draws(self, step: int, draws: int) -> None:
-        self._save(draws=(*self.state.draws[: step - 1], draws))
+        """Later steps keep their counts, since a damaged checkpoint of one may yet be restored."""
+        self._save(draws=(*self.state.draws[: step - 1], draws, *self.state.draws[step:]))
 
     def note_version(self, version: int) -> None:
         self._save(version=version)
