@@ -28,21 +28,32 @@ groups:
         annotations:
           summary: The trainer at {{ $labels.instance }} does not answer.
           description: Read its log and start it again. It resumes from its last checkpoint.
-      - alert: RunStalled
-        expr: >-
-          changes(prime_orchestrator_policy_version[2m]) == 0
-          and on (instance) prime_orchestrator_state{state=~"starting|training"} == 1
-        for: 1h
+      - alert: RunBlocked
+        expr: prime_orchestrator_stopped_by == 1 and on (instance) prime_orchestrator_state{state=~"blocked|halted"} == 1
+        for: 10m
         labels: {severity: critical}
         annotations:
-          summary: No new policy version for an hour.
-          description: Look for too few workers or validators, an empty escrow, or a fault in the trainer's log.
+          summary: "The run cannot move: {{ $labels.code }}."
+          description: "`prime-orchestrator status` says more, and what to do."
+      - alert: RunStalled
+        expr: prime_orchestrator_stopped_by == 1 and on (instance) prime_orchestrator_state{state="stalled"} == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "No new policy version for stall_seconds: {{ $labels.code }}."
+          description: "`prime-orchestrator status` says more, and what to do."
+      - alert: DatabaseUnreadable
+        expr: prime_orchestrator_cause{code="database-unreadable"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The orchestrator cannot read its database.
+          description: Check its server and its disk. If it is damaged, stop the orchestrator and restore a backup.
       - alert: ChainUnreadable
-        expr: prime_orchestrator_chain_age_seconds > 120
+        expr: prime_orchestrator_cause{code="chain-unreadable"} == 1
         for: 3m
         labels: {severity: critical}
         annotations:
-          summary: The orchestrator has not read the chain for {{ $value | humanizeDuration }}, and issues no leases.
+          summary: The orchestrator cannot read the chain, and issues no leases.
           description: Check the RPC provider, or add another to rpc_urls.
       - alert: SettlementOverdue
         expr: prime_orchestrator_settlement_overdue_seconds > 900
@@ -54,7 +65,7 @@ groups:
         expr: >-
           prime_orchestrator_escrow_tokens
           < prime_orchestrator_earned_tokens - min_over_time(prime_orchestrator_earned_tokens[1d])
-          unless on (instance) prime_orchestrator_state{state="finished"} == 1
+          unless on (instance) prime_orchestrator_state{state=~"finished|closed"} == 1
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -70,7 +81,7 @@ groups:
       - alert: TooFewValidators
         expr: >-
           prime_orchestrator_peers{role="validator"} < ignoring (role) prime_orchestrator_quorum
-          unless on (instance) prime_orchestrator_state{state="finished"} == 1
+          unless on (instance) prime_orchestrator_state{state=~"finished|closed"} == 1
         for: 10m
         labels: {severity: critical}
         annotations:
@@ -120,11 +131,11 @@ groups:
           summary: "Submissions that wait for a validator that is away: {{ $value }}."
           description: Bring it back, admit another, or ban it. After a day that work is rejected.
       - alert: DutyFailing
-        expr: increase(prime_orchestrator_duty_failures_total[5m]) > 0
-        for: 15m
-        labels: {severity: warning}
+        expr: prime_orchestrator_duty_failing == 1 or increase(prime_orchestrator_duty_failures_total[5m]) > 0
+        for: 10m
+        labels: {severity: critical}
         annotations:
-          summary: The orchestrator's duty {{ $labels.duty }} keeps failing.
+          summary: The orchestrator's duty {{ $labels.duty }} keeps failing, or hangs.
           description: Search its log for "chore_failed".
       - alert: WebhooksFailing
         expr: >-

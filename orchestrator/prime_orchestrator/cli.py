@@ -45,11 +45,11 @@ Reason = Annotated[str, typer.Option(help="Kept in the record. A banned peer is 
 
 @command(app, signs=False, in_pool=True)
 def status(session: Session, config: Config = None, endpoint: Endpoint = None) -> None:
-    """Show the mode, the work outstanding, the bans and the last orders."""
+    """Show whether the run is moving and why not, the work outstanding, the bans and the last orders."""
     from prime_orchestrator.admin.remote import reach
 
     with reach(session, config, endpoint) as remote:
-        remote.show(remote.state(), history=True)
+        remote.show_status()
 
 
 @command(app, in_pool=True)

@@ -79,11 +79,11 @@ def orchestrate(config: Path, key: Key, stop: threading.Event) -> None:
         stack.enter_context(shardcast.serve(plan.store_path, host=settings.origin_host, port=settings.origin_port))
         router, duties, vitals = Router(context, prompts), Duties(context, origin), Vitals(context)
         server = stack.enter_context(Server(key, settings.listen, router.handle, router.max_bytes))
-        admin = stack.enter_context(serve_admin(context))
-        api = make_api(context, duties.watcher)
+        admin = stack.enter_context(serve_admin(context, duties.monitor))
+        api = make_api(context, duties.watcher, duties.monitor)
         api_port = stack.enter_context(serve_api(api, settings.api_host, settings.api_port, tls))
         watch_disk(plan.dir)
-        for duty in (*duties.all(), vitals.measure, vitals.read_gas):
+        for duty in map(duties.monitor.rounds.watch, (*duties.all(), vitals.measure, vitals.read_gas)):
             stack.enter_context(Chore(duty.__name__, duty, settings.chain_seconds, _FAILURES.labels(duty.__name__).inc))
         listening = {"endpoints": server.endpoints, "admin": admin.endpoints, "api_port": api_port}
         log.info("serving", pool=context.run.pool_id, **listening)

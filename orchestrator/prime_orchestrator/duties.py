@@ -6,8 +6,10 @@ from prime_common import shardcast
 from prime_orchestrator.cases.breaker import hold_accusations
 from prime_orchestrator.cases.watcher import CaseWatcher
 from prime_orchestrator.context import Context
+from prime_orchestrator.health.monitor import Monitor
 from prime_orchestrator.leasing.issue import expire_leases
 from prime_orchestrator.monitoring.announcing import Announcer
+from prime_orchestrator.monitoring.reporting import Reporter
 from prime_orchestrator.monitoring.webhooks import Webhooks
 from prime_orchestrator.pay.gas import GasRepayer
 from prime_orchestrator.pay.settlement import settle
@@ -21,12 +23,14 @@ class Duties:
         self.watcher = CaseWatcher(context)
         self.repayer = GasRepayer(context, self.watcher)
         self.webhooks = Webhooks(context.database, context.run.settings.webhook_urls, context.clock)
-        self.announcer = Announcer(context, self.watcher, self.webhooks)
+        self.monitor = Monitor(context)
+        self.reporter = Reporter(self.monitor)
+        self.announcer = Announcer(context, self.watcher, self.monitor, self.webhooks)
 
     def all(self) -> list[Callable[[], None]]:
         cases = [self.watcher.read_cases, self.watcher.follow_cases, self.repayer.repay_gas]
         announcing = [self.announcer.announce_cases, self.announcer.announce_stalls, self.announcer.announce_troubles]
-        announcing.append(self.webhooks.call_webhooks)
+        announcing += [self.webhooks.call_webhooks, self.monitor.observe, self.reporter.report_health]
         return [self.read_chain, self.keep_time, self.settle, self.prune, *cases, *announcing]
 
     def read_chain(self) -> None:

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 import yaml
 
+from prime_orchestrator.health.diagnosis import Code, RunState
 from tests.support.prometheus import DEPLOY, alert_rules, selectors
 
 pytestmark = pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is not installed")
@@ -40,8 +41,14 @@ def series(job, **values):
 
 
 def pool(state="training", **values):
-    states = {f"state__state_{each}": steady(int(each == state)) for each in ("training", "paused", "finished")}
+    states = {f"state__state_{each}": steady(int(each == state)) for each in RunState}
     return series("orchestrator", **states, **values)
+
+
+def cause(state, code, present, stops=None):
+    labels = f'{{job="orchestrator",instance="orchestrator",code="{code}"}}'
+    gauges = {"cause": present, "stopped_by": stops or present}
+    return pool(state) | {f"prime_orchestrator_{name}{labels}": values for name, values in gauges.items()}
 
 
 def disk(free):
@@ -73,13 +80,23 @@ SCENES = {
         pool() | series("trainer", up=lately(1, 0)),
         pool("finished") | series("trainer", up=steady(0)),
     ],
-    "RunStalled": [
-        pool(policy_version="0+1x20 20+0x70"),
-        pool(policy_version="0+1x40 40+0x50"),
-        pool("paused", policy_version=steady(7)),
-        pool("finished", policy_version=steady(7)),
+    "RunBlocked": [
+        cause("blocked", Code.ESCROW_EMPTY, steady(1)),
+        cause("blocked", Code.NO_NODES, lately(0, 1)),
+        cause("blocked", Code.DUTY_FAILING, steady(1), stops=steady(0)),
+        cause("paused", Code.OPERATOR_PAUSED, steady(1)),
     ],
-    "ChainUnreadable": [pool(chain_age_seconds=rising(60)), pool(chain_age_seconds=lately(5, 130))],
+    "RunStalled": [
+        cause("stalled", Code.WAITING_FOR_TRAINER, lately(0, 1)),
+        cause("starting", Code.NO_POLICY, steady(1)),
+        cause("paused", Code.OPERATOR_PAUSED, steady(1)),
+        cause("finished", Code.POOL_CLOSED, steady(1)),
+    ],
+    "DatabaseUnreadable": [
+        cause("unknown", Code.DATABASE_UNREADABLE, lately(0, 1)),
+        cause("unknown", Code.DATABASE_UNREADABLE, f"0+0x{MINUTES - 1} 1"),
+    ],
+    "ChainUnreadable": [cause("training", Code.CHAIN_UNREADABLE, values) for values in (steady(1), lately(0, 1))],
     "SettlementOverdue": [pool(settlement_overdue_seconds=steady(901)), pool(settlement_overdue_seconds=steady(60))],
     "EscrowRunningOut": [
         pool(escrow_tokens=steady(500), earned_tokens="NaN 0+10x89"),
@@ -106,8 +123,8 @@ SCENES = {
     "ValidatorsDisputing": [pool(disputes=lately(0, 1)), pool(disputes=lately(1, 0))],
     "WorkStranded": [pool(stranded=steady(1)), pool(stranded=lately(0, 5)), pool(stranded=steady(0))],
     "DutyFailing": [
-        pool(duty_failures_total__duty_settle=rising(1)),
-        pool(duty_failures_total__duty_settle=lately(0, 3)),
+        pool(duty_failures_total__duty_settle=rising(1), duty_failing__duty_settle=steady(0)),
+        pool(duty_failures_total__duty_settle=lately(0, 3), duty_failing__duty_settle=lately(0, 1)),
     ],
     "WebhooksFailing": [
         pool(webhooks_total__event_failed=rising(failed), webhooks_total__event_sent=rising(sent))
@@ -143,9 +160,17 @@ SCENES = {
     "WorkerOftenRefused": [worker(**outcomes("results_total", *rates)) for rates in ((2, 1), (9, 1), (0, 0.05))],
     "GpuHot": [worker(gpu_temperature_celsius__gpu_0=heat) for heat in (steady(90), steady(80), lately(80, 90))],
 }
+# These must fire it too.
+OTHER_SCENES = {
+    "RunBlocked": [cause("halted", Code.REWARD_FAILED, steady(1))],
+    "DutyFailing": [
+        pool(duty_failures_total__duty_settle=failures, duty_failing__duty_settle=steady(1))
+        for failures in (steady(0), rising(1))
+    ],
+}
 
 
-def as_promtool_test(alert, number, scene):
+def as_promtool_test(alert, number, scene, fires):
     return {
         "name": f"{alert}, scene {number}",
         "interval": "1m",
@@ -154,7 +179,7 @@ def as_promtool_test(alert, number, scene):
             {
                 "expr": 'count(ALERTS{alertstate="firing"})',
                 "eval_time": f"{MINUTES}m",
-                "exp_samples": [{"labels": "{}", "value": 1}] if number == 0 else [],
+                "exp_samples": [{"labels": "{}", "value": 1}] if fires else [],
             }
         ],
     }
@@ -165,7 +190,8 @@ def test_every_alert_fires_when_it_should_and_only_then(tmp_path):
     assert min(map(len, SCENES.values())) >= 2
     # A file for each rule, or promtool would evaluate every rule in every scene.
     for rule, (alert, scenes) in zip(alert_rules(), SCENES.items(), strict=True):
-        tests = [as_promtool_test(alert, number, scene) for number, scene in enumerate(scenes)]
+        firing = [scenes[0], *OTHER_SCENES.get(alert, ())]
+        tests = [as_promtool_test(alert, at, scene, at < len(firing)) for at, scene in enumerate(firing + scenes[1:])]
         (tmp_path / f"{alert}.rules").write_text(yaml.safe_dump({"groups": [{"name": alert, "rules": [rule]}]}))
         (tmp_path / f"{alert}.test").write_text(yaml.safe_dump({"rule_files": [f"{alert}.rules"], "tests": tests}))
     subprocess.run(["promtool", "test", "rules", *tmp_path.glob("*.test")], check=True)

@@ -90,7 +90,9 @@ class Pool:
 
     def call(self, name, request):
         asked = wire.pack(request)
-        server = Admin(self.context) if isinstance(request, GetAdminState | GiveOrder) else self.router
+        server = (
+            Admin(self.context, self.duties.monitor) if isinstance(request, GetAdminState | GiveOrder) else self.router
+        )
         answered = wire.pack(server.handle(key(name).address, wire.unpack_request(asked)))
         kind, exchange = type(request).__name__, [asked.decode(), answered.decode()]
         self.frames[kind] = max(exchange, self.frames.get(kind, []), key=lambda frames: sum(map(len, frames)))
@@ -102,7 +104,7 @@ class Pool:
     def get(self, paths):
         self.duties.watcher.read_cases()
         with (
-            serve_api(make_api(self.context, self.duties.watcher), "127.0.0.1", 0) as port,
+            serve_api(make_api(self.context, self.duties.watcher, self.duties.monitor), "127.0.0.1", 0) as port,
             httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as api,
         ):
             return {path: api.get(path).raise_for_status().json() for path in paths}

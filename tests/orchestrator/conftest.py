@@ -125,13 +125,13 @@ class Pool:
         return self.router.handle(key.address, request)
 
     def admin_state(self):
-        return Admin(self.context).handle(self.operator.address, messages.GetAdminState())
+        return Admin(self.context, self.duties.monitor).handle(self.operator.address, messages.GetAdminState())
 
     def order(self, action, target=None, reason=""):
         numbers = {"pool_id": self.on_chain.id, "sequence": self.admin_state().next_sequence(action)}
         order = Order(action=action, target=target, reason=reason, expires_at=2**40, **numbers)
         request = messages.GiveOrder(signed=sign_order(self.operator, self.dev.chain.domain, order))
-        return Admin(self.context).handle(self.operator.address, request)
+        return Admin(self.context, self.duties.monitor).handle(self.operator.address, request)
 
     def status(self):
         with self.database.transaction() as db:

@@ -124,7 +124,7 @@ def test_a_client_of_the_first_release_still_reads_the_state_and_numbers_its_ord
     order = Order(pool_id=pool.on_chain.id, sequence=2, expires_at=2**40, action="resume")
 
     def give(signed):
-        return Admin(pool.context).handle(pool.operator.address, messages.GiveOrder(signed=signed))
+        return Admin(pool.context, pool.duties.monitor).handle(pool.operator.address, messages.GiveOrder(signed=signed))
 
     assert give(sign_order(pool.operator, pool.dev.chain.domain, order)).mode == "running"
     with pytest.raises(Refused, match="next order is 3"):

@@ -71,7 +71,7 @@ def test_an_order_needs_the_operators_fresh_signature_and_cannot_be_replayed(mak
     pause = sign_order(pool.operator, domain, order)
 
     def give(signed):
-        return Admin(pool.context).handle(pool.operator.address, messages.GiveOrder(signed=signed))
+        return Admin(pool.context, pool.duties.monitor).handle(pool.operator.address, messages.GiveOrder(signed=signed))
 
     for signed, cause in [
         (sign_order(pool.orchestrator, domain, order), "Only pool"),
@@ -209,7 +209,10 @@ def commands(pool, tmp_path):
         words += ("--wallet", tmp_path / wallet) if wallet else ()
         return CliRunner().invoke(app, [*map(str, words), "--config", str(config)], catch_exceptions=False).stdout
 
-    with capture_logs(), serve_admin(pool.context) as server:  # the server's log would mix with the output
+    with (
+        capture_logs(),
+        serve_admin(pool.context, pool.duties.monitor) as server,
+    ):  # the server's log would mix with the output
         config.write_text(
             f'[run]\nmodel = "test"\npool = {pool.on_chain.id}\ndeployment = "{pool.dev.deployment_path}"\n'
             f'rpc_urls = ["{pool.dev.url}"]\n[orchestrator]\nadmin_listen = "{server.endpoints[0]}"\n'
@@ -239,8 +242,9 @@ def test_the_commands_run_a_pool(make_pool, tmp_path, monkeypatch):
     node = pool.add_node()
     with commands(pool, tmp_path) as run:
         assert json.loads(run("pause", "--json"))["mode"] == pool.context.mode == "paused"
-        assert "is running" in run("resume")
+        assert run("resume").startswith("The run is blocked.\nNo node is online.\n")
         pool.accepted(node)
+        assert run("status", wallet=None).startswith("The run is training.\nOpen leases: 0.")
         assert f"Banned: {node.address} junk" in run("ban", node.address, "--reason", "junk")
         assert "Banned" not in run("unban", node.address)
         assert "Not yet settled: 1" in run("drain", "--no-wait")

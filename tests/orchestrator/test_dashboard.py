@@ -1,12 +1,20 @@
+import re
 import time
+from types import SimpleNamespace
 
 import pytest
 from selenium.common import JavascriptException
 
+from prime_common.protocol.messages import Heartbeat
+from prime_contracts.units import TOKEN
 from prime_orchestrator.api import pay_reports
+from prime_orchestrator.health.monitor import SPEED_SECONDS
+from prime_orchestrator.members import presence
+from tests.orchestrator.test_health import damaged
 from tests.support.api import MARKUP, add_history, api_of, new_pool, numbered, play
 from tests.support.browser import chromium, resize
 from tests.support.chain import new_key
+from tests.support.shardcast import wait_until
 
 
 class Page:
@@ -117,6 +125,99 @@ def test_a_chain_with_an_explorer_gets_links(page, scene, monkeypatch):
     assert links == [f"https://explorer.invalid/{path}" for path in (f"address/{scene.rival.address}", f"tx/{paid}")]
 
 
+@pytest.fixture
+def live(page, tmp_path, tiny_model):
+    """A pool of its own, and a call that has the page show it as it now is."""
+    with new_pool(tmp_path, tiny_model) as pool, api_of(pool) as api:
+        page.open(api)
+
+        def look():
+            pool.duties.monitor.answer_afresh()
+            page.refresh_now()
+
+        yield pool, look
+
+
+def tile(page, label, value):
+    page.shows(".tile", f"{label}\n{value}\n")
+
+
+def test_a_frozen_trainer_and_a_damaged_database_are_not_shown_as_training(page, live):
+    pool, look = live
+    node = pool.add_node()
+    pool.accepted(node)
+    pool.batch(1)
+    pool.announce(1)
+    pool.accepted(node)
+    look()
+    page.shows("#pool .pill.good", "Training")
+    last_step = page.browser.execute_async_script(
+        "import('./dashboard/format.js').then((it) => arguments[1](it.time(arguments[0])))",
+        pool.duties.monitor.answer().last_step_at,
+    )
+    pool.ahead_seconds = pool.settings.stall_seconds + 1
+    look()
+    page.shows("#pool .pill.bad", "Stalled")
+    page.shows("#notices", "no step since", "waiting for the trainer")
+    page.shows(".tile", "Policy version", f"Last step {last_step}")
+    with damaged(pool, "submissions"):
+        look()
+        page.shows("#pool .pill.bad", "Unknown")
+        page.shows(".notice.bad", "cannot read its database", "restore a backup")
+    pool.batch(2)
+    pool.announce(2)
+    look()
+    page.shows("#pool .pill.good", "Training")
+    assert page.texts(".notice") == []
+
+
+def test_only_peers_that_are_heard_and_may_take_part_count_as_online(page, live, monkeypatch):
+    (pool, look), owner = live, live[0].dev.funded_key()
+    dev, (awake, frozen) = pool.dev, pool.validators
+    _, slashed, banned, departed = nodes = [pool.add_node(owner) for _ in range(4)]
+
+    def hear(*validators):
+        pool.duties.read_chain()
+        for node in nodes:
+            pool.call(node, Heartbeat())
+        for validator in validators:
+            pool.job(validator)
+        look()
+
+    hear(awake, frozen)
+    tile(page, "Nodes online", 4)
+    tile(page, "Validators online", 2)
+    dev.chain.accuse(awake, dev.accusation(pool.on_chain, slashed, pool.validators))
+    dev.advance(dev.chain.parameters().appeal_window + 1)
+    pool.follow_cases()
+    pool.order("ban", banned.address)
+    dev.chain.leave(owner, departed.address)
+    later = pool.settings.check_seconds + 1
+    monkeypatch.setattr(presence, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + later))
+    hear(awake)
+    tile(page, "Nodes online", 1)
+    tile(page, "Validators online", 1)
+    for node, word in zip(nodes, ("Online", "Slashed", "Banned", "Leaving"), strict=True):
+        page.shows(".nodes tr", short(node), word)
+
+
+def test_a_backlog_that_the_trainer_takes_in_is_not_shown_as_verification(page, live):
+    pool, look = live
+    node = pool.add_node()
+    pool.accepted(node)
+    pool.accepted(node)
+    look()
+    wait_until(lambda: re.search(r"Verified tokens/s\s+[\d.]*[1-9]", "".join(page.texts(".tile"))))
+    pool.ahead_seconds = SPEED_SECONDS + 1
+    for step in (1, 2):
+        pool.batch(step)
+        pool.announce(step)
+    look()
+    page.shows(".chart", "Trainer's intake", "step 2")
+    tile(page, "Verified tokens/s", 0)
+    assert not any("Verified" in text for text in page.texts(".chart"))
+
+
 def test_a_pool_from_empty_and_paused_to_a_thousand_nodes_on_a_phone_and_offline(page, tmp_path, tiny_model):
     resize(page.browser, 360, 740)
     with new_pool(tmp_path, tiny_model) as pool:
@@ -133,7 +234,11 @@ def test_a_pool_from_empty_and_paused_to_a_thousand_nodes_on_a_phone_and_offline
             page.shows("#notices", "has paused the run")
 
             pool.context.mode = "running"
+            pool.dev.chain.fund_pool(pool.operator, pool.on_chain.id, 5000 * TOKEN)  # the history earns 3,000
+            pool.duties.read_chain()
             add_history(pool, 1000, range(1, 3), 10, steps_per_epoch=2)
+            pool.context.nodes.hear(numbered("node", 0))
+            pool.duties.monitor.observe()
             page.refresh_now()
             page.shows(".nodes", numbered("node", 999)[-4:], "10 of 1,000")
             page.click(".nodes .pager button:last-child")

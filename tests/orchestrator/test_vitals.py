@@ -11,6 +11,7 @@ def gauge(pool, name, **labels):
     vitals = Vitals(pool.context)
     vitals.measure()
     vitals.read_gas()
+    pool.duties.reporter.report_health()
     return REGISTRY.get_sample_value(f"prime_orchestrator_{name}", labels)
 
 
@@ -32,6 +33,7 @@ def test_the_gauges_follow_the_money(make_pool):
 
 
 def test_a_pool_that_is_paused_by_order_or_on_chain_is_not_training(pool):
+    pool.work(pool.add_node())
     pool.order("pause")
     assert [gauge(pool, "state", state=state) for state in ("training", "paused")] == [0, 1]
     pool.order("resume")

@@ -45,6 +45,7 @@ def announced(pool, chat):
     chat.calls.clear()
     for _ in range(2):
         pool.announce_cases()
+        pool.duties.monitor.observe()
         pool.duties.announcer.announce_stalls()
         pool.duties.announcer.announce_troubles()
         pool.duties.webhooks.call_webhooks()
@@ -100,11 +101,11 @@ def test_a_stall_and_its_end_are_announced_and_a_pause_or_downtime_is_no_stall(m
     pool.restart()
     assert events(pool, chat) == []
 
-    pool.submit(pool.add_node())
+    pool.submit(node := pool.add_node())
     pool.ahead_seconds = 2101
     (body,) = announced(pool, chat)
     assert (body["event"], body["stall"]["policy_version"]) == ("run.stalled", 0)
-    assert "wait for a verdict: 1. Validators online: 0" in body["text"]
+    assert "No validator is online. Submissions that wait for a verdict: 1." in body["text"]
     pool.restart()
     for pool.ahead_seconds in (2101, 2500):
         assert events(pool, chat) == []
@@ -112,6 +113,7 @@ def test_a_stall_and_its_end_are_announced_and_a_pause_or_downtime_is_no_stall(m
     pool.batch(1)
     pool.announce(1)
     assert events(pool, chat) == ["run.recovered"]
+    pool.results(node)  # a heartbeat
     pool.ahead_seconds = 2601
     assert "waiting for work" in announced(pool, chat)[0]["text"]
 

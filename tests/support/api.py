@@ -26,11 +26,12 @@ BEGAN = 1_700_000_000
 
 @contextmanager
 def api_of(pool, port=0, tls=None, time_share=1e9, **options):
-    """Yields a client. Its `cases` have been read once. By default no answer is a repeat, however slow the machine."""
+    """Yields a client. Cases and health have been read once. By default no answer is a repeat, however slow it is."""
     cases = pool.duties.watcher
     cases.read_cases()
+    pool.duties.monitor.observe()
     with patch.object(api_reader, "TIME_SHARE", time_share):
-        app = make_api(pool.context, cases)
+        app = make_api(pool.context, cases, pool.duties.monitor)
     with (
         serve_api(app, "127.0.0.1", port, tls) as port,
         httpx.Client(

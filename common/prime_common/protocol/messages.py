@@ -299,6 +299,53 @@ class HeldNode(Message):
     expires_at: Count  # after this, none of them can open a case
 
 
+class Cause(Message):
+    """One thing that is wrong with a run."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    code: str
+    stops: bool
+    """Whether it keeps the run from moving now."""
+    text: str
+    """It holds no secret, and nothing that a peer wrote."""
+    advice: str = ""
+    """For the operator. It may quote a validator."""
+
+    def describe(self) -> str:
+        return f"{self.text} {self.advice}".rstrip()
+
+
+class Health(Message):
+    """Whether the run is moving, and if not, why. The figures are null while the database cannot be read."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    state: str
+    """starting, training, blocked, stalled, paused, draining, halted, ending, closed, finished or unknown."""
+    summary: str
+    causes: tuple[Cause, ...]
+    """Those that stop the run come first."""
+    ready: bool
+    """The orchestrator can read its database and the chain, and no duty keeps failing."""
+    failing_duties: tuple[str, ...] = ()
+    policy_version: Count | None = None
+    last_step_at: float | None = None
+    stalled_since: float | None = None
+    """Null unless the run should be training, and has had no new policy version for `stall_seconds`."""
+    nodes_online: Count | None = None
+    """Heard from lately, staked, and not slashed, accused, banned or leaving."""
+    validators_online: Count | None = None
+    """Heard from lately, bonded, and neither banned nor barred."""
+    verified_tokens_per_second: float | None = None
+    """Tokens that validators accepted, over the last minute."""
+    time: float
+
+
+class GetHealth(Request[Health]):
+    """It is answered even when the database cannot be read."""
+
+
 class AdminState(Message):
     mode: Mode
     safe_to_stop: bool  # it is draining, and all leased work is paid, refused or expired, and all replays are paid
@@ -317,6 +364,7 @@ class AdminState(Message):
     held: tuple[HeldNode, ...] = ()
     orders: tuple[PastOrder, ...]  # the last 100, oldest first
     accusation_orders: tuple[PastOrder, ...] = ()  # the same, for release and dismiss
+    health: Health | None = None
     time: float
 
     def next_sequence(self, action: Action) -> int:

@@ -11,10 +11,20 @@ from prime_common.p2p.frames import Refused
 from prime_common.p2p.server import Server
 from prime_common.protocol.admin import ACCUSATION_ACTIONS, Mode, Order, SignedOrder
 from prime_common.protocol.base import Address
-from prime_common.protocol.messages import AdminState, GetAdminState, GiveOrder, PastOrder, RefusalCode, Request
+from prime_common.protocol.messages import (
+    AdminState,
+    GetAdminState,
+    GetHealth,
+    GiveOrder,
+    Health,
+    PastOrder,
+    RefusalCode,
+    Request,
+)
 from prime_common.protocol.signing import checksum_address
 from prime_orchestrator.cases.breaker import dismiss, read_held, release
 from prime_orchestrator.context import Context
+from prime_orchestrator.health.monitor import Monitor
 from prime_orchestrator.members.bans import ban, unban
 from prime_orchestrator.pay.outstanding import read_outstanding
 from prime_orchestrator.store.database import count_rows, set_fact
@@ -29,19 +39,21 @@ _ORDERS_SHOWN = 100
 _CONNECTIONS = 16
 
 
-def serve_admin(context: Context) -> Server:
+def serve_admin(context: Context, monitor: Monitor) -> Server:
     run = context.run
-    return Server(run.key, run.settings.admin_listen, Admin(context).handle, lambda _: 0, _CONNECTIONS)
+    return Server(run.key, run.settings.admin_listen, Admin(context, monitor).handle, lambda _: 0, _CONNECTIONS)
 
 
 class Admin:
     """Answers on the admin endpoint. Who sends an order does not matter: only who signed it."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, monitor: Monitor) -> None:
+        self._context, self._monitor = context, monitor
         self._lock = threading.Lock()
 
-    def handle(self, _: Address, request: Request[Any]) -> AdminState:
+    def handle(self, _: Address, request: Request[Any]) -> AdminState | Health:
+        if isinstance(request, GetHealth):
+            return self._monitor.answer()
         if not isinstance(request, GetAdminState | GiveOrder):
             raise Refused(RefusalCode.INVALID, "This is the admin endpoint. Peers belong on the pool's own.")
         with self._lock:
@@ -109,6 +121,7 @@ class Admin:
             held=held,
             orders=orders,
             accusation_orders=accusation_orders,
+            health=self._monitor.answer_afresh(),
             time=context.clock(),
         )
 

@@ -9,9 +9,10 @@ from secrets import token_bytes
 
 from prime_common.errors import PrimeError
 from prime_common.p2p.client import Link, Unreachable
+from prime_common.p2p.frames import Refused
 from prime_common.protocol.admin import ACCUSATION_ACTIONS, MAX_REASON_CHARACTERS, Action, Order, sign_order
 from prime_common.protocol.base import Address
-from prime_common.protocol.messages import AdminState, GetAdminState, GiveOrder
+from prime_common.protocol.messages import AdminState, GetAdminState, GetHealth, GiveOrder, Health, RefusalCode
 from prime_common.protocol.signing import Key
 from prime_common.runtime.config import load_section
 from prime_common.runtime.run import RunSettings
@@ -19,16 +20,12 @@ from prime_common.text import printable
 from prime_contracts.cli.session import Session
 from prime_contracts.units import format_time
 from prime_orchestrator.cases.breaker import describe_held
+from prime_orchestrator.health.diagnosis import RunState
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.verdicts.disputes import describe_dispute
 
 _ORDER_SECONDS = 300
 _POLL_SECONDS = 1
-_MODES = {
-    "running": "The pool is running.",
-    "paused": "The pool is paused: no new leases. Leased work is still checked and paid.",
-    "draining": "The pool is draining: no new leases until you resume it.",
-}
 
 
 class Remote:
@@ -38,6 +35,27 @@ class Remote:
 
     def state(self) -> AdminState:
         return self._link.call(GetAdminState())
+
+    def show_status(self) -> None:
+        """Health is asked for first, since it comes even from an orchestrator whose database fails or hangs."""
+        health = self._health()
+        try:
+            if health and health.state == RunState.UNKNOWN:
+                raise PrimeError("The work outstanding and the orders cannot be shown without the database.")
+            state = self.state()
+        except PrimeError:
+            if health:
+                self._session.show({"health": health.model_dump(mode="json")}, _as_text(_describe(health)))
+            raise
+        self.show(state, history=True)
+
+    def _health(self) -> Health | None:
+        try:
+            return self._link.call(GetHealth())
+        except Refused as refused:
+            if refused.code is not RefusalCode.INVALID:
+                raise
+            return None  # release 0.1.0 does not know the request
 
     def order(self, action: Action, target: Address | None = None, reason: str = "") -> AdminState:
         if len(reason) > MAX_REASON_CHARACTERS or not reason.isprintable():
@@ -70,7 +88,8 @@ class Remote:
         return state
 
     def show(self, state: AdminState, history: bool = False) -> None:
-        lines = [_MODES[state.mode], "It is safe to stop." if state.safe_to_stop else _outstanding(state)]
+        lines = _describe(state.health) if state.health else [f"The mode is {state.mode}."]
+        lines.append("It is safe to stop." if state.safe_to_stop else _outstanding(state))
         if (state.open_cases or state.pending_accusations) and state.mode == "draining":
             cases = f"Open cases: {state.open_cases}. Accusations that may open one: {state.pending_accusations}."
             lines.append(f"{cases} A stopped orchestrator relays no appeal.")
@@ -84,11 +103,6 @@ class Remote:
         if state.held:
             lines.append(describe_held(state.held, state.time))
         lines += map(describe_dispute, state.disputes)
-        if state.stranded:
-            lines.append(
-                f"Submissions that wait for a validator that is away: {state.stranded}. "
-                "Bring it back, admit another, or ban it."
-            )
         lines += [f"Banned: {address} {reason}".rstrip() for address, reason in state.bans.items()]
         lines += [f"Barred validator: {address}" for address in state.barred_validators]
         for past in sorted(state.orders + state.accusation_orders, key=lambda it: it.received_at) if history else ():
@@ -96,7 +110,7 @@ class Remote:
             words = filter(None, (order.action, order.target, order.reason))
             name = "Order on accusations" if order.action in ACCUSATION_ACTIONS else "Order"
             lines.append(f"{name} {order.sequence}, {format_time(int(past.received_at))}: {' '.join(words)}")
-        self._session.show(state.model_dump(mode="json"), "\n".join(map(printable, lines)))
+        self._session.show(state.model_dump(mode="json"), _as_text(lines))
 
     def show_held(self, state: AdminState) -> None:
         lines = []
@@ -109,6 +123,17 @@ class Remote:
         if going := state.pending_accusations - sum(len(held.submissions) for held in state.held):
             lines.append(f"Accusations on their way to the chain: {going}.")
         self._session.show(state.model_dump(mode="json"), "\n".join(lines))
+
+
+def _describe(health: Health) -> list[str]:
+    summary = health.summary
+    if health.last_step_at:
+        summary += f" Step {health.policy_version} ended at {format_time(int(health.last_step_at))}."
+    return [summary, *(cause.describe() for cause in health.causes)]
+
+
+def _as_text(lines: list[str]) -> str:
+    return "\n".join(map(printable, lines))
 
 
 def _outstanding(state: AdminState) -> str:

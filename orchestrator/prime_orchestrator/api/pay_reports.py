@@ -65,6 +65,7 @@ class PoolReport(Report):
     rewards_contract: Address
     nodes_seen: int
     nodes_present: int
+    """Heard from lately, whether or not they may work. /v1/health counts those that may."""
     validators: int
     """Admitted and bonded."""
     validators_present: int

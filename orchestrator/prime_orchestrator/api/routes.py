@@ -12,12 +12,14 @@ from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from fastapi.staticfiles import StaticFiles
 from pydantic import AfterValidator, BaseModel, Field
 
+from prime_common.protocol.messages import Health
 from prime_common.protocol.signing import checksum_address
 from prime_orchestrator.api import pay_reports, reports
 from prime_orchestrator.api.reader import Reader
 from prime_orchestrator.api.reports import PAGE, Filter, Page
 from prime_orchestrator.cases.watcher import CaseWatcher
 from prime_orchestrator.context import Context
+from prime_orchestrator.health.monitor import Monitor
 
 _DASHBOARD = Path(__file__).parent / "dashboard"
 _Endpoint = Callable[..., Awaitable[Response]]
@@ -35,7 +37,7 @@ class Error(BaseModel):
     detail: str
 
 
-def make_api(context: Context, watcher: CaseWatcher) -> FastAPI:
+def make_api(context: Context, watcher: CaseWatcher, monitor: Monitor) -> FastAPI:
     app = FastAPI(
         title="prime-swarm orchestrator",
         description="Read-only. Amounts are decimal strings of base units, and times are Unix seconds.",
@@ -59,10 +61,15 @@ def make_api(context: Context, watcher: CaseWatcher) -> FastAPI:
 
     @app.get("/readyz", response_class=PlainTextResponse, responses={503: {"description": "Not ready."}})
     async def readiness() -> Response:
-        """200 while the orchestrator can read the chain."""
-        if context.members.stale:
-            return PlainTextResponse("The chain cannot be read.", status_code=503)
-        return PlainTextResponse("ok")
+        """200 while the orchestrator can read its database and the chain, and no duty keeps failing."""
+        if (found := monitor.answer()).ready:
+            return PlainTextResponse("ok")
+        return PlainTextResponse("\n".join(cause.text for cause in found.causes), status_code=503)
+
+    @route("/v1/health", Health)
+    async def run_health() -> Response:
+        """Whether the run is moving, and if not, why. It is answered even when the database cannot be read."""
+        return Response(monitor.answer().model_dump_json(), media_type="application/json")
 
     @route("/v1/status", reports.RunStatus)
     async def status(request: Request) -> Response:

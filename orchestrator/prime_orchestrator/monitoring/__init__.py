@@ -1,1 +1,1 @@
-"""Gauges and webhooks."""
+"""Gauges, the log of the run's health, and webhooks."""

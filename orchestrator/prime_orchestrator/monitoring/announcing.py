@@ -7,18 +7,17 @@ import structlog
 from sqlalchemy.orm import Session
 
 from prime_common.protocol.messages import HeldNode
-from prime_contracts.records import Case, CaseStatus, PoolStatus
+from prime_contracts.records import Case, CaseStatus
 from prime_contracts.units import format_tokens
 from prime_orchestrator.cases.breaker import describe_held, read_held
 from prime_orchestrator.cases.watcher import CaseWatcher
 from prime_orchestrator.context import Context
-from prime_orchestrator.leasing.demand import read_demand
+from prime_orchestrator.health.diagnosis import RunState
+from prime_orchestrator.health.monitor import Monitor
 from prime_orchestrator.monitoring.webhooks import CaseFacts, Event, Notice, StallFacts, Webhooks
-from prime_orchestrator.store.database import count_rows, get_fact, set_fact
-from prime_orchestrator.training.batches import Progress, read_progress
+from prime_orchestrator.store.database import get_fact, set_fact
 from prime_orchestrator.verdicts.disputes import describe_dispute, read_disputes
 from prime_orchestrator.verdicts.queue import read_panel, voters
-from prime_orchestrator.verdicts.states import IN_QUEUE
 
 log = structlog.get_logger()
 
@@ -31,10 +30,8 @@ _ENDINGS = {
 
 
 class Announcer:
-    def __init__(self, context: Context, watcher: CaseWatcher, webhooks: Webhooks) -> None:
-        self._context, self._watcher, self._webhooks = context, watcher, webhooks
-        self._version: int | None = None
-        self._moved_at = context.clock()  # time spent down or paused is no stall
+    def __init__(self, context: Context, watcher: CaseWatcher, monitor: Monitor, webhooks: Webhooks) -> None:
+        self._context, self._watcher, self._monitor, self._webhooks = context, watcher, monitor, webhooks
 
     def announce_cases(self) -> None:
         """A case that opened and ended while the orchestrator was down is still announced, stage by stage."""
@@ -61,26 +58,21 @@ class Announcer:
                 set_fact(db, "cases_told", after)
 
     def announce_stalls(self) -> None:
-        """A stall is `stall_seconds` without a new policy version, in a run that should be training."""
-        context, now = self._context, self._context.clock()
-        with context.database.transaction() as db:
-            progress = read_progress(db, context.run)
-            version = progress.policy.version if progress.policy else None
-            paused = context.mode != "running" or context.members.view.pool.status is not PoolStatus.OPEN
-            if paused or progress.finished or version != self._version:
-                self._version, self._moved_at = version, now
+        if (health := self._monitor.answer()).state == RunState.UNKNOWN:
+            return
+        version = health.policy_version
+        with self._context.database.transaction() as db:
             if told := get_fact(db, "stall"):
                 stall = StallFacts(**told)
-                if progress.finished or version != stall.policy_version:
+                if health.state == RunState.FINISHED or version != stall.policy_version:
                     set_fact(db, "stall", None)
                     text = f"The run has recovered, and is at policy version {version}."
-                    log.info("run recovered", version=version)
                     self._tell(db, f"run.recovered-{stall.since}", "run.recovered", text, stall=stall)
-            elif now - self._moved_at > context.run.settings.stall_seconds:
-                stall, cause = StallFacts(since=int(self._moved_at), policy_version=version), self._cause(db, progress)
+            elif health.stalled_since is not None:
+                stall = StallFacts(since=int(health.stalled_since), policy_version=version)
                 set_fact(db, "stall", stall.model_dump())
-                text = f"The run has made no step since {_when(stall.since)}. {cause}"
-                log.error("run stalled", version=version, cause=cause)
+                causes = " ".join(cause.text for cause in health.causes)
+                text = f"The run has made no step since {_when(stall.since)}. {causes}"
                 self._tell(db, f"run.stalled-{stall.since}", "run.stalled", text, stall=stall)
 
     def announce_troubles(self) -> None:
@@ -109,22 +101,6 @@ class Announcer:
                     self._tell(db, name, "validators.disputing", describe_dispute(dispute), dispute=dispute)
             if names != told:
                 set_fact(db, "troubles_told", names)
-
-    def _cause(self, db: Session, progress: Progress) -> str:
-        context, plan = self._context, self._context.run.plan
-        if progress.policy is None:
-            return "The trainer has not started."
-        has_batch = progress.next_step - 1 > progress.policy.version or progress.ready >= plan.groups_per_step
-        if has_batch or progress.stop_reason or progress.next_step > plan.steps:
-            return "It is waiting for the trainer."
-        if context.members.stale:
-            return "The orchestrator cannot read the chain."
-        if queue := count_rows(db, IN_QUEUE):
-            online = len(read_panel(context).present)
-            return f"Submissions that wait for a verdict: {queue}. Validators online: {online}."
-        if read_demand(db, context, progress).short_of_escrow:
-            return "The pool's escrow cannot cover another lease."
-        return f"It is waiting for work. Nodes online: {len(context.nodes.present())}."
 
     def _tell(self, db: Session, name: str, event: Event, text: str, **facts: Any) -> None:
         run, now = self._context.run, int(self._context.clock())

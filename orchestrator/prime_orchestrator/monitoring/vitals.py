@@ -2,11 +2,9 @@
 
 import time
 
-from prometheus_client import Gauge
 from sqlalchemy import func, select
 
 from prime_common.runtime.metrics import WEI_PER_ETH, reading
-from prime_contracts.records import PoolStatus
 from prime_contracts.units import TOKEN
 from prime_orchestrator.cases.breaker import breaker_tripped, next_expiry, read_held
 from prime_orchestrator.context import Context
@@ -19,15 +17,12 @@ from prime_orchestrator.verdicts.disputes import read_disputes
 from prime_orchestrator.verdicts.queue import count_stranded, read_panel, voters
 from prime_orchestrator.verdicts.wages import read_wages
 
-_STATES = ("starting", "training", "paused", "finished")
 _GAS_SECONDS = 60
 
 # No metric of the orchestrator has an address as a label, so their number does not grow with the pool.
-_STATE = Gauge("prime_orchestrator_state", "1 for the state that the run is in.", ["state"])
 _POLICY_VERSION = reading("prime_orchestrator_policy_version", "The newest policy version.")
 _STEPS = reading("prime_orchestrator_planned_steps", "The run's length.")
 _QUEUE = reading("prime_orchestrator_queue", "Submissions that wait for a verdict.")
-_PEERS = Gauge("prime_orchestrator_peers", "Peers heard from lately.", ["role"])
 _QUORUM = reading("prime_orchestrator_quorum", "The validators that an accusation needs.")
 _BREAKER = reading("prime_orchestrator_breaker_tripped", "1 while many owners with a clean history fail at once.")
 _HELD = reading("prime_orchestrator_held_nodes", "Nodes whose accusations wait for the operator.")
@@ -40,15 +35,12 @@ _OVERDUE_SECONDS = reading("prime_orchestrator_settlement_overdue_seconds", "How
 _ESCROW = reading("prime_orchestrator_escrow_tokens", "The escrow that nobody has earned yet.")
 _EARNED = reading("prime_orchestrator_earned_tokens", "Pay for all accepted work, settled or not.")
 _GAS = reading("prime_orchestrator_gas_eth", "The ETH on the orchestrator's key.")
-_CHAIN_AGE_SECONDS = reading("prime_orchestrator_chain_age_seconds", "Time since the chain was last read.")
 
 
 class Vitals:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._gas_due_at = 0.0
-        # At each scrape, since the duty that reads the chain may hang.
-        _CHAIN_AGE_SECONDS.set_function(lambda: time.monotonic() - context.members.view.read_at)
         _STEPS.set(context.run.plan.steps)
         _QUORUM.set(context.run.quorum)
 
@@ -67,20 +59,11 @@ class Vitals:
             _DISPUTES.set(len(read_disputes(db, voters(db, panel), now)))
             _STRANDED.set(count_stranded(db, panel))
             _ACCUSATIONS.set(count_rows(db, UNRESOLVED))
-        state: str = progress.state
-        if view.pool.status is PoolStatus.CLOSED:
-            state = "finished"
-        elif state != "finished" and (view.pool.status is PoolStatus.PAUSED or context.mode != "running"):
-            state = "paused"
-        for known in _STATES:
-            _STATE.labels(known).set(known == state)
         _POLICY_VERSION.set(progress.policy.version if progress.policy else 0)
         _QUEUE.set(work.queue)
         _UNSETTLED.set(work.unsettled)
         _EARNED.set(earned / TOKEN)
         _ESCROW.set((view.funded - earned - wages) / TOKEN)
-        _PEERS.labels("worker").set(len(context.nodes.present()))
-        _PEERS.labels("validator").set(len(context.validators.present()))
 
     def read_gas(self) -> None:
         """A duty of its own, so that a chain that is out of reach holds up no other gauge."""

@@ -18,5 +18,5 @@ export async function get(route, query = {}) {
   return body;
 }
 
-/** The last answers of /v1/status and /v1/pool, which every view uses. */
-export const latest = { status: null, pool: null };
+/** The last answers of /v1/health, /v1/status and /v1/pool, which every view uses. */
+export const latest = { health: null, status: null, pool: null };

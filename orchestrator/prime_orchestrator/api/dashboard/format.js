@@ -9,7 +9,7 @@ const WHOLE = new Intl.NumberFormat("en");
 const SHORT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const CLOCK = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium", hourCycle: "h23" });
 
-export const count = (value) => WHOLE.format(value);
+export const count = (value) => (value == null ? NONE : WHOLE.format(value));
 export const rough = (value) => (value == null ? NONE : SHORT.format(value));
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const time = (seconds) => CLOCK.format(seconds * 1000);

@@ -13,44 +13,36 @@ let round = 0;
 let timer;
 let heardAt = null;
 
-function state({ status, pool }) {
-  if (status.state === "finished") return pill("Finished");
-  if (pool.status === "closed") return pill("Closed");
-  if (status.mode === "draining") return pill("Draining", "warn");
-  if (status.mode === "paused" || pool.status === "paused") return pill("Paused", "warn");
-  return status.state === "training" ? pill("Training", "good") : pill("Starting", "warn");
+const TONES = { training: "good", finished: "plain", closed: "plain", ending: "plain" };
+const STOPPED = ["blocked", "stalled", "halted", "unknown"];
+
+function state({ state: name, ready }) {
+  const tone = !ready || STOPPED.includes(name) ? "bad" : (TONES[name] ?? "warn");
+  return pill(name[0].toUpperCase() + name.slice(1), tone);
 }
 
-function warnings({ status, pool }) {
-  const atWork = status.state !== "finished" && pool.status !== "closed";
-  const still = "No new work is leased. Work under way is still checked and paid.";
+function notices({ health, status }) {
+  const stopped = STOPPED.includes(health.state);
+  const cause = (it) =>
+    el(`p.notice.${stopped && it.stops ? "bad" : "warn"}`, it.text, it.advice && [" ", el("span.advice", it.advice)]);
   return [
-    !pool.chain_readable && "The orchestrator cannot read the chain. Stakes and cases may be out of date.",
-    pool.status !== "open" && `The pool is ${pool.status} on chain. ${still}`,
-    status.mode === "paused" && `The operator has paused the run. ${still}`,
-    status.mode === "draining" && `The operator is draining the run. ${still}`,
-    status.breaker_tripped && "Many owners with a clean record are failing at once, so the breaker has tripped.",
-    status.held_nodes > 0 && `Accusations against ${plural(status.held_nodes, "node")} wait for the operator.`,
-    status.state === "starting" && "The trainer has not published the first policy yet.",
-    atWork &&
-      status.queue > 0 &&
-      !pool.validators_present &&
-      `No validator is online to check ${plural(status.queue, "submission")}.`,
-    status.stop_reason,
-  ].filter(Boolean);
+    health.stalled_since && el("p.notice.bad", `The run has made no step since ${time(health.stalled_since)}.`),
+    health.causes.map(cause),
+    status?.breaker_tripped &&
+      el("p.notice.warn", "Many owners with a clean record are failing at once, so the breaker has tripped."),
+    status?.held_nodes > 0 &&
+      el("p.notice.warn", `Accusations against ${plural(status.held_nodes, "node")} wait for the operator.`),
+  ];
 }
 
 function frame(trouble) {
-  const { pool } = latest;
+  const { health, pool } = latest;
   document.body.classList.toggle("offline", Boolean(trouble));
-  fill(
-    part("#notices"),
-    trouble ? el("p.notice.bad", trouble) : warnings(latest).map((text) => el("p.notice.warn", text)),
-  );
+  fill(part("#notices"), trouble && el("p.notice.bad", trouble), health && notices(latest));
   fill(
     part("#pool"),
     pool && [el("b", `Pool ${pool.id}`), foreign(pool.model)],
-    trouble ? pill("Offline", "bad") : state(latest),
+    health ? state(health) : pill("Offline", "bad"),
   );
   if (!pool) return;
   document.title = `Pool ${pool.id} · prime-swarm`;
@@ -77,8 +69,10 @@ function mount(chosen) {
 async function refresh() {
   const mine = ++round;
   clearTimeout(timer);
+  let health = null;
   try {
-    Object.assign(latest, { status: await get("status"), pool: await get("pool") });
+    health = await get("health"); // first, since it comes even when the database cannot be read
+    Object.assign(latest, { health, status: await get("status"), pool: await get("pool") });
     if (mine !== round) return;
     if (!heardAt || !document.body.classList.contains("offline")) frame();
     const chosen = panels ?? (await panelsFor(location.hash));
@@ -94,6 +88,7 @@ async function refresh() {
       mount(missing(error.message));
       frame();
     } else {
+      latest.health = health;
       const cause = error instanceof Refusal ? error.message : "The orchestrator does not answer.";
       frame(`${cause} ${heardAt ? `These figures are from ${time(heardAt)}. ` : ""}This page keeps trying.`);
       console.warn(error);

@@ -6,7 +6,7 @@ import { el, fill } from "./dom.js";
 import * as show from "./format.js";
 import * as lists from "./lists.js";
 
-const { NONE, addressLink, count, money, onChain, percent, plural, time } = show;
+const { NONE, addressLink, count, money, onChain, percent, plural, rough, time } = show;
 
 function panel(name, render) {
   const element = el(name);
@@ -26,7 +26,7 @@ function heading(title, ...more) {
 }
 
 function totals() {
-  const { status, pool } = latest;
+  const { health, status, pool } = latest;
   const { before, after, policy_version: version } = status;
   const accuracy = before
     ? [before, after]
@@ -36,18 +36,22 @@ function totals() {
     : NONE;
   const left = BigInt(pool.funded) - BigInt(pool.earned) - BigInt(pool.validators_earned);
   return [
-    tile("Policy version", version == null ? NONE : count(version), `of ${plural(status.steps, "step")}`),
+    tile("Policy version", count(version), [
+      `of ${plural(status.steps, "step")}`,
+      health.last_step_at && `. Last step ${time(health.last_step_at)}`,
+    ]),
     tile(
       before?.reward_parts ? "Held-out reward" : "Held-out accuracy",
       accuracy,
       before ? `${plural(before.problems, "problem")}${after ? "" : ", at the start"}` : "not measured yet",
     ),
-    tile("Nodes online", count(pool.nodes_present), `of ${count(pool.nodes_seen)} seen`),
+    tile("Nodes online", count(health.nodes_online), `of ${count(pool.nodes_seen)} seen`),
     tile(
       "Validators online",
-      count(pool.validators_present),
+      count(health.validators_online),
       `of ${count(pool.validators)}, with ${count(status.queue)} to check`,
     ),
+    tile("Verified tokens/s", rough(health.verified_tokens_per_second), "over the last minute"),
     tile("Earned by owners", money(pool.earned), [show.amount(pool.settled), " settled"]),
     tile("Escrow left", money(left > 0n ? left : 0n), ["of ", show.amount(pool.funded), " funded"]),
   ];
@@ -63,7 +67,7 @@ function curves() {
       show: (it) => it.toFixed(2),
     },
     { title: "Length", note: "Mean tokens in a completion", field: "mean_tokens" },
-    { title: "Throughput", note: "Verified tokens a second", field: "tokens_per_second" },
+    { title: "Trainer's intake", note: "Tokens taken in a second", field: "tokens_per_second" },
     {
       title: "Policy lag",
       note: `Versions behind, at most ${latest.pool.max_lag}`,

@@ -1,0 +1,1 @@
+"""Whether the run is moving, and if not, why."""
