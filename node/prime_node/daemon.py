@@ -7,6 +7,7 @@ from prime_common.p2p.client import Link
 from prime_common.runtime.retrying import Chore
 from prime_node.defence.guard import StakeGuard
 from prime_node.pay.watch import PayWatch
+from prime_node.pool.clock import Clock
 from prime_node.pool.heartbeat import Policies, Reports
 from prime_node.pool.membership import PoolMember
 from prime_node.pool.standing import Standing
@@ -31,7 +32,7 @@ def run_daemon(member: PoolMember, generator: Generator, packer: Packer, stop: t
         weights = Weights(member.state.weights_path, lambda: standing.pool.relays, rules, cap_bytes, stop)
         stack.callback(weights.close)
         link = stack.enter_context(Link(member.key, member.terms.orchestrator, lambda: standing.pool.endpoints))
-        policies = Policies(ledger)
+        policies, clock = Policies(ledger), Clock(link, member.parameters.clock_skew)
         reports = Reports(
             link, ledger, member.terms, policies, member.is_validator, member.settings.max_unsettled_seconds
         )
@@ -51,15 +52,17 @@ def run_daemon(member: PoolMember, generator: Generator, packer: Packer, stop: t
 
         heart = Chore("heartbeat", beat, 5)
         guard = StakeGuard(member, standing, link, ledger, weights)
-        pay = PayWatch(member, standing, reports, ledger)
-        leases, outbox = Leases(member, link, ledger, policies), Outbox(member, link, ledger, packer, prune_if_full)
+        pay = PayWatch(member, standing, reports, clock, ledger)
+        leases = Leases(member, link, ledger, policies, clock)
+        outbox = Outbox(member, link, ledger, packer, prune_if_full)
         loop = WorkLoop(
-            leases, generator, weights, outbox, policies, standing, reports, heart, guard, pay, activity, stop
+            leases, generator, weights, outbox, policies, standing, clock, reports, heart, guard, pay, activity, stop
         )
         prefetcher = Chore("prefetch", loop.prefetch, 60)
-        pruner = Chore("prune", lambda: guard.prune_records(pay.settlements.settled_before, record_bytes), 10)
+        pruner = Chore("prune", lambda: guard.prune_records(pay.settlements.settled_before, record_bytes, clock), 10)
         for chore in (guard.watcher, guard.defender, heart, outbox.sender, prefetcher, pruner, *pay.chores):
             stack.enter_context(chore)
+        stack.enter_context(Chore("clock", clock.look))
         stack.enter_context(Chore("report", activity.save))
         stack.callback(stop.set)  # after a crash too, so that no download holds up the exit
         loop.run()

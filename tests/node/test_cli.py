@@ -302,10 +302,11 @@ def test_the_real_process_waits_for_its_rpc_serves_metrics_leaks_no_secret_and_s
             )
         try:
             eventually(lambda: "waiting for the chain" in (tmp_path / "log").read_text(), 90)
+            metrics = f"http://127.0.0.1:{port}/metrics"
+            assert 'prime_worker_state{state="waiting"} 1.0' in gate.client.get(metrics).text
             gate.upstream = pool.dev.url
             eventually(lambda: pool.submissions, 90)
-            url = f"http://127.0.0.1:{port}/metrics"
-            eventually(lambda: "prime_worker_submissions_total 1.0" in gate.client.get(url).text)
+            eventually(lambda: "prime_worker_submissions_total 1.0" in gate.client.get(metrics).text)
             process.send_signal(signal.SIGTERM)
             assert process.wait(30) == 0
         finally:

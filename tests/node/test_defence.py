@@ -179,7 +179,7 @@ def test_a_replay_that_killed_the_process_is_not_tried_again(pool, worker, auto_
 def test_a_node_that_was_told_to_wait_ten_minutes_stays_alive_answers_a_case_and_stops_at_once(
     pool, worker, monkeypatch
 ):
-    monkeypatch.setattr("prime_node.state.activity._KEEP_ALIVE_SECONDS", 0)
+    monkeypatch.setattr("prime_node.state.activity.KEEP_ALIVE_SECONDS", 0)
     asked, rest = [], WorkLoop._rest
     monkeypatch.setattr(
         WorkLoop, "_rest", lambda loop, seconds, *more: asked.append(seconds) or rest(loop, seconds, *more)

@@ -113,7 +113,7 @@ class ScriptedPool:
         self.policy = PolicyVersion(version=manifest.version, hash=manifest.content_hash, reference=reference)
 
     def deal(self, to, signer=None, **changes):
-        now = int(time.time())
+        now = int(time.time() + self.clock_offset)
         assignment = Assignment(
             pool_id=self.pool.id,
             run_hash=self.rules.hash(),
@@ -285,6 +285,7 @@ def make_pool(tmp_path, monkeypatch):
     """Also quickens the daemon's timers."""
     monkeypatch.setattr("prime_node.pool.heartbeat.HEARTBEAT_SECONDS", 0.1)
     monkeypatch.setattr("prime_node.state.activity.REPORT_SECONDS", 0.05)
+    monkeypatch.setattr("prime_node.pool.clock.LOOK_SECONDS", 0.05)
     monkeypatch.setattr("prime_node.pool.standing.MAX_POLL_SECONDS", 0.1)
     monkeypatch.setattr("prime_node.work.loop.OBSTACLE_SECONDS", 0.05)
     monkeypatch.setattr("prime_node.work.loop.LEAST_PAUSE_SECONDS", 0.05)

@@ -1,7 +1,6 @@
 """`prime-worker check`: everything between this machine and its first pay, each fault with its fix."""
 
 import secrets
-import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict
@@ -24,6 +23,7 @@ from prime_node.commands.connecting import belongs_to, find_profile, trusted_rpc
 from prime_node.machine.fitness import Diagnosis, diagnose, machine_checks, wallet_checks
 from prime_node.machine.hardware import Gpu, read_gpus
 from prime_node.pay.roots import FalseRoot, RootAudit
+from prime_node.pool.clock import SYNC_ADVICE, read_clock
 from prime_node.pool.rules import accept_rules, fetch_rules, needs_upgrade
 from prime_node.pool.standing import obstacle_on_chain
 from prime_node.settings import GIB, WorkerSettings
@@ -134,9 +134,7 @@ def _orchestrator(pool: Pool, key: Key, tolerance_seconds: int) -> Iterator[Diag
         with Link(key, pool.orchestrator, lambda: pool.endpoints) as link:
             link.call(GetRules())
             # The second call has no handshake in it, so it times the path alone.
-            sent = time.time()
-            reply = link.call(GetRules())
-            received = time.time()
+            clock = read_clock(link)
     except PrimeError as error:
         cause = printable(str(error)[:500])
         if needs_upgrade(error):  # the error says which side must upgrade
@@ -144,10 +142,8 @@ def _orchestrator(pool: Pool, key: Key, tolerance_seconds: int) -> Iterator[Diag
         else:
             yield Diagnosis("orchestrator", False, cause, f"{_OUTBOUND}, and `start` waits until it is back.")
         return
-    yield Diagnosis("orchestrator", True, f"it answers in {(received - sent) * 1000:.0f} ms")
-    offset = (sent + received) / 2 - reply.time
-    detail = f"{abs(offset):.1f} s {'ahead of' if offset > 0 else 'behind'} the orchestrator's"
-    yield diagnose("clock", abs(offset) <= tolerance_seconds, detail, "Turn on time sync: timedatectl set-ntp true")
+    yield Diagnosis("orchestrator", True, f"it answers in {clock.round_trip_seconds * 1000:.0f} ms")
+    yield diagnose("clock", clock.is_within(tolerance_seconds), clock.describe(), SYNC_ADVICE)
 
 
 def _relays(pool: Pool) -> Diagnosis:

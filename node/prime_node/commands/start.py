@@ -4,7 +4,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from prime_common.protocol.rules import Rules
 from prime_common.protocol.signing import Key
 from prime_common.runtime.files import own_folder, write_atomically
 from prime_common.runtime.metrics import serve_metrics, watch_disk
-from prime_common.runtime.retrying import wait_for
+from prime_common.runtime.retrying import Chore, wait_for
 from prime_common.runtime.wallets import load_wallet
 from prime_common.shardcast import Unavailable
 from prime_contracts.build.verification import verify_deployment
@@ -35,7 +35,9 @@ from prime_node.pay.roots import FalseRoot, RootAudit
 from prime_node.pool.membership import PoolMember, advise_gas, describe_offer
 from prime_node.pool.rules import accept_rules, fetch_rules
 from prime_node.settings import WorkerSettings
+from prime_node.state.activity import State
 from prime_node.state.folder import StateFolder
+from prime_node.state.startup import Startup
 from prime_node.work.generator import EngineFactory, Generator, open_engine
 from prime_node.work.outbox import Packer, pack
 from prime_node.work.weights import disk_cap
@@ -44,6 +46,11 @@ log = structlog.get_logger()
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 8
+_PASSING = (ChainUnavailable, Unavailable)
+_LOST_LEDGER = (
+    "Its stake and pay are safe. It starts a new ledger, counts its earnings from zero, and may have to let a few "
+    "earlier leases expire."
+)
 
 
 @dataclass(frozen=True)
@@ -61,49 +68,68 @@ class Start:
     def run(self, stop: threading.Event) -> None:
         with ExitStack() as stack, suppress(Cancelled):
             # Only `_prepare` holds the owner's key, so no variable refers to it once the node talks to peers.
-            if ready := self._prepare(stack, stop):
+            with ExitStack() as starting:
+                ready = self._prepare(stack, starting, stop)
+            if ready:
                 run_daemon(*ready, self.packer, stop)
 
-    def _prepare(self, stack: ExitStack, stop: threading.Event) -> tuple[PoolMember, Generator] | None:
+    def _prepare(
+        self, stack: ExitStack, starting: ExitStack, stop: threading.Event
+    ) -> tuple[PoolMember, Generator] | None:
+        """What it puts on `starting` ends before the daemon runs, and what it puts on `stack` after."""
         state = StateFolder(self.settings.state_dir)
         # A node that has run before starts without the wallet, even if its command line still names the file.
-        owner = self._owner() if self.wallet and not state.ledger_path.exists() else None
+        has_run = state.ledger_path.exists() or state.rules_path.exists()
+        owner = self._owner() if self.wallet and not has_run else None
         profile = find_profile(self.settings, self.network, state)
         refuse_other_deployment(profile, state)
         key = state.node_key()
         stack.enter_context(own_folder(state.path))
+        startup = stack.enter_context(closing(Startup(state)))
+        if not self.dry_run:
+            starting.enter_context(Chore("report", startup.save))
         chain = stack.enter_context(Chain(profile.deployment, trusted_rpc_urls(profile), _PATIENCE_SECONDS))
         if self.metrics_port is not None:
             REGISTRY.register(GpuCollector(self.settings.gpus))
             watch_disk(state.path)
             serve_metrics(self.metrics_port)
 
-        wait = partial(self._wait, stop)
-        node = wait(lambda: chain.node(key.address))
+        wait = partial(self._wait, startup, stop)
+        node = wait("Reading the node's stake", lambda: chain.node(key.address))
         if node:
             self._check_node(node, owner, state)
+            if not state.ledger_path.exists():
+                log.warning("this staked node has no ledger", path=str(state.ledger_path), detail=_LOST_LEDGER)
         else:
+            startup.set(State.STARTING, "Opening the wallet, which may ask for its password.")
             owner = owner or self._owner()
-            wait(lambda: verify_deployment(chain))
+            wait("Verifying the contracts", lambda: verify_deployment(chain))
         pool_id = node.pool_id if node else profile.pool_id
-        pool, rules = wait(lambda: (found := chain.choose_pool(pool_id), fetch_rules(found, state, key)))
+        pool, rules = wait(
+            "Reading the pool and its rules",
+            lambda: (found := chain.choose_pool(pool_id), fetch_rules(found, state, key)),
+        )
         accept_rules(pool, rules)
         disk_cap(rules, self.settings.max_disk_gib)
-        parameters = wait(chain.parameters)
+        parameters = wait("Reading the contracts' parameters", chain.parameters)
 
         make_engine = partial(open_engine, self.engine_factory, self.settings, rules)
         generator = Generator(make_engine, rules, self.settings.batch_groups)
         stack.callback(generator.release)
         if node is None:
+            startup.set(State.STARTING, "Opening the engine.")
             # A broken engine ends the command only here. Once staked, the node must stay up to answer cases.
             on_gpu = generator.engine().device_class == "cuda"
-            offer = describe_offer(pool, rules, parameters, wait(chain.arbiter))
+            offer = describe_offer(pool, rules, parameters, wait("Reading the arbiter", chain.arbiter))
             payer = owner or self._owner()
-            hardware = wait(lambda: self._fit(chain, pool, rules, state, payer, on_gpu))
+            hardware = wait(
+                "Checking the machine and the wallet", lambda: self._fit(chain, pool, rules, state, payer, on_gpu)
+            )
             try:
-                wait(partial(RootAudit(chain, state).finish, pool))
+                wait("Checking the pool's roots", partial(RootAudit(chain, state).finish, pool))
             except FalseRoot as error:
                 raise PrimeError(f"Nothing was staked. {error} Choose another pool.") from None
+            startup.set(State.STARTING, "Asking the owner to agree to the stake.")
             self._agree(f"{offer}\nOwner    {payer.address}\nNode     {key.address}")
         if self.dry_run:
             print(f"Dry run: nothing was sent.{f' {key.address} is already staked.' if node else ''}")
@@ -118,16 +144,24 @@ class Start:
             log.warning("cannot save the node's settings", cause=error.strerror)  # it must still answer cases
         if node is None:
             state.forget_work()
-            node = wait(lambda: _join(chain, pool, payer, key, hardware))
-        if pool.slash_bps and not wait(lambda: chain.gas_balance(key.address)):
+            node = wait("Staking", lambda: _join(chain, pool, payer, key, hardware))
+        if pool.slash_bps and not wait("Reading the node's gas", lambda: chain.gas_balance(key.address)):
             log.info("advice", detail=advise_gas(key.address))
         log.info("started", node=key.address, owner=node.owner, pool=pool.id, state_dir=str(state.path))
         return PoolMember(self.settings, state, key, chain, parameters, pool, rules, node), generator
 
-    def _wait(self, stop: threading.Event, attempt: Callable[[], T]) -> T:
+    def _wait(self, startup: Startup, stop: threading.Event, doing: str, attempt: Callable[[], T]) -> T:
+        def reported() -> T:
+            try:
+                return attempt()
+            except _PASSING as error:
+                startup.set(State.WAITING, f"{doing} failed, and is tried again. {error}")
+                raise
+
         if self.dry_run:
             return attempt()
-        return wait_for("the chain or the pool", attempt, (ChainUnavailable, Unavailable), stop, limit_seconds=15)
+        startup.set(State.STARTING, f"{doing}.")
+        return wait_for("the chain or the pool", reported, _PASSING, stop, limit_seconds=15)
 
     def _owner(self) -> Key:
         if self.wallet is None:

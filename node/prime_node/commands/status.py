@@ -21,6 +21,7 @@ from prime_node.state.activity import State, read_halt, read_snapshot
 from prime_node.state.efforts import Fate
 from prime_node.state.folder import StateFolder
 from prime_node.state.ledger import Ledger, Totals
+from prime_node.state.startup import read_startup
 
 _PATIENCE_SECONDS = 4
 _RECENT = 8
@@ -35,9 +36,15 @@ def read_status(settings: WorkerSettings, network: str | None, find_owner: Calla
         raise PrimeError(
             f"{state.path} holds no node. Pass its --state-dir, or --wallet FILE to see the wallet's nodes."
         )
-    profile = find_profile(settings, network, state)
     status = {"node": key.address if key else None, **_local(state), **dict.fromkeys(_FROM_CHAIN)}
     status |= {"nodes": [], "warnings": []}
+    try:
+        profile = find_profile(settings, network, state)
+    except PrimeError as error:
+        if not status["running"]:
+            raise
+        status["warnings"].append(str(error))  # a first start has not saved its deployment yet
+        return status
     with Chain(profile.deployment, trusted_rpc_urls(profile), _PATIENCE_SECONDS) as chain:
         try:
             node = chain.node(key.address) if key else None
@@ -59,7 +66,8 @@ def _local(state: StateFolder) -> Json:
             snapshot, totals, unsent = read_snapshot(ledger), ledger.totals(), len(ledger.outbox())
             recent, halt = ledger.recent_results(_RECENT), saved_complaint(ledger) or read_halt(ledger)
             withheld = ledger.count_efforts(Fate.WITHHELD)
-    live = snapshot if snapshot and snapshot.is_live() else None
+    alive = (one for one in (snapshot, read_startup(state)) if one and one.is_live())
+    live = max(alive, key=lambda one: one.updated_at, default=None)
     return {
         "running": live is not None,
         "state": live.state if live else State.STOPPED,
@@ -103,8 +111,9 @@ def _add_chain(
             status["warnings"].append(advise_gas(node.address))
     else:
         status["stake"] = str(sum(one.stake for one in nodes))
-        status["state"] = State.UNREGISTERED
-        status["detail"] = "This state folder has no staked node. To stake one: prime-worker start --wallet FILE"
+        if not status["running"]:  # or else it is about to stake
+            status["state"] = State.UNREGISTERED
+            status["detail"] = "This state folder has no staked node. To stake one: prime-worker start --wallet FILE"
     if owner:
         pool_ids = {node.pool_id} if node else {one.pool_id for one in nodes if pool_id in (None, one.pool_id)}
         claimed = {number: chain.claimed(number, owner) for number in pool_ids}

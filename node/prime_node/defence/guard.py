@@ -10,6 +10,7 @@ from prime_common.p2p.client import Link
 from prime_common.runtime.retrying import Chore
 from prime_node import metrics
 from prime_node.defence.appeal import Defence, replay_submission
+from prime_node.pool.clock import Clock
 from prime_node.pool.membership import PoolMember
 from prime_node.pool.standing import Standing
 from prime_node.state.folder import folder_bytes
@@ -46,9 +47,9 @@ class StakeGuard:
             log.warning("cannot replay", case=case.id, cause=str(error), exc_info=not isinstance(error, PrimeError))
             self._defence.conclude(case, str(error) or type(error).__name__)
 
-    def prune_records(self, settled_before: float, max_bytes: int) -> None:
-        """Drops nothing while a case is or may be open, because its evidence must stay however old it is."""
-        if self._standing.is_fresh() and not self._standing.case:
+    def prune_records(self, settled_before: float, max_bytes: int, clock: Clock) -> None:
+        """Drops nothing while a case may be open, since its evidence must stay, or by a clock that may be wrong."""
+        if self._standing.is_fresh() and not self._standing.case and clock.is_right():
             expired_before = time.time() - self._member.parameters.evidence_max_age - _EVIDENCE_SLACK_SECONDS
             self._ledger.prune(expired_before, settled_before, max_bytes)
         metrics.DISK_BYTES.set(folder_bytes(self._member.state.path))

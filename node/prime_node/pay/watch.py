@@ -6,6 +6,7 @@ from prime_common.runtime.retrying import Chore
 from prime_node.pay.check import PayCheck
 from prime_node.pay.losses import LossCheck, saved_pause
 from prime_node.pay.roots import RootAudit, RootCheck
+from prime_node.pool.clock import Clock
 from prime_node.pool.heartbeat import Reports
 from prime_node.pool.membership import PoolMember
 from prime_node.pool.standing import Standing
@@ -18,11 +19,11 @@ LEAST_PAUSE_SECONDS = 0.5
 class PayWatch:
     """Each check has its own thread, so that a peer who stalls one cannot stall the others."""
 
-    def __init__(self, member: PoolMember, standing: Standing, reports: Reports, ledger: Ledger) -> None:
+    def __init__(self, member: PoolMember, standing: Standing, reports: Reports, clock: Clock, ledger: Ledger) -> None:
         self.settlements = PayCheck(member.chain, ledger, member.node)
         self.losses = LossCheck(ledger)
         self._roots = RootCheck(RootAudit(member.chain, member.state), ledger)
-        self._standing, self._reports = standing, reports
+        self._standing, self._reports, self._clock = standing, reports, clock
         self._limit_seconds = member.settings.max_unsettled_seconds
         self.chores: tuple[Chore, ...] = (
             Chore("check-pay", self._check_settlements),
@@ -44,14 +45,18 @@ class PayWatch:
     def _pause_seconds(self, longest: float) -> float:
         return min(max(self._grace_seconds() / 8, LEAST_PAUSE_SECONDS), longest)
 
+    def _can_judge(self) -> bool:
+        """No work begins before a heartbeat is answered, or with a wrong clock, by which any pay may look overdue."""
+        return self._reports.epoch_seconds is not None and self._clock.is_right()
+
     def _check_settlements(self) -> float:
-        if self._reports.epoch_seconds is None:  # no heartbeat has been answered yet, so no work has begun
+        if not self._can_judge():
             return LEAST_PAUSE_SECONDS
         self.settlements.run(self._standing.pool, self._grace_seconds(), self._limit_seconds)
         return self._pause_seconds(60)
 
     def _check_losses(self) -> float:
-        if self._reports.epoch_seconds is None:
+        if not self._can_judge():
             return LEAST_PAUSE_SECONDS
         self.losses.run(time.time(), self._grace_seconds())
         return self._pause_seconds(5)

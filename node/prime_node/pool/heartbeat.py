@@ -55,6 +55,11 @@ class Policies:
         named = assignment.policy_version, assignment.policy_hash
         return next((known for known in self._known if (known.version, known.hash) == named), None)
 
+    def has_missed(self, version: int) -> bool:
+        """Whether the version is older than the newest, and the node has no record of it."""
+        older = self.newest is not None and version < self.newest.version
+        return older and all(known.version != version for known in self._known)
+
 
 class Reports:
     def __init__(

@@ -18,7 +18,7 @@ from prime_node.state.ledger import Ledger
 log = structlog.get_logger()
 
 REPORT_SECONDS = 2
-_KEEP_ALIVE_SECONDS = 10
+KEEP_ALIVE_SECONDS = 10
 _STALE_SECONDS = 35
 _RATE_WINDOW_SECONDS = 300
 
@@ -29,6 +29,8 @@ class State(StrEnum):
     DOWNLOADING = "downloading"
     IDLE = "idle"
     WAITING = "waiting"
+    WRONG_CLOCK = "wrong-clock"
+    REFUSING = "refusing"
     OUTDATED = "outdated"
     ENGINE_FAULT = "engine-fault"
     UNPAID = "unpaid"
@@ -55,7 +57,7 @@ class Snapshot(Document):
     updated_at: float = 0
 
     def is_live(self) -> bool:
-        return self.state is not State.STOPPED and time.time() - self.updated_at < _STALE_SECONDS
+        return self.state is not State.STOPPED and abs(time.time() - self.updated_at) < _STALE_SECONDS
 
 
 class Activity:
@@ -77,8 +79,7 @@ class Activity:
             self._halt = self._now[1]
         elif state in (State.WORKING, State.IDLE):
             self._halt = None
-        for known in State:
-            metrics.STATE.labels(known).set(known is state)
+        export_state(state)
 
     def count_batch(self, tokens: int, seconds: float) -> None:
         metrics.TOKENS.inc(tokens)
@@ -95,7 +96,7 @@ class Activity:
             state, detail = self._now
             rate = self._rate() if state in _ROUTINE else 0
             snapshot = Snapshot(state=state, detail=detail, policy_version=self.policy_version, tokens_per_second=rate)
-            if snapshot != self._saved or time.monotonic() - self._saved_at > _KEEP_ALIVE_SECONDS:
+            if snapshot != self._saved or time.monotonic() - self._saved_at > KEEP_ALIVE_SECONDS:
                 self._ledger.set_note("activity", snapshot.model_dump(mode="json") | {"updated_at": time.time()})
                 self._saved, self._saved_at = snapshot, time.monotonic()
         return REPORT_SECONDS
@@ -117,6 +118,11 @@ class Activity:
         recent = [batch for batch in self._batches if batch[0] >= last_end - _RATE_WINDOW_SECONDS]
         seconds = last_end - recent[0][0] + recent[0][1]
         return round(sum(tokens for _, _, tokens in recent) / max(seconds, 1e-6), 1)
+
+
+def export_state(state: State) -> None:
+    for known in State:
+        metrics.STATE.labels(known).set(known is state)
 
 
 def read_halt(ledger: Ledger) -> str | None:

@@ -34,6 +34,7 @@ class StateFolder:
         self.weights_path = self.path / "weights"
         self.rules_path = self.path / "rules.json"
         self.roots_path = self.path / "roots.json"
+        self.startup_path = self.path / "startup.json"
         self._profile_path = self.path / "profile.json"
 
     def node_key(self) -> Key:

@@ -15,6 +15,7 @@ from prime_common.runtime.retrying import Backoff, Chore
 from prime_common.shardcast import Unavailable
 from prime_node.defence.guard import StakeGuard
 from prime_node.pay.watch import PayWatch
+from prime_node.pool.clock import Clock
 from prime_node.pool.heartbeat import Policies, Reports
 from prime_node.pool.rules import needs_upgrade
 from prime_node.pool.standing import Standing
@@ -28,6 +29,8 @@ log = structlog.get_logger()
 
 OBSTACLE_SECONDS = 1  # how often a waiting loop looks whether an obstacle has come or gone
 LEAST_PAUSE_SECONDS = 0.2
+# These may end at any moment, so the model stays loaded.
+_PASSING = (State.UNPAID, State.WRONG_CLOCK, State.REFUSING)
 
 
 @dataclass
@@ -38,6 +41,7 @@ class WorkLoop:
     outbox: Outbox
     policies: Policies
     standing: Standing
+    clock: Clock
     reports: Reports
     heart: Chore
     guard: StakeGuard
@@ -72,7 +76,9 @@ class WorkLoop:
         if self.generator.loaded is None and not self._load_newest():
             return LEAST_PAUSE_SECONDS
         work = self.leases.request(self._capacity())
-        if not (leases := self.leases.screen(work.leases)):
+        if not (leases := list(work.leases)):
+            if self._obstacle():  # the request found one
+                return 0
             reason = work.idle_reason or "The pool needs no work just now."
             self.activity.set(State.IDLE, self.leases.refusal + reason)
             return min(max(work.retry_seconds, LEAST_PAUSE_SECONDS), MAX_PACE_SECONDS)
@@ -127,15 +133,21 @@ class WorkLoop:
     def _obstacle(self) -> tuple[State, str] | None:
         if obstacle := self.standing.obstacle():
             return obstacle
+        if complaint := self.clock.complaint():
+            return State.WRONG_CLOCK, complaint
         if complaint := self.pay.complaint():
             return State.UNPAID, complaint
         if self.reports.finished:
             return State.FINISHED, "The run is finished. Use prime-worker claim, then leave, then withdraw."
+        if complaint := self.leases.complaint():
+            return State.REFUSING, complaint
         return None
 
     def _stand_by(self, state: State, detail: str) -> float:
         self.activity.set(state, detail)
-        if state is not State.UNPAID:  # a late settlement may come at any moment, so the model stays loaded
+        if state is State.WRONG_CLOCK:
+            self.leases.forget_refusals()
+        if state not in _PASSING:
             self.generator.release()
         self.guard.replay_case()
         return OBSTACLE_SECONDS
