@@ -6,15 +6,19 @@ from dataclasses import dataclass
 
 from prime_common.protocol.admin import Mode
 from prime_common.protocol.base import Hash
+from prime_common.protocol.messages import PULSE_SECONDS
 from prime_common.protocol.rules import Rules
 from prime_common.protocol.signing import Domain, Key
 from prime_common.runtime.run import RunSettings
 from prime_contracts.client import Chain
+from prime_orchestrator.members.appeals import Appeals
 from prime_orchestrator.members.bans import Bans
 from prime_orchestrator.members.membership import Members
 from prime_orchestrator.members.presence import Presence
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.database import Database, get_fact
+
+VALIDATOR_SILENCE_SECONDS = 5 * PULSE_SECONDS
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,8 @@ class Context:
         self.run, self.database, self.chain, self.clock = run, database, chain, clock
         self.members = Members(chain, run.pool_id, run.settings.chain_seconds)
         self.nodes = Presence(run.settings.silence_seconds, clock, staked=len(self.members.view.nodes))
-        self.validators = Presence(run.settings.check_seconds, clock)
+        self.validators = Presence(VALIDATOR_SILENCE_SECONDS, clock)
+        self.appeals = Appeals(chain, run.key)
         self.read_orders()
 
     def read_orders(self) -> None:

@@ -29,6 +29,7 @@ class Duties:
 
     def all(self) -> list[Callable[[], None]]:
         cases = [self.watcher.read_cases, self.watcher.follow_cases, self.repayer.repay_gas]
+        cases.append(self._context.appeals.relay_appeals)
         announcing = [self.announcer.announce_cases, self.announcer.announce_stalls, self.announcer.announce_troubles]
         announcing += [self.webhooks.call_webhooks, self.monitor.observe, self.reporter.report_health]
         return [self.read_chain, self.keep_time, self.settle, self.prune, *cases, *announcing]

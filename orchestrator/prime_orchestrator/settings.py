@@ -27,7 +27,7 @@ class OrchestratorSettings(Settings):
     min_nodes: PositiveInt = 1  # the first lease waits for this many
     lease_seconds: PositiveInt = 1800
     silence_seconds: PositiveFloat = 30  # then a silent node's work also goes to others; longer in a large pool
-    check_seconds: PositiveFloat = 600  # after this long, a silent validator's checks go to another
+    check_seconds: PositiveFloat = 600  # after this long, a check with no verdict goes to another validator
     poll_seconds: PositiveFloat = 1  # how soon an idle peer asks again; longer when there are many
     chain_seconds: PositiveFloat = 5  # how often the chain is read
     audit_share: Annotated[float, Field(ge=0, le=1)] = 0.05  # of submissions, checked by a second validator

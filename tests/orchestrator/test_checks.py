@@ -5,6 +5,7 @@ import pytest
 from prime_common.p2p.frames import Refused
 from prime_common.protocol import messages
 from prime_common.protocol.reasons import Outcome, Reason
+from prime_contracts.errors import ChainUnavailable
 from prime_contracts.records import CaseStatus
 from prime_contracts.units import TOKEN
 from prime_orchestrator.cases import breaker
@@ -117,11 +118,47 @@ def test_an_appeal_is_relayed_and_no_ruling_means_dismissal(pool):
     pool.duties.read_chain()
     for _ in range(2):
         pool.call(node, messages.RelayAppeal(case_id=case_id, signature=chain.sign_appeal(node, case_id)))
+        pool.context.appeals.relay_appeals()
     pool.dev.advance(chain.parameters().ruling_window + 1)
     pool.follow_cases()
     pool.duties.read_chain()
     assert (chain.case(case_id).status, chain.node(node.address).stake) == (CaseStatus.DISMISSED, 100 * TOKEN)
     assert "just closed" in pool.work(node).idle_reason
+
+
+@one_database
+def test_an_appeal_that_fails_holds_up_no_request_and_no_other_appeal(pool, monkeypatch):
+    chain, appeals = pool.dev.chain, {}
+    for node in (pool.add_node() for _ in range(3)):
+        convict(pool, node)
+        case_id = chain.accuse(*offered(pool)[0]).event("Accused").args["case_id"]
+        appeals[node] = messages.RelayAppeal(case_id=case_id, signature=chain.sign_appeal(node, case_id))
+    stuck, forger, third = appeals
+    appeals[forger] = appeals[forger].model_copy(update={"signature": appeals[third].signature})
+    send = chain.relay_appeal
+
+    def relay(key, case_id, signature):
+        if case_id == appeals[stuck].case_id:
+            raise ChainUnavailable("It was not mined in time.")
+        return send(key, case_id, signature)
+
+    def appealed():
+        return [chain.case(request.case_id).status is CaseStatus.APPEALED for request in appeals.values()]
+
+    monkeypatch.setattr(chain, "relay_appeal", relay)
+    pool.duties.read_chain()
+    for each in appeals.items():
+        pool.call(*each)
+    assert appealed() == [False] * 3
+    with pytest.raises(ChainUnavailable):
+        pool.context.appeals.relay_appeals()
+    assert appealed() == [False, False, True]
+    for node, code in ((stuck, "unavailable"), (forger, "invalid")):
+        with pytest.raises(Refused, match=code):
+            pool.call(node, appeals[node])
+    monkeypatch.undo()
+    pool.context.appeals.relay_appeals()
+    assert appealed() == [True, False, True]
 
 
 @pytest.mark.parametrize("second", [Outcome.ACCEPT, Outcome.REJECT, None])

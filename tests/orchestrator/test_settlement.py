@@ -46,6 +46,19 @@ def test_owners_claim_exactly_their_accepted_tokens_over_epochs(pool):
     assert len(pool.dev.chain.epochs(pool.on_chain.id)) == 2
 
 
+def test_the_backlog_of_a_long_stop_does_not_get_an_epoch_for_each_accept(make_pool):
+    pool = make_pool(run={"groups_per_step": 100})
+    for node in (pool.add_node(), pool.add_node()):
+        pool.submit(node), pool.submit(node)
+    pool.ahead_seconds += 10 * pool.settings.epoch_seconds
+    pool.restart()
+    for _ in range(4):
+        pool.judge()
+        pool.duties.settle()
+    settle(pool)
+    assert [epoch.total for epoch in pool.dev.chain.epochs(pool.on_chain.id)] == [GROUP_PAY, 4 * GROUP_PAY]
+
+
 @pytest.mark.parametrize("sent", [False, True])
 def test_a_crash_around_the_transaction_pays_once(pool, monkeypatch, sent):
     chain = pool.dev.chain

@@ -24,7 +24,7 @@ GRADED = {"outcome": "accept", "task_reward": 0.0}
     ("columns", "legal"),
     [
         ({}, {"deal", "decide"}),
-        ({"checker": "other"}, {"deal", "take_back", "decide"}),
+        ({"checker": "other"}, {"take_back", "decide"}),
         ({"outcome": "accept"}, {"grade", "reopen"}),
         (GRADED, {"grade", "use", "reopen"}),
         (GRADED | {"epoch": 1}, {"use"}),

@@ -20,6 +20,7 @@ from prime_common.protocol.group import PolicyVersion
 from prime_common.protocol.messages import (
     Done,
     GetRules,
+    Pulse,
     RefusalCode,
     RequestJob,
     ReturnCheck,
@@ -41,13 +42,16 @@ class Network:
         self.dev, self.scene, self.state_dir = dev, scene, state_dir
         self.rules = scene.terms.rules
         self.jobs, self.answers = queue.Queue(), queue.Queue()
-        self.refusals = 0
+        self.refusals = self.pulses = 0
 
     def handle(self, _peer, request):
         if isinstance(request, GetRules):
             return RulesReply(rules=self.rules, time=0)
         if isinstance(request, RequestJob):
             return ValidatorJob() if self.jobs.empty() else self.jobs.get()
+        if isinstance(request, Pulse):
+            self.pulses += 1
+            raise Refused(RefusalCode.INVALID, "It does not know that kind of request.")  # as release 0.1.0 does
         self.answers.put(request)
         if self.refusals:
             self.refusals -= 1

@@ -32,6 +32,7 @@ from prime_contracts.records import Pool
 from prime_validator import metrics
 from prime_validator.evidence.accusing import accuse, release_checkpoints
 from prime_validator.evidence.bundles import EvidenceStore
+from prime_validator.pulse import pulse
 from prime_validator.verdicts import Checker
 
 log = structlog.get_logger()
@@ -73,6 +74,7 @@ def validate(
         stack.callback(checker.close)
         ahead = stack.enter_context(ThreadPoolExecutor(1, "fetch-ahead"))
         stack.callback(stop.set)  # ends a download, which the executor would otherwise wait for
+        stack.enter_context(pulse(link))
         log.info("validating", pool=pool.id, address=key.address, devices=list(devices), shadow=shadow)
         _Loop(key, chain, link, checker, store, weights, ahead, stop, shadow).run()
 
@@ -119,7 +121,7 @@ class _Loop:
 
     def run(self) -> None:
         while job := self.link.call_until(
-            RequestJob(capacity=_CHECKS_PER_JOB, loaded_version=self.checker.loaded_version), self.stop
+            RequestJob(capacity=_CHECKS_PER_JOB, loaded_version=self.checker.loaded_version, pulses=True), self.stop
         ):
             metrics.JOBS.inc()
             if job.accusation and not self.shadow:

@@ -16,6 +16,7 @@ from prime_common.protocol.work import Receipt, SignedAssignment, Submission
 
 # The oldest and the newest version that this release speaks. Two peers use the newest that they share.
 PROTOCOLS = (1, 1)
+PULSE_SECONDS = 2
 
 
 class Message(Document):
@@ -156,6 +157,11 @@ class RequestJob(Request[ValidatorJob]):
 
     capacity: Annotated[int, Field(ge=1, le=64)] = 1
     loaded_version: Count | None = None
+    pulses: bool = False  # this validator sends a `Pulse` all the time, so its silence means that it has stopped
+
+
+class Pulse(Request[Done]):
+    """Sent every PULSE_SECONDS, whatever else the validator does. Release 0.1.0 refuses it as invalid."""
 
 
 class ReportVerdict(Request[Done]):

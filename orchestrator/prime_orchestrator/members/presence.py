@@ -14,7 +14,7 @@ from prime_common.protocol.leases import MAX_PACE_SECONDS
 from prime_orchestrator.store.tables import NodeRow
 
 HEARTBEATS_PER_SECOND = 100  # of all nodes together
-_BEATS_TO_MISS = 3
+BEATS_TO_MISS = 3
 _SAVE_SECONDS = 60  # a crash loses up to this much of each node's uptime
 
 
@@ -35,7 +35,7 @@ class Presence:
     def __init__(self, silence_seconds: float, clock: Callable[[], float], staked: int = 0) -> None:
         self._silence_seconds, self._clock = silence_seconds, clock
         # Until its first heartbeat, a node may be keeping the slowest pace that the last process could have given it.
-        self.reconnect_seconds = max(silence_seconds, _BEATS_TO_MISS * pace_seconds(staked, HEARTBEATS_PER_SECOND))
+        self.reconnect_seconds = max(silence_seconds, BEATS_TO_MISS * pace_seconds(staked, HEARTBEATS_PER_SECOND))
         self._at_start = _Heard(0, 0, time.monotonic() + self.reconnect_seconds)
         self._heard: OrderedDict[Address, _Heard] = OrderedDict()  # heard longest ago first
         self._unsaved: dict[Address, tuple[float, float]] = {}  # when it was last heard, and its seconds online
@@ -46,7 +46,7 @@ class Presence:
         """`next_seconds` is what the reply to a heartbeat asks for. Other requests leave that pace in force."""
         with self._lock:
             now, moment, last = self._clock(), time.monotonic(), self._heard.get(peer, self._at_start)
-            allowed = last.silent_at - moment if next_seconds is None else _BEATS_TO_MISS * next_seconds
+            allowed = last.silent_at - moment if next_seconds is None else BEATS_TO_MISS * next_seconds
             patience_seconds = max(self._silence_seconds, allowed)
             self._heard[peer] = _Heard(now, patience_seconds, moment + patience_seconds)
             self._heard.move_to_end(peer)

@@ -41,10 +41,12 @@ def epoch_due_at(db: Session, run: Run) -> float | None:
     """When the oldest unpaid work will have waited an epoch, or the oldest held replay two. None if there is neither.
 
     A replay is held for one. Were an epoch due as soon as that ends, each replay could get a root of its own.
+    Nor is one due within an epoch of the last: after a long stop, every accept of the backlog is of old work.
     """
     waits = ((db.scalar(select(func.min(SubmissionRow.received_at)).where(IS_UNPAID)), 1), (oldest_held_at(db), 2))
-    due = (since + epochs * run.settings.epoch_seconds for since, epochs in waits if since is not None)
-    return min(due, default=None)
+    due = [since + epochs * run.settings.epoch_seconds for since, epochs in waits if since is not None]
+    last_closed_at = db.scalar(select(EpochRow.closed_at).order_by(EpochRow.index.desc()).limit(1)) or 0
+    return max(min(due), last_closed_at + run.settings.epoch_seconds) if due else None
 
 
 def close_epoch(db: Session, run: Run, now: float, early: bool) -> None:

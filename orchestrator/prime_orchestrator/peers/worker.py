@@ -1,11 +1,8 @@
 """Answers a worker: its heartbeats, its requests for work, its submissions and its appeals."""
 
-from prime_common.p2p.frames import Refused
 from prime_common.protocol import messages
 from prime_common.protocol.base import Address
-from prime_common.protocol.messages import Done, Message, RefusalCode
-from prime_contracts.errors import Reverted
-from prime_contracts.records import CaseStatus, Node
+from prime_common.protocol.messages import Done, Message
 from prime_orchestrator.context import Context
 from prime_orchestrator.leasing.arrival import note_arrival
 from prime_orchestrator.leasing.policy import LeasePolicy
@@ -21,7 +18,8 @@ Requests = messages.Heartbeat | messages.RequestWork | messages.Submit | message
 def answer(context: Context, policy: LeasePolicy, peer: Address, request: Requests) -> Message:
     node, run = context.members.node(peer), context.run
     if isinstance(request, messages.RelayAppeal):
-        return _relay_appeal(context, node, request)
+        context.appeals.take(node, request)
+        return Done()
     next_seconds = pace_seconds(len(context.nodes) + (peer not in context.nodes), HEARTBEATS_PER_SECOND)
     context.nodes.hear(peer, next_seconds if isinstance(request, messages.Heartbeat) else None)
     with context.database.transaction() as db:
@@ -41,16 +39,3 @@ def answer(context: Context, policy: LeasePolicy, peer: Address, request: Reques
             epoch_seconds=run.settings.epoch_seconds,
             next_seconds=next_seconds,
         )
-
-
-def _relay_appeal(context: Context, node: Node, request: messages.RelayAppeal) -> Done:
-    """The node key has no gas. The operator pays, but only for a node's own case."""
-    if request.case_id != node.open_case:
-        raise Refused(RefusalCode.UNAVAILABLE, "The orchestrator does not see that case against this node yet.")
-    case = context.chain.case(request.case_id)
-    if case is not None and case.status is CaseStatus.OPEN:
-        try:
-            context.chain.relay_appeal(context.run.key, request.case_id, request.signature)
-        except Reverted as error:
-            raise Refused(RefusalCode.INVALID, str(error)) from None
-    return Done()

@@ -1,6 +1,7 @@
 """The validation queue: who replays what, and what their verdicts add up to."""
 
 import secrets
+from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass
 
@@ -33,6 +34,8 @@ _MAX_RETURN_BACKOFF_SECONDS = 300
 MAX_RETURNS = 32  # about two hours. A problem whose own tests are broken would stay in the queue for ever.
 # How long accepted work of a node in doubt waits for a validator that is away. The operator has that long to act.
 DOUBT_PATIENCE_SECONDS = 86400
+ROOM = 8  # checks that a validator may hold: the job in hand, and the next
+_URGENCY = (SubmissionRow.suspect.desc(), SubmissionRow.policy_version, SubmissionRow.received_at)
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,7 @@ def next_checks(db: Session, run: Run, panel: Panel, peer: Address, request: Req
     if _validator_row(db, peer).barred:
         raise Refused(RefusalCode.NOT_ADMITTED, "Other validators contradicted this one's verdicts. Ask the operator.")
     _deal(db, run, panel, now)
-    query = select(SubmissionRow).where(states.dealt_to(peer))
-    order = (SubmissionRow.suspect.desc(), SubmissionRow.policy_version, SubmissionRow.received_at)
-    rows = db.scalars(query.order_by(*order).limit(256)).all()
+    rows = db.scalars(select(SubmissionRow).where(states.dealt_to(peer)).order_by(*_URGENCY)).all()
     # Changing weights is slow, so finish the loaded version first. But a fraud vote cannot wait behind the rechecks
     # that it caused: its evidence expires.
     versions = {row.policy_version for row in rows if row.suspect == rows[0].suspect}
@@ -63,7 +64,7 @@ def next_checks(db: Session, run: Run, panel: Panel, peer: Address, request: Req
 
 
 def _deal(db: Session, run: Run, panel: Panel, now: float) -> None:
-    """Draws a validator for each submission that has none. A validator gets no more by asking more often."""
+    """Draws a validator for each waiting submission, among those with room. Asking more often gets one no more."""
     patience_seconds = run.settings.check_seconds
     if now > run.started_at + patience_seconds:
         overdue = states.IS_DEALT & (SubmissionRow.dealt_at < now - patience_seconds)
@@ -71,13 +72,20 @@ def _deal(db: Session, run: Run, panel: Panel, now: float) -> None:
             _validator_row(db, row.checker or "").passed_over_until = now + 3 * patience_seconds
             _take_back(db, run, row, "no verdict came in time", now)
     present = panel.present - barred_validators(db)
+    for row in db.scalars(select(SubmissionRow).where(states.dealt_to_none_of(present))).all():
+        states.take_back(row)
+    held = Counter(db.scalars(select(SubmissionRow.checker).where(states.IS_DEALT)))
+    if not (with_room := {validator for validator in present if held[validator] < ROOM}):
+        return
     passed_over = set(db.scalars(select(ValidatorRow.address).where(ValidatorRow.passed_over_until > now)))
-    query = select(SubmissionRow).where(states.dealt_to_none_of(present), SubmissionRow.not_before <= now)
+    query = select(SubmissionRow).where(states.IS_WAITING, SubmissionRow.not_before <= now).order_by(*_URGENCY)
     for row in db.scalars(query.options(selectinload(SubmissionRow.votes))).all():
         able = _yet_to_vote(present, row)
-        drawn = secrets.choice(sorted(able - passed_over - {row.returned_by} or able)) if able else None
-        if drawn or row.checker:  # a node's rechecks can wait all day, and every request for a job comes through here
-            states.deal(row, drawn, now)
+        if choices := (able - passed_over - {row.returned_by} or able) & with_room:
+            states.deal(row, drawn := secrets.choice(sorted(choices)), now)
+            held[drawn] += 1
+            if held[drawn] == ROOM:
+                with_room.remove(drawn)
 
 
 def _yet_to_vote(validators: Set[Address], row: SubmissionRow) -> Set[Address]:

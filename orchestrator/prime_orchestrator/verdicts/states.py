@@ -25,10 +25,11 @@ Condition = ColumnElement[bool]
 IN_QUEUE: Condition = SubmissionRow.outcome.is_(None)
 IS_DECIDED: Condition = SubmissionRow.outcome.in_(list(Outcome))
 IS_ACCEPTED: Condition = SubmissionRow.outcome == Outcome.ACCEPT
+IS_WAITING = IN_QUEUE & SubmissionRow.checker.is_(None)
 IS_DEALT = IN_QUEUE & SubmissionRow.checker.is_not(None)
 IS_UNPAID = IS_ACCEPTED & SubmissionRow.epoch.is_(None)
 IS_UNUSED = IS_ACCEPTED & SubmissionRow.step.is_(None)
-BETWEEN_VALIDATORS = IN_QUEUE & SubmissionRow.checker.is_(None) & SubmissionRow.votes.any()
+BETWEEN_VALIDATORS = IS_WAITING & SubmissionRow.votes.any()
 WAS_ACCEPTED: Condition = SubmissionRow.task_reward.is_not(None)  # has no index of its own
 
 
@@ -37,7 +38,7 @@ def dealt_to(validator: Address) -> Condition:
 
 
 def dealt_to_none_of(validators: Iterable[Address]) -> Condition:
-    return IN_QUEUE & (SubmissionRow.checker.is_(None) | SubmissionRow.checker.not_in(validators))
+    return IS_DEALT & SubmissionRow.checker.not_in(validators)
 
 
 def paid_in(epochs: Select[Any]) -> Condition:
@@ -88,9 +89,8 @@ def _require(row: SubmissionRow, transition: str, one_of: Life, unless: Life | N
         raise IllegalTransition(f"Cannot {transition} submission {row.hash}, which is {life.name}.")
 
 
-def deal(row: SubmissionRow, validator: Address | None, now: float) -> None:
-    """It waits if there is no validator to deal it to."""
-    _require(row, "deal", Life.QUEUED)
+def deal(row: SubmissionRow, validator: Address, now: float) -> None:
+    _require(row, "deal", Life.WAITING)
     row.checker, row.dealt_at, row.spot_check = validator, now, None
 
 
@@ -101,7 +101,7 @@ def ask(row: SubmissionRow, spot: SpotCheck | None) -> None:
 
 
 def take_back(row: SubmissionRow, called_fraud: bool = False) -> None:
-    """Its validator has voted, given up or been barred."""
+    """Its validator has voted, given up, fallen silent or been barred."""
     _require(row, "take back", Life.DEALT)
     row.checker = None
     row.suspect |= called_fraud
