@@ -17,8 +17,13 @@ from prime_orchestrator.members.membership import Members
 from prime_orchestrator.members.presence import Presence
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.database import Database, get_fact
+from prime_orchestrator.store.groups import GroupFiles
 
 VALIDATOR_SILENCE_SECONDS = 5 * PULSE_SECONDS
+
+
+def group_files(plan: RunSettings) -> GroupFiles:
+    return GroupFiles(plan.dir / "orchestrator" / "groups")
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,10 @@ class Run:
     plan: RunSettings
     settings: OrchestratorSettings
     started_at: float  # nobody is blamed for the time before this, when the orchestrator was down
+
+    @property
+    def groups(self) -> GroupFiles:
+        return group_files(self.plan)
 
     @property
     def lease_tokens(self) -> int:

@@ -26,7 +26,7 @@ from prime_contracts.errors import ChainUnavailable
 from prime_orchestrator.admin.orders import serve_admin
 from prime_orchestrator.api.routes import make_api
 from prime_orchestrator.api.server import serve_api
-from prime_orchestrator.context import Context, Run
+from prime_orchestrator.context import Context, Run, group_files
 from prime_orchestrator.duties import Duties
 from prime_orchestrator.leasing.prompts import Prompts
 from prime_orchestrator.monitoring.vitals import Vitals
@@ -59,7 +59,7 @@ def orchestrate(config: Path, key: Key, stop: threading.Event) -> None:
     with ExitStack() as stack:
         folder = stack.enter_context(own_folder(plan.dir / "orchestrator"))
         url = settings.database_url.get_secret_value() if settings.database_url else f"sqlite:///{folder}/store.sqlite"
-        database = stack.enter_context(closing(Database(url)))
+        database = stack.enter_context(closing(Database(url, group_files(plan), sole_writer=True)))
         chain = stack.enter_context(Chain(load_deployment(plan.deployment), plan.rpc_urls))
 
         def open_context() -> Context:

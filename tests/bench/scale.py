@@ -37,6 +37,7 @@ from tests.support.tiny import cached_tiny_model
 
 COMMAND = Path(sys.executable).with_name("prime-orchestrator")
 CACHE = Path(__file__).parents[2] / ".pytest_cache" / "scale"
+PROBLEMS = files("prime_devnet") / "tasks/tiny.jsonl"
 NODES_PER_OWNER = 50
 JOINS_PER_SECOND = 50  # at first. After the restart they all come at once.
 WARM_SECONDS = 3 * peers.STEP_SECONDS
@@ -112,19 +113,19 @@ def staked_chain(sizes):
 
 
 class Orchestrator:
-    def __init__(self, folder, url, deployment, pool_id):
+    def __init__(self, folder, url, deployment, pool_id, rules=RULES, groups=peers.GROUPS_PER_STEP, problems=PROBLEMS):
         self.folder, self.peak_bytes = folder, 0
         self.ports = ports = choose_ports({}, ["peers", "admin", "api", "origin", "metrics"])
         self.endpoint = f"/ip4/127.0.0.1/tcp/{ports['peers']}"
         run = {"model": "tiny", "dir": ".", "deployment": str(deployment), "rpc_urls": [url], "pool": pool_id}
         settings = {"listen": self.endpoint, "admin_listen": f"/ip4/127.0.0.1/tcp/{ports['admin']}"}
         sections = {
-            "run": run | {"steps": 10_000, "groups_per_step": peers.GROUPS_PER_STEP},
-            "data": {"sources": [str(files("prime_devnet") / "tasks/tiny.jsonl")]},
+            "run": run | {"steps": 10_000, "groups_per_step": groups},
+            "data": {"sources": [str(problems)]},
             "orchestrator": settings | {"api_port": ports["api"], "origin_port": ports["origin"]},
         }
         (folder / "run.toml").write_text(tomli_w.dumps(sections))
-        (folder / "rules.json").write_bytes(RULES.encode())
+        (folder / "rules.json").write_bytes(rules.encode())
         (folder / "base-model").symlink_to(cached_tiny_model())
         for name, key in (("operator", OPERATOR), ("orchestrator", ORCHESTRATOR)):
             (folder / f"{name}.key").touch(0o600)

@@ -20,7 +20,7 @@ from prime_node.cli import app as worker_app
 from prime_orchestrator.admin.orders import Admin
 from prime_orchestrator.api.routes import make_api
 from prime_orchestrator.api.server import serve_api
-from prime_orchestrator.context import Context
+from prime_orchestrator.context import Context, group_files
 from prime_orchestrator.daemon import claim_database, read_run
 from prime_orchestrator.duties import Duties
 from prime_orchestrator.leasing.prompts import Prompts
@@ -121,5 +121,7 @@ class _Link:
 @contextmanager
 def open_pool(folder, chain, clock=time.time):
     (folder / "run/orchestrator").mkdir(exist_ok=True)
-    with closing(Database(f"sqlite:///{folder}/run/orchestrator/store.sqlite")) as store:
+    with closing(
+        Database(f"sqlite:///{folder}/run/orchestrator/store.sqlite", group_files(read_job(folder).run))
+    ) as store:
         yield Pool(folder, chain, store, clock)

@@ -15,6 +15,7 @@ from prime_common.protocol.reasons import Outcome
 from prime_orchestrator.admin.orders import Admin
 from prime_orchestrator.cases import breaker
 from prime_orchestrator.store.database import Database
+from prime_orchestrator.store.groups import GroupFiles
 from prime_orchestrator.store.tables import AccusationRow
 from prime_orchestrator.verdicts import results
 from tests.formats.conftest import RELEASES
@@ -204,7 +205,7 @@ def test_a_fraud_vote_behind_a_reject_or_a_dispute_is_sent_once_the_evidence_has
 
 def test_the_fraud_votes_that_the_first_release_stored_are_withheld_and_kept(tmp_path):
     url = f"sqlite:///{shutil.copy(RELEASES / '0.1.0/run/orchestrator/store.sqlite', tmp_path)}"
-    with closing(Database(url)) as database, database.transaction() as db:
+    with closing(Database(url, GroupFiles(tmp_path))) as database, database.transaction() as db:
         node = db.scalars(select(AccusationRow.node)).first()
         (fraud,) = [result for result in results.results_after(db, node, 0) if result.outcome is Outcome.FRAUD]
         assert fraud.verdicts == ()

@@ -1,5 +1,4 @@
 import pytest
-from sqlalchemy import select
 
 from prime_common import shardcast
 from prime_common.errors import PrimeError
@@ -8,7 +7,6 @@ from prime_common.protocol.reasons import Outcome
 from prime_contracts.errors import ChainUnavailable
 from prime_orchestrator.pay.settlement import check_ledger, restore_pay_rolls
 from prime_orchestrator.store.database import Database
-from prime_orchestrator.store.tables import PayloadRow, VoteRow
 from prime_orchestrator.verdicts.pruning import needed_versions, prune_payloads
 
 GROUP_PAY = 6 * 10**15
@@ -120,7 +118,7 @@ def test_weights_and_payloads_stay_while_anything_needs_them(make_pool):
     def kept(in_cases=()):
         with pool.database.transaction() as db:
             prune_payloads(db, pool.context.run, set(in_cases), pool.context.clock() + 10**7)
-            payloads = db.scalars(select(PayloadRow.submission)).all()
+            payloads = [folder.name for folder in pool.plan.dir.glob("orchestrator/groups/*")]
             return needed_versions(db, set(in_cases)), payloads
 
     (lease,) = pool.work(node).leases
@@ -131,7 +129,7 @@ def test_weights_and_payloads_stay_while_anything_needs_them(make_pool):
     assert kept() == ({0}, [submission])
     pool.batch(1)
     settle(pool)
+    assert kept() == (set(), [submission]), "the trainer may ask for its batch again"
+    pool.announce(1, checkpoint_step=1)
     assert kept([submission]) == ({0}, [submission])
     assert kept() == (set(), [])
-    with pool.database.transaction() as db:
-        assert db.scalars(select(VoteRow.logprobs)).all() == [b""]

@@ -1,5 +1,6 @@
 import shutil
-from contextlib import closing
+import time
+from contextlib import closing, suppress
 from dataclasses import replace
 from importlib.resources import files
 
@@ -12,9 +13,11 @@ from sqlalchemy import MetaData, create_engine, delete, insert, select, text
 from sqlalchemy.exc import IntegrityError
 
 from prime_common.errors import PrimeError
+from prime_common.protocol.signing import hash_bytes
 from prime_orchestrator.daemon import claim_database
-from prime_orchestrator.store.database import Database, set_fact
-from prime_orchestrator.store.tables import NodeRow, ResultRow, Table
+from prime_orchestrator.store.database import Database, get_fact, set_fact
+from prime_orchestrator.store.groups import GroupFiles
+from prime_orchestrator.store.tables import NodeRow, ResultRow, SubmissionRow, Table
 from tests.formats.conftest import RELEASES
 
 
@@ -65,7 +68,15 @@ def test_the_first_releases_store_loses_only_the_dropped_columns(kind, tmp_path,
         rows = read_all(url)  # in this database's order
     for name, column in (("results", "reason"), ("validators", "verdicts"), ("nodes", "banned")):
         assert [row.pop(column) for row in rows[name]]
-    with closing(Database(url)) as database:
+    payloads, logprobs = rows.pop("payloads"), [(vote["submission"], vote.pop("logprobs")) for vote in rows["votes"]]
+    with pytest.raises(PrimeError, match="Start its orchestrator"):
+        Database(url)
+    with closing(Database(url, groups := GroupFiles(tmp_path / "groups"))) as database:
+        assert payloads and any(data for _, data in logprobs)
+        assert all(groups.read(name, hash_bytes(data)) == data for name, data in logprobs if data)
+        with database.transaction() as db:
+            for old in payloads:
+                assert groups.read_submission(db.get_one(SubmissionRow, old["submission"])).encode() == old["document"]
         migrated = read_all(url)
         for name, old in rows.items():  # later releases add tables and columns
             assert [{column: row[column] for column in old[0]} for row in migrated[name]] == old
@@ -76,6 +87,39 @@ def test_the_first_releases_store_loses_only_the_dropped_columns(kind, tmp_path,
         assert result.sequence == rows["results"][-1]["sequence"] + 1
         with pytest.raises(IntegrityError), database.transaction() as db:
             db.execute(delete(NodeRow))
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
+def test_a_second_orchestrator_is_refused_until_the_first_has_stopped(kind, tmp_path, request):
+    url = f"sqlite:///{tmp_path}/store" if kind == "sqlite" else request.getfixturevalue("new_postgres_url")()
+    with closing(Database(url, sole_writer=True)) as first, first.snapshot() as reading, first.transaction() as db:
+        assert get_fact(reading, "mode") is get_fact(db, "mode") is None
+        (tmp_path / "link").symlink_to(tmp_path / "store")
+        with pytest.raises(PrimeError, match="Another orchestrator"):
+            Database(url.replace("/store", "/link"), sole_writer=True)
+    open_when_free(url).close()
+
+
+def open_when_free(url):
+    """PostgreSQL frees a lock a moment after its connection has closed."""
+    for _ in range(100):
+        with suppress(PrimeError):
+            return Database(url, sole_writer=True)
+        time.sleep(0.1)
+    pytest.fail("the lock was never freed")
+
+
+def test_an_orchestrator_that_lost_its_connection_writes_nothing_while_another_has_taken_over(new_postgres_url):
+    with closing(Database(url := new_postgres_url(), sole_writer=True)) as first:
+        with first.transaction() as db:
+            backend = db.scalar(text("SELECT pg_backend_pid()"))
+        with first.snapshot() as db:
+            assert db.scalar(text(f"SELECT pg_terminate_backend({backend}, 30000)"))
+        with closing(Database(url, sole_writer=True)) as second:
+            with pytest.raises(PrimeError, match="Another orchestrator"), first.transaction() as db:
+                set_fact(db, "mode", "paused")
+            with second.transaction() as db:
+                assert get_fact(db, "mode") is None
 
 
 def test_a_bad_database_is_named_and_its_password_is_not(tmp_path):

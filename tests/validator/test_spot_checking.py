@@ -13,7 +13,8 @@ from prime_common.protocol.reasons import Outcome
 from prime_common.protocol.rules import Grading
 from prime_common.protocol.spot_checks import SpotCheck, draw_completions
 from prime_common.shardcast import content_hash
-from prime_orchestrator.store.tables import LeaseRow, PayloadRow, SubmissionRow
+from prime_orchestrator.store.groups import GroupFiles
+from prime_orchestrator.store.tables import LeaseRow, SubmissionRow
 from prime_orchestrator.verdicts.scrutiny import find_verdict_fault
 from prime_validator.evidence.auditing import audit
 from tests.validator.scene import Scene
@@ -86,6 +87,7 @@ def test_only_the_drawn_completions_are_replayed(scene, tmp_path, rewards, any_r
 
 def test_the_orchestrator_takes_what_a_validator_makes_of_a_spot_check(scene, tmp_path):
     run = SimpleNamespace(key=scene.orchestrator, domain=scene.terms.domain, rules=scene.terms.rules)
+    run.groups = GroupFiles(tmp_path / "groups")
     honest, junk = spot_check(scene)[0], half_junk(scene, caught=True)[0]
     for check, rewards, sampled in ((honest, FLAT, True), (honest, MIXED, False), (junk, FLAT, False)):
         group = decode_payload(check.submission.payload, check.submission.assignment.sampling, run.rules.model)
@@ -94,7 +96,7 @@ def test_the_orchestrator_takes_what_a_validator_makes_of_a_spot_check(scene, tm
             received_at=check.receipt.received_at,
             tokens=sum(len(completion.tokens) for completion in group),
             spot_check=SPOT.encode(),
-            payload=PayloadRow(document=check.submission.encode()),
+            payload_hash=run.groups.put(check.receipt.submission_hash, check.submission.payload),
             lease=LeaseRow(),
         )
         report = Watched(scene, tmp_path, rewards).checker.check(check)

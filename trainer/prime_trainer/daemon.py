@@ -139,7 +139,7 @@ class Trainer:
                 log.warning("the run ends early", steps=learner.step, reason=batch.stop_reason)
                 return batch.stop_reason
             received = time.monotonic()
-            metrics = _describe(batch, step) | learner.learn(batch.groups, before_update=self._checkpoints.wait)
+            metrics = learner.learn(batch.groups, before_update=self._checkpoints.wait)
             learned = time.monotonic()
             fruitless_steps = 0 if metrics["updates"] else fruitless_steps + 1
             if metrics["skipped_updates"]:
@@ -157,7 +157,7 @@ class Trainer:
                 metrics |= self._evaluate_on_the_way(learner)
             finally:  # a step that a checkpoint will hold is never repeated
                 if self._metrics:
-                    self._metrics.record(step, metrics)
+                    self._metrics.record(step, _describe(batch, step) | metrics)
             if step % self._job.settings.checkpoint_every == 0:
                 self._checkpoints.save(learner)
         return ""
@@ -247,6 +247,6 @@ def _describe(batch: Batch, step: int) -> dict[str, float]:
         "task_reward": batch.task_reward,
         **{f"reward/{name}": value for name, value in batch.reward_parts.items()},
         "trained_reward": fmean(reward for group in batch.groups for reward in group.rewards),
-        "mean_tokens": fmean(len(tokens) for group in batch.groups for tokens in group.completions),
+        "mean_tokens": fmean(length for group in batch.groups for length in group.lengths),
         "max_lag": max(step - 1 - group.policy_version for group in batch.groups),
     }

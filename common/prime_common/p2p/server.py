@@ -31,6 +31,7 @@ BACKLOG_REQUESTS = 2048  # read and not yet answered. Members and strangers each
 BACKLOG_BYTES = 2**28
 # These share one queue. Otherwise, under overload, submissions would overtake heartbeats and nodes would seem silent.
 _SAME_LANE = (Heartbeat, RequestWork, Submit)
+_SAME_LANE_BYTES = 2**16  # a larger one takes long enough to hold up the heartbeats behind it
 
 Handler = Callable[[Address, Request[Any]], Message]
 
@@ -102,7 +103,7 @@ class Server:
         self._backlog_bytes[member] += len(frame)
         try:
             kind = kind_of(frame)
-            lane = self._lanes[member, _SAME_LANE if kind in _SAME_LANE else kind]
+            lane = self._lanes[member, _SAME_LANE if kind in _SAME_LANE and len(frame) <= _SAME_LANE_BYTES else kind]
             return await lane.run(lambda: self._answer(peer, frame))
         finally:
             self._backlog_requests[member] -= 1

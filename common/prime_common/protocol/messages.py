@@ -190,12 +190,20 @@ class TrainingGroup(Message):
     submission_hash: Hash
     policy_version: Count
     prompt_tokens: tuple[int, ...]
-    completions: tuple[tuple[int, ...], ...]
+    completions: tuple[tuple[int, ...], ...]  # empty if they are `packed`
     logprobs: bytes  # as beside a verdict
     task_rewards: tuple[float, ...]
     rewards: tuple[float, ...]
     target_tokens: Count | None = None
     sample: tuple[Count, ...] | None = added_field()  # as in a verdict
+    packed: tuple[bytes, ...] | None = added_field()  # each completion's tokens, as little-endian uint32
+    mask: bytes | None = (
+        added_field()
+    )  # a byte for each token, end to end: 0 if it is only context. None trains on all.
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(each) // 4 for each in self.packed] if self.packed else list(map(len, self.completions))
 
 
 class UngradedGroup(Message):
@@ -215,12 +223,16 @@ class Batch(Message):
     stop_reason: str = ""
     ungraded: UngradedGroup | None = None  # beside a `stop_reason`: the run is halted, and is not over
     retry_seconds: float = 0
+    next_offset: Count | None = None  # these groups are a page, and more follow
 
 
 class RequestBatch(Request[Batch]):
     """Step s, from 1, turns policy version s - 1 into version s. The same step always gets the same groups."""
 
-    step: Annotated[int, Field(ge=1)]
+    step: Annotated[int, Field(ge=1, lt=2**63)]
+    offset: Count | None = (
+        None  # asks for a page of packed groups. Release 0.1.0 ignores it, and gives the whole batch.
+    )
 
 
 class RolloutGroup(Message):

@@ -72,6 +72,15 @@ def decode_payload(data: bytes, sampling: Sampling, model: ModelFacts) -> tuple[
     return tuple(completions)
 
 
+def read_packed_tokens(payload: bytes) -> tuple[bytes, ...]:
+    """Each completion's tokens as they are stored, from a payload that has passed `decode_payload`."""
+    return tuple(read_columns(payload, read_footer(payload), _COLUMNS)[0])
+
+
+def unpack_tokens(packed: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(packed) // 4}I", packed)
+
+
 def _proof_count(tokens: int) -> int:
     return -(-tokens // PROOF_CHUNK_TOKENS)
 
@@ -80,7 +89,7 @@ def _decode_tokens(data: bytes, sampling: Sampling, vocabulary_size: int) -> tup
     count, rest = divmod(len(data), 4)
     if rest or not 1 <= count <= sampling.max_tokens:
         raise InvalidSubmission(Reason.COMPLETION_LENGTH, f"it must have 1 to {sampling.max_tokens} whole tokens")
-    tokens: tuple[int, ...] = struct.unpack(f"<{count}I", data)
+    tokens = unpack_tokens(data)
     if max(tokens) >= vocabulary_size:
         raise InvalidSubmission(Reason.TOKEN_RANGE, f"token {max(tokens)} in a vocabulary of {vocabulary_size}")
     stops = set(sampling.stop_tokens)

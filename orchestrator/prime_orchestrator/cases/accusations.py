@@ -1,14 +1,17 @@
 """Hands a fraud decision to a validator to send to the chain, unless the breaker holds it back."""
 
+import structlog
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from prime_common.protocol.base import Address
 from prime_common.protocol.verdict import Accusation, SignedVerdict
-from prime_common.protocol.work import Submission
 from prime_orchestrator.cases.breaker import hold_accusations
 from prime_orchestrator.context import Run
+from prime_orchestrator.store.groups import LostFile
 from prime_orchestrator.store.tables import AccusationRow, AccusationState, SubmissionRow
+
+log = structlog.get_logger()
 
 _OFFER_SECONDS = 15
 _MAX_DOUBLINGS = 5
@@ -31,8 +34,9 @@ def next_accusation(db: Session, run: Run, peer: Address, now: float) -> Accusat
             accusers = [accusers[row.offers % len(accusers)]]
         if due and now >= ready_at and peer in accusers:
             row.offered_at, row.offers = now, row.offers + 1
-            return Accusation(
-                submission=Submission.decode(submission.document),
-                verdicts=tuple(SignedVerdict.decode(vote.document) for vote in submission.votes),
-            )
+            try:
+                votes = tuple(SignedVerdict.decode(vote.document) for vote in submission.votes)
+                return Accusation(submission=run.groups.read_submission(submission), verdicts=votes)
+            except LostFile as lost:
+                log.error("an accusation cannot be offered", node=row.node, cause=str(lost))
     return None

@@ -6,6 +6,7 @@ from prime_common.protocol.base import Address
 from prime_orchestrator.context import Context
 from prime_orchestrator.pay.closing import stop_if_closed
 from prime_orchestrator.training.batches import announce_policy, get_batch, record_evaluation
+from prime_orchestrator.training.pages import Outline, read_page
 from prime_orchestrator.training.rollouts import Conversation, read_rollouts
 
 Requests = messages.RequestBatch | messages.RequestRollouts | messages.AnnouncePolicy | messages.ReportEvaluation
@@ -14,10 +15,12 @@ Requests = messages.RequestBatch | messages.RequestRollouts | messages.AnnounceP
 def answer(context: Context, conversation: Conversation, peer: Address, request: Requests) -> messages.Message:
     if peer != context.run.rules.publisher:
         raise Refused(messages.RefusalCode.INVALID, "Only the publisher that the rules name may train.")
-    with context.database.transaction() as db:
-        if isinstance(request, messages.RequestBatch):
+    if isinstance(request, messages.RequestBatch):
+        with context.database.transaction() as db:
             stop_if_closed(db, context)
-            return get_batch(db, context.run, request.step, context.clock())
+            batch = get_batch(db, context.run, request.step, context.clock())
+        return read_page(context.run.groups, batch, request.offset) if isinstance(batch, Outline) else batch
+    with context.database.transaction() as db:
         if isinstance(request, messages.RequestRollouts):
             return read_rollouts(db, context.run, conversation, request)
         if isinstance(request, messages.AnnouncePolicy):

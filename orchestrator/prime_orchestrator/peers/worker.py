@@ -9,7 +9,7 @@ from prime_orchestrator.leasing.policy import LeasePolicy
 from prime_orchestrator.members.presence import HEARTBEATS_PER_SECOND, pace_seconds
 from prime_orchestrator.members.reputation import enrol
 from prime_orchestrator.training.batches import read_progress
-from prime_orchestrator.verdicts.intake import take_submission
+from prime_orchestrator.verdicts.intake import inspect, take_submission
 from prime_orchestrator.verdicts.results import results_after
 
 Requests = messages.Heartbeat | messages.RequestWork | messages.Submit | messages.RelayAppeal
@@ -22,11 +22,13 @@ def answer(context: Context, policy: LeasePolicy, peer: Address, request: Reques
         return Done()
     next_seconds = pace_seconds(len(context.nodes) + (peer not in context.nodes), HEARTBEATS_PER_SECOND)
     context.nodes.hear(peer, next_seconds if isinstance(request, messages.Heartbeat) else None)
-    with context.database.transaction() as db:
-        if isinstance(request, messages.Submit):
+    if isinstance(request, messages.Submit):
+        work = inspect(run, peer, request.submission)
+        with context.database.transaction() as db:
             now = context.clock()
             note_arrival(db, context, peer, request.submission.assignment, now)
-            return messages.Submitted(receipt=take_submission(db, run, peer, request.submission, now))
+            return messages.Submitted(receipt=take_submission(db, run, work, now))
+    with context.database.transaction() as db:
         record, progress = enrol(db, node, context.clock()), read_progress(db, run)
         if isinstance(request, messages.RequestWork):
             return policy.give_work(db, node, record, request, progress)

@@ -2,47 +2,69 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import ColumnElement, bindparam, create_engine, event, func, select
+from sqlalchemy import ColumnElement, Engine, bindparam, create_engine, event, func, select
 from sqlalchemy.exc import ArgumentError, DatabaseError
 from sqlalchemy.orm import Session, sessionmaker
 
 from prime_common.errors import PrimeError
+from prime_orchestrator.store.groups import GroupFiles
 from prime_orchestrator.store.memory import Memory
 from prime_orchestrator.store.tables import Fact
+from prime_orchestrator.store.writer import claim_sole_writer
 
 _FACT = select(Fact.value).where(Fact.name == bindparam("name"))
 
 
 class Database:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, groups: GroupFiles | None = None, sole_writer: bool = False) -> None:
+        """`groups` takes the payloads of an earlier release's database."""
+        self._stack = ExitStack()
         try:
-            self.engine = create_engine(url, pool_pre_ping=not url.startswith("sqlite"), hide_parameters=True)
-        except (ArgumentError, ValueError):
-            raise PrimeError("database_url is not a database URL, such as postgresql+psycopg://host/name.") from None
-        except ImportError as error:
-            raise PrimeError(f'The database driver {error.name} is missing: pip install ".[postgres]"') from None
+            self._open(url, groups, sole_writer)
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self, url: str, groups: GroupFiles | None, sole_writer: bool) -> None:
+        self.engine = self._readers = self._make_engine(url)
         if self.engine.dialect.name == "sqlite":
             event.listen(self.engine, "connect", _configure_sqlite)
             event.listen(self.engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+        elif sole_writer:
+            self.engine = self._make_engine(url, pool_size=1, max_overflow=0)
+            # Another orchestrator may have written while this one had no connection.
+            event.listen(self.engine, "connect", lambda *_: self._memory.forget())
+        if sole_writer:
+            claim_sole_writer(self.engine, self._stack)
         self._lock = threading.Lock()
         self._memory = Memory()
         self._sessions = sessionmaker(self.engine, expire_on_commit=False, info={Memory: self._memory})
         event.listen(self._sessions, "before_flush", self._memory.before_flush)
         event.listen(self.engine, "before_cursor_execute", self._memory.before_statement)
-        self._migrate()
+        self._migrate(groups)
         if self.engine.dialect.name == "sqlite":  # only now: a migration drops and remakes tables that others refer to
             self.engine.dispose()
             event.listen(self.engine, "connect", lambda connection, _: connection.execute("PRAGMA foreign_keys = ON"))
 
-    def _migrate(self) -> None:
-        config = Config()
+    def _make_engine(self, url: str, **options: int) -> Engine:
+        try:
+            engine = create_engine(url, pool_pre_ping=not url.startswith("sqlite"), hide_parameters=True, **options)
+        except (ArgumentError, ValueError):
+            raise PrimeError("database_url is not a database URL, such as postgresql+psycopg://host/name.") from None
+        except ImportError as error:
+            raise PrimeError(f'The database driver {error.name} is missing: pip install ".[postgres]"') from None
+        self._stack.callback(engine.dispose)
+        return engine
+
+    def _migrate(self, groups: GroupFiles | None) -> None:
+        config = Config(attributes={"groups": groups})
         config.set_main_option("script_location", str(Path(__file__).parent / "migrations").replace("%", "%%"))
         where = self.engine.url.database
         try:
@@ -71,11 +93,11 @@ class Database:
     def snapshot(self) -> Iterator[Session]:
         """What was committed when it first reads. It takes no lock, holds up no writer, and saves nothing."""
         options = {"isolation_level": "REPEATABLE READ"} if self.engine.dialect.name == "postgresql" else {}
-        with self.engine.connect() as connection, Session(connection.execution_options(**options)) as session:
+        with self._readers.connect() as connection, Session(connection.execution_options(**options)) as session:
             yield session
 
     def close(self) -> None:
-        self.engine.dispose()
+        self._stack.close()
 
 
 def _configure_sqlite(connection: Any, _: object) -> None:

@@ -157,21 +157,10 @@ class SubmissionRow(Table):
     step: Mapped[int | None]
     use: Mapped[str | None]
     epoch: Mapped[int | None]
+    signature: Mapped[str | None]  # the node's. This and the next are null if it was malformed, and once it is pruned.
+    payload_hash: Mapped[str | None]  # names its file
     lease: Mapped[LeaseRow] = relationship()
     votes: Mapped[list["VoteRow"]] = relationship(order_by="VoteRow.cast_at", cascade="all, delete-orphan")
-    payload: Mapped["PayloadRow | None"] = relationship(cascade="all, delete-orphan")  # none once pruned
-
-    @property
-    def document(self) -> bytes:
-        return self.payload.document if self.payload else b""
-
-
-class PayloadRow(Table):
-    """A table of its own, because SQLite rewrites a whole row at each change, and a payload can be megabytes."""
-
-    __tablename__ = "payloads"
-    submission: Mapped[str] = mapped_column(ForeignKey("submissions.hash"), primary_key=True)
-    document: Mapped[bytes]
 
 
 class VoteRow(Table):
@@ -180,7 +169,6 @@ class VoteRow(Table):
     validator: Mapped[str] = mapped_column(primary_key=True)
     cast_at: Mapped[float]
     document: Mapped[bytes]
-    logprobs: Mapped[bytes] = mapped_column(deferred=True)
 
 
 class ResultRow(Table):
@@ -219,7 +207,9 @@ class BatchRow(Table):
     max_lag: Mapped[int]
     no_signal: Mapped[int]
     stale: Mapped[int]
-    document: Mapped[bytes | None] = mapped_column(deferred=True)  # null once the trainer has a later checkpoint
+    # It has one of these two, until the trainer has a later checkpoint.
+    document: Mapped[bytes | None] = mapped_column(deferred=True)  # the whole batch, as release 0.1.0 stored it
+    outline: Mapped[bytes | None] = mapped_column(deferred=True)
 
 
 class EpochRow(Table):
@@ -337,5 +327,6 @@ class NoticeRow(Table):
     document: Mapped[bytes]
 
 
+IS_KEPT = BatchRow.outline.is_not(None) | BatchRow.document.is_not(None)
 AWAITS_CASE = AccusationRow.state.in_((AccusationState.PENDING, AccusationState.HELD))
 UNRESOLVED = AccusationRow.state.in_((AccusationState.PENDING, AccusationState.HELD, AccusationState.OPENED))

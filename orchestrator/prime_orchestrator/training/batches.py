@@ -5,7 +5,7 @@ from typing import Literal
 
 import structlog
 from sqlalchemy import bindparam, case, func, select, update
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, selectinload
 
 from prime_common.environments.grading import mean_parts
 from prime_common.p2p.frames import Refused
@@ -13,12 +13,15 @@ from prime_common.protocol.base import Hash
 from prime_common.protocol.filtering import has_signal, should_give_up
 from prime_common.protocol.group import PolicyVersion
 from prime_common.protocol.messages import AnnouncePolicy, Batch, RefusalCode, ReportEvaluation, TrainingGroup
+from prime_common.protocol.work import SignedAssignment
 from prime_common.runtime.metrics import counter_by, reading
 from prime_orchestrator.context import Run
 from prime_orchestrator.store.database import get_fact, set_fact
+from prime_orchestrator.store.groups import LostFile
 from prime_orchestrator.store.memory import remembered
-from prime_orchestrator.store.tables import BatchRow, NodeRow, PolicyRow, SubmissionRow, Use
-from prime_orchestrator.training.rollouts import accepting_verdict, best_accept, read_tokens, ungraded_group
+from prime_orchestrator.store.tables import IS_KEPT, BatchRow, LeaseRow, NodeRow, PolicyRow, SubmissionRow, Use
+from prime_orchestrator.training.pages import GroupOutline, Outline
+from prime_orchestrator.training.rollouts import accepting_verdict, ungraded_group
 from prime_orchestrator.verdicts import states
 from prime_orchestrator.verdicts.redo import pass_on_stale
 
@@ -98,8 +101,8 @@ def announce_policy(db: Session, run: Run, request: AnnouncePolicy, now: float) 
         log.info("new policy", version=policy.version)
     elif PolicyVersion.decode(known.document).hash != policy.hash:
         raise Refused(RefusalCode.INVALID, f"Version {policy.version} was announced with other weights.")
-    spent = (BatchRow.step <= request.checkpoint_step) & BatchRow.document.is_not(None)
-    db.execute(update(BatchRow).where(spent).values(document=None))
+    spent = (BatchRow.step <= request.checkpoint_step) & IS_KEPT
+    db.execute(update(BatchRow).where(spent).values(document=None, outline=None))
 
 
 def record_evaluation(db: Session, request: ReportEvaluation) -> None:
@@ -111,8 +114,10 @@ def stop_early(db: Session, run: Run, step: int, reason: str) -> None:
     set_fact(db, "gave_up", {"step": step, "factor": run.settings.give_up_factor, "reason": reason})
 
 
-def get_batch(db: Session, run: Run, step: int, now: float) -> Batch:
+def get_batch(db: Session, run: Run, step: int, now: float) -> Batch | Outline:
     if (row := db.get(BatchRow, step)) is not None:
+        if row.outline is not None:
+            return Outline.decode(row.outline)
         if row.document is None:
             raise Refused(RefusalCode.INVALID, f"The batch of step {step} was dropped after a later checkpoint.")
         return Batch.decode(row.document)
@@ -122,35 +127,40 @@ def get_batch(db: Session, run: Run, step: int, now: float) -> Batch:
     if step != progress.next_step:
         raise Refused(RefusalCode.INVALID, f"The next step is {progress.next_step}, not {step}.")
     if progress.ungraded:
-        group = ungraded_group(run, db.get_one(SubmissionRow, progress.ungraded))
+        try:
+            group = ungraded_group(run, db.get_one(SubmissionRow, progress.ungraded))
+        except LostFile:
+            raise Refused(RefusalCode.INVALID, progress.stop_reason) from None
         return Batch(stop_reason=progress.stop_reason, ungraded=group)
     if progress.stop_reason:
         stop_early(db, run, step, progress.stop_reason)
         return Batch(stop_reason=progress.stop_reason)
-    if progress.ready < run.plan.groups_per_step or _withhold_sampled(db, run, progress):
+    if progress.ready < run.plan.groups_per_step or _withhold_unfit(db, run, progress):
         return Batch(retry_seconds=run.settings.poll_seconds)
     return _build_batch(db, run, progress, now)
 
 
-def _withhold_sampled(db: Session, run: Run, progress: Progress) -> bool:
-    """Whether a ready group had to be kept from the trainer, because no accept of it will do for training.
+def _withhold_unfit(db: Session, run: Run, progress: Progress) -> bool:
+    """Whether a ready group had to be kept from the trainer, because its files are gone or no accept of it will do.
 
     The pool may have stopped sampling trained groups, or the validator that replayed it whole may have been barred.
     """
-    if not run.rules.limits:
-        return False
     ready = states.IS_UNUSED & SubmissionRow.has_signal & (SubmissionRow.policy_version >= progress.oldest_version)
     withheld = False
-    for row in db.scalars(select(SubmissionRow).where(ready)).all():
+    for row in db.scalars(select(SubmissionRow).where(ready).options(selectinload(SubmissionRow.votes))).all():
         verdict = accepting_verdict(row)
         if verdict.sample and not (run.settings.spot_check_trained and has_signal(verdict.task_rewards)):
             log.warning("not training on a group that was not replayed whole", submission=row.hash)
-            states.withhold(row)
-            withheld = True
+        elif not all(run.groups.has(row.hash, name) for name in (row.payload_hash, verdict.logprobs_hash)):
+            log.error("not training on a group whose files are missing", submission=row.hash)
+        else:
+            continue
+        states.withhold(row)
+        withheld = True
     return withheld
 
 
-def _build_batch(db: Session, run: Run, progress: Progress, now: float) -> Batch:
+def _build_batch(db: Session, run: Run, progress: Progress, now: float) -> Outline:
     """Goes through accepted groups, oldest first, until the batch is full. Each counts once in a step's reward."""
     step = progress.next_step
     seen: list[SubmissionRow] = []
@@ -158,7 +168,8 @@ def _build_batch(db: Session, run: Run, progress: Progress, now: float) -> Batch
     query = (
         select(SubmissionRow).where(states.IS_UNUSED).order_by(SubmissionRow.policy_version, SubmissionRow.received_at)
     )
-    for row in db.scalars(query).all():
+    leases = selectinload(SubmissionRow.lease).undefer(LeaseRow.document)
+    for row in db.scalars(query.options(selectinload(SubmissionRow.votes), leases)).all():
         use = states.use(row, step, progress.oldest_version)
         _GROUPS.labels(use).inc()
         seen.append(row)
@@ -169,8 +180,7 @@ def _build_batch(db: Session, run: Run, progress: Progress, now: float) -> Batch
                 break
     task_reward = sum(row.task_reward or 0 for row in seen) / len(seen)
     parts = mean_parts(accepting_verdict(row).reward_parts or {} for row in seen) if run.rules.grading else {}
-    groups = tuple(_training_group(run, row) for row in trained)
-    batch = Batch(groups=groups, task_reward=task_reward, reward_parts=parts)
+    outline = Outline(groups=tuple(map(_outline_group, trained)), task_reward=task_reward, reward_parts=parts)
     states.show_refused(db, step)
     pass_on_stale(db, run, [row for row in seen if row.use == Use.STALE], progress.oldest_version + 1, now)
     db.add(
@@ -182,24 +192,26 @@ def _build_batch(db: Session, run: Run, progress: Progress, now: float) -> Batch
             max_lag=step - 1 - trained[0].policy_version,
             no_signal=sum(row.use == Use.NO_SIGNAL for row in seen),
             stale=sum(row.use == Use.STALE for row in seen),
-            document=batch.encode(),
+            outline=outline.model_dump_json().encode(),
         )
     )
     _TASK_REWARD.set(task_reward)
     log.info("batch", step=step, task_reward=round(task_reward, 3), considered=len(seen))
-    return batch
+    return outline
 
 
-def _training_group(run: Run, row: SubmissionRow) -> TrainingGroup:
-    (prompt_tokens, completions), (verdict, vote) = read_tokens(run, row), best_accept(row)
-    return TrainingGroup(
+def _outline_group(row: SubmissionRow) -> GroupOutline:
+    verdict = accepting_verdict(row)
+    group = TrainingGroup(
         submission_hash=row.hash,
         policy_version=row.policy_version,
-        prompt_tokens=prompt_tokens,
-        completions=completions,
-        logprobs=vote.logprobs,
+        prompt_tokens=SignedAssignment.decode(row.lease.document or b"").assignment.sampling.prompt_tokens,
+        completions=(),
+        logprobs=b"",
         task_rewards=verdict.task_rewards,
         rewards=verdict.rewards,
         target_tokens=row.lease.target_tokens,
         sample=verdict.sample,
     )
+    assert row.payload_hash and verdict.logprobs_hash
+    return GroupOutline(group=group, payload_hash=row.payload_hash, logprobs_hash=verdict.logprobs_hash)

@@ -1,35 +1,55 @@
 """Takes a submission: cheap checks, a durable row, a signed receipt."""
 
 import secrets
+from dataclasses import dataclass
 
 from sqlalchemy.orm import Session
 
 from prime_common.p2p.frames import Refused
-from prime_common.protocol.base import Address
+from prime_common.protocol.base import Address, Hash
 from prime_common.protocol.messages import RefusalCode
 from prime_common.protocol.payload import decode_payload
 from prime_common.protocol.reasons import InvalidSubmission, Outcome, Reason
+from prime_common.protocol.signing import recover
 from prime_common.protocol.work import Receipt, Submission, check_deadline, sign_receipt
 from prime_orchestrator.context import Run
-from prime_orchestrator.store.tables import LeaseRow, LeaseState, NodeRow, PayloadRow, SubmissionRow
+from prime_orchestrator.store.tables import LeaseRow, LeaseState, NodeRow, SubmissionRow
 from prime_orchestrator.verdicts.decision import Decision
 from prime_orchestrator.verdicts.results import record_decision
 
 _random = secrets.SystemRandom()
+_NO_SUCH_LEASE = f"{Reason.ASSIGNMENT_MISMATCH}: this node was given no such lease."
 
 
-def take_submission(db: Session, run: Run, peer: Address, submission: Submission, now: float) -> Receipt:
-    submission_hash = submission.hash(run.domain)
-    lease = db.get(LeaseRow, submission.assignment.hash())
-    if lease is None or lease.node != peer or submission.lease.signer(run.domain) != run.key.address:
-        raise Refused(RefusalCode.INVALID, f"{Reason.ASSIGNMENT_MISMATCH}: this node was given no such lease.")
-    if submission.signer(run.domain) != peer:
+@dataclass(frozen=True)
+class Inspected:
+    submission: Submission
+    hash: Hash
+    tokens: int
+    fault: InvalidSubmission | None = None
+
+
+def inspect(run: Run, peer: Address, submission: Submission) -> Inspected:
+    """The checks whose time grows with the payload. They need no transaction, so they hold up no other peer."""
+    if submission.assignment.node != peer or submission.lease.signer(run.domain) != run.key.address:
+        raise Refused(RefusalCode.INVALID, _NO_SUCH_LEASE)
+    if recover(name := submission.hash(run.domain), submission.signature) != peer:
         raise Refused(RefusalCode.INVALID, f"{Reason.BAD_SIGNATURE}: the node's key did not sign this submission.")
-    row = db.get(SubmissionRow, submission_hash)
+    try:
+        completions = decode_payload(submission.payload, submission.assignment.sampling, run.rules.model)
+    except InvalidSubmission as invalid:
+        return Inspected(submission, name, 0, invalid)
+    return Inspected(submission, name, sum(len(completion.tokens) for completion in completions))
+
+
+def take_submission(db: Session, run: Run, work: Inspected, now: float) -> Receipt:
+    if (lease := db.get(LeaseRow, work.submission.assignment.hash())) is None:
+        raise Refused(RefusalCode.INVALID, _NO_SUCH_LEASE)
+    row = db.get(SubmissionRow, work.hash)
     if row is None:
         if lease.state == LeaseState.SUBMITTED:
             raise Refused(RefusalCode.INVALID, f"{Reason.DUPLICATE}: this lease already has another submission.")
-        row = _add(db, run, lease, submission, submission_hash, now)
+        row = _add(db, run, lease, work, now)
     return receipt_for(run, row)
 
 
@@ -37,10 +57,10 @@ def receipt_for(run: Run, row: SubmissionRow) -> Receipt:
     return sign_receipt(run.key, run.domain, row.hash, int(row.received_at))
 
 
-def _add(db: Session, run: Run, lease: LeaseRow, submission: Submission, hash: str, now: float) -> SubmissionRow:
+def _add(db: Session, run: Run, lease: LeaseRow, work: Inspected, now: float) -> SubmissionRow:
     node = db.get_one(NodeRow, lease.node)
     row = SubmissionRow(
-        hash=hash,
+        hash=work.hash,
         lease_hash=lease.hash,
         node=node.address,
         owner=node.owner,
@@ -53,14 +73,12 @@ def _add(db: Session, run: Run, lease: LeaseRow, submission: Submission, hash: s
     # An expired lease reserves no escrow. So its work is late, even if the clock has since been set back.
     expired, lease.state = lease.state == LeaseState.EXPIRED, LeaseState.SUBMITTED
     node.submitted += 1
-    try:
-        if expired or check_deadline(submission.assignment, int(now)):
-            raise InvalidSubmission(Reason.LATE, f"it came {int(now) - lease.deadline} s after the deadline")
-        sampling = submission.assignment.sampling
-        completions = decode_payload(submission.payload, sampling, run.rules.model)
-    except InvalidSubmission as invalid:
-        record_decision(db, run, row, Decision(Outcome.REJECT, invalid.reason, invalid.detail), now)
-        return row
-    row.payload = PayloadRow(document=submission.encode())
-    row.tokens = sum(len(completion.tokens) for completion in completions)
+    fault = work.fault
+    if expired or check_deadline(work.submission.assignment, int(now)):
+        fault = InvalidSubmission(Reason.LATE, f"it came {int(now) - lease.deadline} s after the deadline")
+    if fault:
+        record_decision(db, run, row, Decision(Outcome.REJECT, fault.reason, fault.detail), now)
+    else:
+        row.payload_hash = run.groups.put(row.hash, work.submission.payload)
+        row.signature, row.tokens = work.submission.signature, work.tokens
     return row

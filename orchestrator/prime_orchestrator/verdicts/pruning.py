@@ -2,14 +2,25 @@
 
 from collections.abc import Set
 
-from sqlalchemy import delete, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from prime_common.protocol.base import Hash
 from prime_orchestrator.context import Run
 from prime_orchestrator.store.database import get_fact, set_fact
-from prime_orchestrator.store.tables import UNRESOLVED, AccusationRow, LeaseRow, LeaseState, PayloadRow, SubmissionRow
+from prime_orchestrator.store.tables import (
+    IS_KEPT,
+    UNRESOLVED,
+    AccusationRow,
+    BatchRow,
+    LeaseRow,
+    LeaseState,
+    SubmissionRow,
+    Use,
+)
 from prime_orchestrator.verdicts.states import IN_QUEUE, IS_UNPAID, Life, life_of
+
+_ROWS_A_ROUND = 100  # every peer waits while their files are deleted
 
 
 def needed_versions(db: Session, in_cases: Set[Hash]) -> set[int]:
@@ -27,15 +38,15 @@ def prune_payloads(db: Session, run: Run, in_cases: Set[Hash], now: float) -> No
     since, until = get_fact(db, "pruned_until") or 0, now - run.settings.keep_payload_seconds
     if until < since + 60:
         return
+    kept_steps = set(db.scalars(select(BatchRow.step).where(IS_KEPT)))  # the trainer may ask for these again
     old = select(SubmissionRow).where(SubmissionRow.received_at >= since, SubmissionRow.received_at < until)
-    for row in db.scalars(old.order_by(SubmissionRow.received_at).limit(1000)).all():
+    for row in db.scalars(old.order_by(SubmissionRow.received_at).limit(_ROWS_A_ROUND)).all():
         since, life = row.received_at, life_of(row)
         in_use = life & Life.QUEUED or (Life.ACCEPTED in life and (Life.USED | Life.PAID) not in life)
-        if in_use or row.hash in in_cases:
+        if in_use or row.hash in in_cases or (row.use == Use.TRAINED and row.step in kept_steps):
             break  # the next round starts here
         if Life.FRAUD not in life:
             row.lease.document = row.lease.problem = None
-            db.execute(delete(PayloadRow).where(PayloadRow.submission == row.hash))
-            for vote in row.votes:
-                vote.logprobs = b""
+            row.signature = row.payload_hash = None
+            run.groups.drop(row.hash)
     set_fact(db, "pruned_until", since)

@@ -16,6 +16,7 @@ from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.verdict import SignedVerdict
 from prime_orchestrator.context import Context, Run
 from prime_orchestrator.members.reputation import read_bias
+from prime_orchestrator.store.groups import LostFile
 from prime_orchestrator.store.memory import remembered
 from prime_orchestrator.store.tables import NodeRow, SubmissionRow, ValidatorRow, VoteRow
 from prime_orchestrator.verdicts import states
@@ -60,7 +61,18 @@ def next_checks(db: Session, run: Run, panel: Panel, peer: Address, request: Req
     # that it caused: its evidence expires.
     versions = {row.policy_version for row in rows if row.suspect == rows[0].suspect}
     version = request.loaded_version if request.loaded_version in versions else min(versions, default=None)
-    return make_checks(db, run, [row for row in rows if row.policy_version == version][: request.capacity])
+    job = []
+    for row in [row for row in rows if row.policy_version == version][: request.capacity]:
+        try:
+            job.append((row, run.groups.read_submission(row)))
+        except LostFile as lost:
+            _give_up(db, run, row, lost, now)
+    return make_checks(db, run, job)
+
+
+def _give_up(db: Session, run: Run, row: SubmissionRow, lost: LostFile, now: float) -> None:
+    log.error("a submission cannot be checked", submission=row.hash, cause=str(lost))
+    record_decision(db, run, row, Decision(Outcome.REJECT, Reason.UNCHECKED, "the orchestrator lost its payload"), now)
 
 
 def _deal(db: Session, run: Run, panel: Panel, now: float) -> None:
@@ -138,10 +150,16 @@ def take_verdict(db: Session, run: Run, panel: Panel, peer: Address, report: Rep
         return
     if row is None or row.checker != peer:
         raise Refused(RefusalCode.INVALID, "That submission is not this validator's to check.")
-    if fault := find_verdict_fault(run, row, peer, report):
-        raise Refused(RefusalCode.INVALID, f"The verdict is unusable: {fault}.")
-    credit_replay(db, run, row, peer, verdict, now)
-    row.votes.append(VoteRow(validator=peer, cast_at=now, document=report.verdict.encode(), logprobs=report.logprobs))
+    try:
+        if fault := find_verdict_fault(run, row, peer, report):
+            raise Refused(RefusalCode.INVALID, f"The verdict is unusable: {fault}.")
+        credit_replay(db, run, row, peer, verdict, now)
+    except LostFile as lost:
+        _give_up(db, run, row, lost, now)
+        return
+    if verdict.outcome is Outcome.ACCEPT:
+        run.groups.put(row.hash, report.logprobs)
+    row.votes.append(VoteRow(validator=peer, cast_at=now, document=report.verdict.encode()))
     states.take_back(row, called_fraud=verdict.outcome is Outcome.FRAUD)
     node = db.get_one(NodeRow, row.node)
     if casts_doubt(_outcomes(row)):
@@ -174,7 +192,7 @@ def conclude_overdue(db: Session, run: Run, panel: Panel, now: float) -> None:
 
 
 def _conclude(db: Session, run: Run, panel: Panel, row: SubmissionRow, node: NodeRow, now: float) -> None:
-    if not row.votes:
+    if not (votes := _read_votes(run, row)):
         return
     others = _yet_to_vote(voters(db, panel), row)
     # A pool with one validator rests on that one's word for every node, so there one accept must do.
@@ -185,10 +203,9 @@ def _conclude(db: Session, run: Run, panel: Panel, row: SubmissionRow, node: Nod
     waited_seconds = now - max(row.votes[-1].cast_at, run.started_at, node.doubted_at)
     more_to_come = bool(others) and waited_seconds < patience_seconds
     if len(row.votes) == 1 and needs_two and more_to_come:
-        return  # spares reading the log-probabilities of every recheck, at every round
+        return  # spares the query below for every recheck, at every round
     # A validator that has been outvoted is audited every time, until it is forgiven or barred.
     audited = row.audited or _validator_row(db, row.votes[0].validator).strikes > 0
-    votes = [Vote(vote.validator, SignedVerdict.decode(vote.document), vote.logprobs) for vote in row.votes]
     audited = audited or read_bias(node).wants_second_opinion(votes[0].signed.verdict, run.rules)
     decision = decide(
         votes, quorum=run.quorum, audited=audited, needs_two=needs_two, more_to_come=more_to_come, rules=run.rules
@@ -212,6 +229,22 @@ def _conclude(db: Session, run: Run, panel: Panel, row: SubmissionRow, node: Nod
         log.warning("validator contradicted", validator=address, submission=row.hash, strikes=validator.strikes)
         if validator.strikes >= STRIKES_TO_BAR and not validator.barred:
             _bar(db, validator)
+
+
+def _read_votes(run: Run, row: SubmissionRow) -> list[Vote]:
+    """Log-probabilities are read only to compare accepts. An accept that has lost them is asked for again."""
+    compares, votes = _outcomes(row).count(Outcome.ACCEPT) > 1, []
+    for vote in list(row.votes):
+        signed = SignedVerdict.decode(vote.document)
+        needed = compares and signed.verdict.outcome is Outcome.ACCEPT
+        try:
+            votes.append(
+                Vote(vote.validator, signed, run.groups.read(row.hash, signed.verdict.logprobs_hash) if needed else b"")
+            )
+        except LostFile as lost:
+            log.error("an accept is dropped", submission=row.hash, cause=str(lost))
+            row.votes.remove(vote)
+    return votes
 
 
 def _bar(db: Session, validator: ValidatorRow) -> None:

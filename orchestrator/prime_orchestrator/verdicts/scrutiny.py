@@ -27,19 +27,19 @@ from prime_orchestrator.verdicts.spot_checks import asked_sample, choose_spot_ch
 _random = secrets.SystemRandom()
 
 
-def make_checks(db: Session, run: Run, rows: Sequence[SubmissionRow]) -> list[Check]:
+def make_checks(db: Session, run: Run, job: Sequence[tuple[SubmissionRow, Submission]]) -> list[Check]:
     """One draw serves a whole job: a test for staleness reloads weights, once for all of a job's tests."""
     draw = _random.random()
-    return [_make_check(db, run, row, draw) for row in rows]
+    return [_make_check(db, run, row, submission, draw) for row, submission in job]
 
 
-def _make_check(db: Session, run: Run, row: SubmissionRow, draw: float) -> Check:
+def _make_check(db: Session, run: Run, row: SubmissionRow, submission: Submission, draw: float) -> Check:
     bias = read_bias(db.get_one(NodeRow, row.node))
     tested = run.rules.limits and bias.wants_stale_test(draw)
     previous = db.get(PolicyRow, row.policy_version - 1) if tested else None
     states.ask(row, spot := choose_spot_check(db, run, row))
     return Check(
-        submission=Submission.decode(row.document),
+        submission=submission,
         receipt=receipt_for(run, row),
         problem=Problem.decode(row.lease.problem or b""),
         target_tokens=row.lease.target_tokens,
@@ -101,7 +101,7 @@ def _follows(verdict: Verdict, run: Run) -> bool:
 def _is_malformed(run: Run, row: SubmissionRow) -> bool:
     terms = Terms.of(run.domain, run.pool_id, run.key.address, run.rules)
     try:
-        open_submission(terms, Submission.decode(row.document), receipt_for(run, row))
+        open_submission(terms, run.groups.read_submission(row), receipt_for(run, row))
     except InvalidSubmission:
         return True
     return False

@@ -4,11 +4,10 @@ import structlog
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from prime_common.protocol.payload import decode_payload
+from prime_common.protocol.payload import read_packed_tokens
 from prime_common.protocol.reasons import Outcome
 from prime_common.protocol.spot_checks import SpotCheck, draw_completions, why_no_spot_checks
 from prime_common.protocol.verdict import SignedVerdict, Verdict
-from prime_common.protocol.work import Submission
 from prime_orchestrator.context import Run
 from prime_orchestrator.members.reputation import read_bias
 from prime_orchestrator.store.tables import FIRST_WINDOW, BatchRow, NodeRow, SubmissionRow, VoteRow
@@ -51,9 +50,7 @@ def asked_sample(run: Run, row: SubmissionRow, verdict: Verdict) -> dict[int, ra
     spot = SpotCheck.decode(row.spot_check)
     if not spot.covers(verdict.task_rewards):
         return None
-    submission = Submission.decode(row.document)
-    completions = decode_payload(submission.payload, submission.assignment.sampling, run.rules.model)
-    lengths = [len(completion.tokens) for completion in completions]
+    lengths = [len(packed) // 4 for packed in read_packed_tokens(run.groups.read(row.hash, row.payload_hash))]
     places = draw_completions(receipt_for(run, row), lengths, spot.completions)
     return {place: range(sum(lengths[:place]), sum(lengths[: place + 1])) for place in places}
 

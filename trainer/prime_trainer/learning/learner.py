@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,10 +13,11 @@ from prime_common.policy.devices import reporting_memory
 from prime_common.policy.reference import encode_reference, split_prompt
 from prime_common.protocol.group import Reference
 from prime_common.protocol.messages import TrainingGroup
-from prime_trainer.learning.loss import group_advantages, token_emphasis, token_losses
+from prime_trainer.learning.loss import token_emphasis, token_losses
 from prime_trainer.learning.network import TokenScorer, dither, load_network, whole
-from prime_trainer.learning.packing import PackedRow, TrainingSample, build_row, deal_rows, plan_rows
+from prime_trainer.learning.packing import PackedRow, TrainingSample, build_row
 from prime_trainer.learning.ranks import Ranks
+from prime_trainer.learning.shares import take_shares
 from prime_trainer.settings import TrainerSettings
 
 _MEMORY_FIX = "Lower [trainer] row_tokens, turn on gradient_checkpointing, or use more ranks."
@@ -81,24 +81,26 @@ class Learner:
     def learn(
         self, groups: Sequence[TrainingGroup], before_update: Callable[[], object] = lambda: None
     ) -> dict[str, float]:
-        """Takes the batch's optimiser steps and returns metrics. No tensor changes until `before_update` returns."""
-        parts, loss = min(self._settings.optimizer_steps, len(groups)), self._settings.loss
-        samples = [[each for group in groups[part::parts] for each in _samples(group, loss)] for part in range(parts)]
+        """Takes the batch's optimiser steps and returns metrics. No tensor changes until `before_update` returns.
+
+        Only the leader's `groups` are read. It sends each rank its own rows.
+        """
+        shares = take_shares(groups, self._settings, self._ranks)
+        parts = len(shares)
         totals: dict[str, float] = defaultdict(float)
         norms, learned_tokens, replayed_tokens = [], 0, 0
         with reporting_memory("training", _MEMORY_FIX):
-            rows = [self._pack(part) for part in samples]
+            rows = [[build_row(row, self._ranks.device) for row in share.rows] for share in shares]
             # The first part is scored by the starting policy anyway. The others need a pass before it changes.
             with torch.no_grad():
                 starts = [[self.network(row)[0] if part else None for row in rows[part]] for part in range(parts)]
-            for part in range(parts):
-                tokens = sum(len(sample.completion) for sample in samples[part])
-                sums = self._accumulate(rows[part], starts[part], tokens, len(samples[part]))
+            for part, share in enumerate(shares):
+                sums = self._accumulate(rows[part], starts[part], share.tokens, share.completions)
                 before_update()
                 if (norm := self._update(sums["loss"], self._decay(part, parts))) is not None:
                     norms.append(norm)
-                    learned_tokens += tokens
-                    replayed_tokens += sum(len(sample.completion) for sample in samples[part] if sample.replayed)
+                    learned_tokens += share.tokens
+                    replayed_tokens += share.replayed_tokens
                     for name, value in sums.items():
                         totals[name] += value
         self.step += 1
@@ -125,10 +127,6 @@ class Learner:
                 "Lower [trainer] learning_rate and start again."
             )
         return encode_reference(prompt, states[-1], logits)
-
-    def _pack(self, samples: Sequence[TrainingSample]) -> list[PackedRow]:
-        rows = deal_rows(plan_rows(samples, self._settings.row_tokens), self._ranks.rank, self._ranks.count)
-        return [build_row(row, self._ranks.device) for row in rows]
 
     def _accumulate(
         self, rows: Sequence[PackedRow], starts: Sequence[Tensor | None], tokens: int, completions: int
@@ -171,17 +169,3 @@ class Learner:
             self._optimizer.step()
         self._optimizer.zero_grad()
         return norm.item() if finite else None
-
-
-def _samples(group: TrainingGroup, loss: str) -> list[TrainingSample]:
-    lengths = [len(completion) for completion in group.completions]
-    whole_group = group.prompt_tokens and lengths and all(lengths) and len(group.rewards) == len(lengths)
-    replayed = [group.sample is None or place in group.sample for place in range(len(lengths))]
-    if not whole_group or not any(replayed) or len(group.logprobs) != 4 * sum(lengths):
-        raise PrimeError(
-            f"Group {group.submission_hash} lacks tokens, rewards or log-probabilities. "
-            "Run the same release of prime-swarm on the orchestrator and the trainer."
-        )
-    logprobs = torch.from_numpy(np.frombuffer(group.logprobs, "<f4").astype(np.float32)).split(lengths)
-    members = zip(group.completions, group_advantages(group.rewards, loss), logprobs, replayed, strict=True)
-    return [TrainingSample(group.prompt_tokens, *member) for member in members]

@@ -16,10 +16,15 @@ class TrainingSample:
     """One completion, with the log-probability of each of its tokens under the policy that sampled it."""
 
     prompt: tuple[int, ...]
-    completion: tuple[int, ...]
+    completion: Sequence[int]
     advantage: float
     sampler_logprobs: Tensor
     replayed: bool = True  # or else a spot check passed it over, and `sampler_logprobs` is NaN
+    mask: Tensor | None = None  # false for a token that is only context
+
+    @property
+    def trained_tokens(self) -> int:
+        return len(self.completion) if self.mask is None else int(self.mask.sum())
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class PackedRow:
     pack: Pack
     predictors: Tensor  # the nodes whose logits are needed, ascending
     sources: Tensor  # per completion token, ascending: the index in `predictors` of the node that predicts it
-    targets: Tensor  # per completion token
+    targets: Tensor  # per completion token. These all leave out the tokens that are only context.
     owners: Tensor  # per completion token: the index of its sample in the pack
     advantages: Tensor  # per completion token
     sampler_logprobs: Tensor  # per completion token
@@ -76,14 +81,17 @@ def deal_rows(rows: Sequence[list[TrainingSample]], rank: int, ranks: int) -> li
 
 def build_row(samples: Sequence[TrainingSample], device: torch.device) -> PackedRow:
     """In sorted order, a sample shares its longest common prefix with the sample before it."""
-    ordered = sorted(samples, key=lambda sample: sample.prompt + sample.completion) or [_FILLER]
+    ordered = sorted(samples, key=lambda sample: (*sample.prompt, *sample.completion)) or [_FILLER]
     # The last token predicts nothing, so it needs no node.
-    inputs = [sample.prompt + sample.completion[:-1] for sample in ordered]
+    inputs = [(*sample.prompt, *sample.completion[:-1]) for sample in ordered]
     pack = Pack(inputs, [0, *starmap(_common_length, pairwise(inputs))], device)
     lengths = [len(sample.completion) for sample in ordered]
     sources = torch.cat([path[len(path) - length :] for path, length in zip(pack.paths, lengths, strict=True)])
-    predictors, inverse = sources.unique(return_inverse=True)
+    masks = [torch.ones(len(each.completion), dtype=torch.bool) if each.mask is None else each.mask for each in ordered]
+    trained = torch.cat(masks).to(sources.device).nonzero()[:, 0]
+    predictors, inverse = sources[trained].unique(return_inverse=True)
     inverse, order = inverse.sort(stable=True)
+    order = trained[order]
     owners = torch.repeat_interleave(order.new_tensor(lengths))[order]
     return PackedRow(
         pack=pack,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -37,6 +37,13 @@ class Ranks:
         if self.count > 1:
             dist.broadcast_object_list(box, src=0, group=self.control_group)
         return box[0]
+
+    def scatter(self, shares: list[T] | None) -> T:
+        """This rank's own, of those that the leader gives. No rank is sent another's."""
+        box: list[Any] = [shares[0] if shares else None]
+        if self.count > 1:
+            dist.scatter_object_list(box, shares, src=0, group=self.control_group)
+        return cast(T, box[0])
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -21,7 +21,10 @@ class Supply(Protocol):
     def begin(self, checkpoint_step: int, base_policy: Callable[[], Policy]) -> None: ...
 
     def next_batch(self, learner: Learner) -> Batch:
-        """The batch of the learner's next step. It has groups, or else a `stop_reason`."""
+        """The batch of the learner's next step. It has groups, or else a `stop_reason`.
+
+        Only the leader's groups need have their tokens.
+        """
 
     def rollouts(self, step: int) -> Iterable[RolloutGroup]:
         """All the groups behind the batch that was just taken. Only the leader asks."""

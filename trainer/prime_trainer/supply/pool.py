@@ -23,6 +23,7 @@ from prime_common.protocol.messages import (
     RequestBatch,
     RequestRollouts,
     RolloutGroup,
+    TrainingGroup,
     UngradedGroup,
 )
 from prime_common.protocol.signing import Key
@@ -52,6 +53,19 @@ class Leader:
     orchestrator: Orchestrator
 
 
+def read_pages(orchestrator: Orchestrator, step: int, stop: threading.Event) -> Batch | None:
+    groups: list[TrainingGroup] = []
+    offset = 0
+    while page := orchestrator.call_until(RequestBatch(step=step, offset=offset), stop):
+        groups += page.groups
+        if page.next_offset is None:
+            return page.model_copy(update={"groups": tuple(groups)})
+        if page.next_offset <= offset:
+            raise PrimeError(f"The orchestrator's pages of step {step} do not advance.")
+        offset = page.next_offset
+    return None
+
+
 class PoolSupply:
     """The leader alone talks, publishes and decides to stop."""
 
@@ -79,7 +93,7 @@ class PoolSupply:
 
     def next_batch(self, learner: Learner) -> Batch:
         step, max_lag = learner.step + 1, self._job.rules.max_lag
-        while not (batch := self._ask(RequestBatch(step=step))).groups and not batch.stop_reason:
+        while not (batch := self._take_batch(step)).groups and not batch.stop_reason:
             if self._leader:
                 self._stop.wait(min(max(batch.retry_seconds, 0.02), 10))
         if batch.ungraded:
@@ -91,6 +105,15 @@ class PoolSupply:
                 f"{max_lag}. Check that the orchestrator runs on this [run] dir."
             )
         return batch
+
+    def _take_batch(self, step: int) -> Batch:
+        """Only the leader's groups have their tokens. The learner sends the other ranks their shares."""
+        batch = read_pages(self._leader.orchestrator, step, self._stop) if self._leader else None
+        bare = {"completions": (), "packed": None, "logprobs": b"", "mask": None}
+        outline = batch and batch.model_copy(update={"groups": [each.model_copy(update=bare) for each in batch.groups]})
+        if (outline := self._ranks.share(outline)) is None:
+            raise Cancelled("The trainer was stopped.")
+        return batch or outline
 
     def rollouts(self, step: int) -> Iterator[RolloutGroup]:
         assert self._leader

@@ -1,0 +1,82 @@
+"""Turns a batch's groups into each rank's rows, for each optimiser step."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from prime_common.errors import PrimeError
+from prime_common.protocol.messages import TrainingGroup
+from prime_trainer.learning.loss import group_advantages
+from prime_trainer.learning.packing import TrainingSample, deal_rows, plan_rows
+from prime_trainer.learning.ranks import Ranks
+from prime_trainer.settings import TrainerSettings
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's rows of one optimiser step. The counts are of all ranks together."""
+
+    rows: list[list[TrainingSample]]
+    completions: int
+    tokens: int
+    replayed_tokens: int
+
+
+def take_shares(groups: Sequence[TrainingGroup], settings: TrainerSettings, ranks: Ranks) -> list[Share]:
+    """Every rank calls it, and only the leader's `groups` are read."""
+    dealt: list[list[Share] | PrimeError] | None = None
+    if ranks.leads:
+        try:
+            dealt = list(deal_shares(groups, settings, ranks.count))
+        except PrimeError as error:
+            dealt = [error] * ranks.count
+    if isinstance(own := ranks.scatter(dealt), PrimeError):
+        raise own
+    return own
+
+
+def deal_shares(groups: Sequence[TrainingGroup], settings: TrainerSettings, ranks: int) -> list[list[Share]]:
+    """By rank, and then by optimiser step."""
+    parts = min(settings.optimizer_steps, len(groups))
+    shares: list[list[Share]] = [[] for _ in range(ranks)]
+    for part in range(parts):
+        samples = [sample for group in groups[part::parts] for sample in read_samples(group, settings.loss)]
+        tokens = sum(sample.trained_tokens for sample in samples)
+        replayed_tokens = sum(sample.trained_tokens for sample in samples if sample.replayed)
+        rows = plan_rows(samples, settings.row_tokens)
+        for rank, own in enumerate(shares):
+            own.append(Share(deal_rows(rows, rank, ranks), len(samples), tokens, replayed_tokens))
+    return shares
+
+
+def read_samples(group: TrainingGroup, loss: str) -> list[TrainingSample]:
+    """Packed tokens stay four bytes each, where Python's integers would take ten times that."""
+    lengths = group.lengths
+    replayed = [group.sample is None or place in group.sample for place in range(len(lengths))]
+    whole = group.prompt_tokens and all(lengths) and any(replayed) and len(group.rewards) == len(lengths)
+    fits = len(group.logprobs) == 4 * sum(lengths) and not any(len(each) % 4 for each in group.packed or ())
+    if not (whole and fits and (group.mask is None or len(group.mask) == sum(lengths))):
+        raise _unusable(group)
+
+    def split(values: np.ndarray) -> list[torch.Tensor]:
+        """Copies, or sending one completion to a rank would send the whole group's values."""
+        return [torch.from_numpy(part.copy()) for part in np.split(values, np.cumsum(lengths[:-1], dtype=int))]
+
+    completions = [array("I", each) for each in group.packed] if group.packed else group.completions
+    masks = [None] * len(lengths) if group.mask is None else split(np.frombuffer(group.mask, np.uint8) != 0)
+    logprobs, advantages = split(np.frombuffer(group.logprobs, "<f4")), group_advantages(group.rewards, loss)
+    members = zip(completions, advantages, logprobs, replayed, masks, strict=True)
+    samples = [TrainingSample(group.prompt_tokens, *member) for member in members]
+    if not all(sample.trained_tokens for sample in samples):
+        raise _unusable(group)
+    return samples
+
+
+def _unusable(group: TrainingGroup) -> PrimeError:
+    return PrimeError(
+        f"Group {group.submission_hash} lacks tokens, rewards or log-probabilities. "
+        "Run the same release of prime-swarm on the orchestrator and the trainer."
+    )
