@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import pytest
 from selenium.common import JavascriptException
 
-from prime_common.protocol.messages import Heartbeat
+from prime_common.protocol.messages import Heartbeat, RequestJob
 from prime_contracts.units import TOKEN
 from prime_orchestrator.api import pay_reports
+from prime_orchestrator.context import VALIDATOR_SILENCE_SECONDS
 from prime_orchestrator.health.monitor import SPEED_SECONDS
 from prime_orchestrator.members import presence
 from tests.orchestrator.test_health import damaged
@@ -181,7 +182,7 @@ def test_only_peers_that_are_heard_and_may_take_part_count_as_online(page, live,
         for node in nodes:
             pool.call(node, Heartbeat())
         for validator in validators:
-            pool.job(validator)
+            pool.call(validator, RequestJob(pulses=True))
         look()
 
     hear(awake, frozen)
@@ -192,7 +193,7 @@ def test_only_peers_that_are_heard_and_may_take_part_count_as_online(page, live,
     pool.follow_cases()
     pool.order("ban", banned.address)
     dev.chain.leave(owner, departed.address)
-    later = pool.settings.check_seconds + 1
+    later = VALIDATOR_SILENCE_SECONDS + 1
     monkeypatch.setattr(presence, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + later))
     hear(awake)
     tile(page, "Nodes online", 1)

@@ -38,3 +38,11 @@ def test_a_tied_head_is_written_only_where_the_files_hold_one(tmp_path_factory):
 def test_weights_that_do_not_match_the_files_are_refused(tmp_path, weights, message):
     with pytest.raises(PrimeError, match=message):
         stage(tmp_path, weights)
+
+
+def test_a_damaged_file_beside_the_staged_weights_is_not_published(tmp_path):
+    stage(tmp_path, NEW)
+    run = RunSettings(model="unused", dir=tmp_path)
+    (run.base_model_path / "tokenizer.json").write_text("{}")
+    (tmp_path / "trainer/staging/tokenizer.json").write_bytes(bytes(2))
+    assert (Origin(run).stage(NEW.items()) / "tokenizer.json").read_text() == "{}"

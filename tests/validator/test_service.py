@@ -117,6 +117,7 @@ def test_it_accuses_only_what_it_replayed_as_fraud_and_keeps_the_checkpoint_whil
         network.ask(honest, network.accusation(honest, fraud))
         network.ask(honest, network.accusation(unseen, fraud))
         assert chain.cases() == []
+        assert network.pulses == 1, "an orchestrator that knows no pulse is not sent another"
     with network.running():  # after a restart
         for _ in range(2):
             network.ask(honest, network.accusation(cheat, fraud))

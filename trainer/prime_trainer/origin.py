@@ -71,6 +71,10 @@ class Origin:
 
         if not self._staging.is_dir():
             _copy_whole(self._run.base_model_path, self._staging)
+        # The weights are all written anew. The other files are too, so that a damaged one is never signed.
+        for path in self._run.base_model_path.iterdir():
+            if path.is_file() and path.suffix != ".safetensors" and not path.name.startswith("."):
+                shutil.copyfile(path, self._staging / path.name)
         places = _locate_tensors(weight_files(self._staging))
         for name, weight in weights:
             if name == HEAD and name not in places:

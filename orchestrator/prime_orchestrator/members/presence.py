@@ -56,6 +56,10 @@ class Presence:
     def __contains__(self, peer: Address) -> bool:
         return (heard := self._heard.get(peer)) is not None and heard.silent_at >= time.monotonic()
 
+    def may_be_present(self, peer: Address) -> bool:
+        """It is, or the orchestrator has only just started and has not heard from it yet."""
+        return self._heard.get(peer, self._at_start).silent_at >= time.monotonic()
+
     def __len__(self) -> int:
         """Cheap enough for every request. Just after the pace has quickened, it may still count some silent peers."""
         with self._lock:

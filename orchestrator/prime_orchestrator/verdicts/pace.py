@@ -44,7 +44,9 @@ class Pace:
 def read_pace(db: Session, run: Run, present: Presence) -> Pace:
     """A node that has left sets no pace. Nor does one that has long done no work while others have."""
     quickest = db.execute(_QUICKEST, {"recent_seconds": 2 * run.settings.lease_seconds}).all()
-    seconds = next((seconds for node, seconds in quickest if node in present), run.settings.lease_seconds / 10)
+    seconds = next(
+        (seconds for node, seconds in quickest if present.may_be_present(node)), run.settings.lease_seconds / 10
+    )
     return Pace(max(seconds, _MIN_PATIENCE_SECONDS))
 
 
