@@ -1,6 +1,8 @@
 import os
 import shutil
 import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -87,3 +89,15 @@ def test_a_damaged_or_newer_file_says_what_to_do(tmp_path):
     database.close()
     with pytest.raises(PrimeError, match="Upgrade"):
         Ledger(tmp_path / "newer")
+
+
+def test_a_new_ledger_can_be_opened_by_several_at_once(tmp_path):
+    together = threading.Barrier(4)
+
+    def open_new(number):
+        together.wait()
+        with closing(Ledger(tmp_path / f"{number // 4}.sqlite")) as ledger:
+            return ledger.totals().submitted
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(open_new, range(80))) == [0] * 80

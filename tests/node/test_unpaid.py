@@ -54,10 +54,13 @@ def test_only_a_validators_verdict_that_follows_from_its_figures_excuses_the_poo
 
 
 def test_a_silent_operator_gets_only_trials_until_it_accepts_work_again(pool, worker, monkeypatch):
-    monkeypatch.setattr("prime_node.pay.watch.SETTLEMENT_SLACK_SECONDS", 1)
+    monkeypatch.setattr("prime_node.pay.watch.PayWatch._pause_seconds", lambda *_: 0.1)
     accept, pool.on_submission = pool.on_submission, lambda _: None
     pool.wanted, pool.epoch_seconds = 2, 0
     with worker.running():
+        eventually(lambda: len(pool.submissions) == 2)
+        time.sleep(1)  # so that both are overdue at once
+        monkeypatch.setattr("prime_node.pay.watch.SETTLEMENT_SLACK_SECONDS", 1)
         eventually(lambda: (pause := worker.read(saved_pause)) and pause.on_trial)
         monkeypatch.setattr("prime_node.pay.watch.SETTLEMENT_SLACK_SECONDS", 3600)
         pool.wanted = 100

@@ -72,13 +72,14 @@ class Activity:
         self._lock = threading.Lock()
 
     def set(self, state: State, detail: str = "") -> None:
-        previous, self._now = self._now, (state, printable(detail[:500]))
-        if self._now != previous and not (state in _ROUTINE and previous[0] in _ROUTINE):
-            log.info("state", state=state, detail=self._now[1])
-        if state is State.ENGINE_FAULT:
-            self._halt = self._now[1]
+        detail = printable(detail[:500])
+        if state is State.ENGINE_FAULT:  # before the state, so that `status` never shows that without its cause
+            self._halt = detail
         elif state in (State.WORKING, State.IDLE):
             self._halt = None
+        previous, self._now = self._now, (state, detail)
+        if self._now != previous and not (state in _ROUTINE and previous[0] in _ROUTINE):
+            log.info("state", state=state, detail=self._now[1])
         export_state(state)
 
     def count_batch(self, tokens: int, seconds: float) -> None:
@@ -90,10 +91,10 @@ class Activity:
     def save(self) -> float:
         """Writes the snapshot if it changed, or to show that the daemon lives. Returns the seconds until the next."""
         with self._lock:
+            state, detail = self._now
             if (halt := self._halt) != self._saved_halt:
                 self._ledger.set_note("halt", halt)
                 self._saved_halt = halt
-            state, detail = self._now
             rate = self._rate() if state in _ROUTINE else 0
             snapshot = Snapshot(state=state, detail=detail, policy_version=self.policy_version, tokens_per_second=rate)
             if snapshot != self._saved or time.monotonic() - self._saved_at > KEEP_ALIVE_SECONDS:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Hash
 from prime_common.protocol.messages import Result
@@ -72,7 +74,8 @@ class Ledger:
             if found > _FORMAT:
                 raise PrimeError(f"{path} was written by a newer release. Upgrade prime-swarm.")
             if found < _FORMAT:
-                self._db.executescript(_SCHEMA)
+                with FileLock(f"{path}.lock"):  # two that switch to WAL at once fail, whatever their timeout
+                    self._db.executescript(_SCHEMA)
             self._db.executescript("PRAGMA wal_autocheckpoint = 64; PRAGMA journal_size_limit = 262144;")
 
     def close(self) -> None:
