@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from prime_common.protocol import messages
+from prime_common.protocol.reasons import Outcome
 from prime_orchestrator.context import VALIDATOR_SILENCE_SECONDS
 from prime_orchestrator.members import presence
 from prime_orchestrator.store.tables import NodeRow
@@ -71,3 +72,26 @@ def test_a_slow_validator_keeps_its_checks(pool, wait, pulses):
     for check in checks:
         pool.call(slow, pool.report(slow, check))
     assert (len(checks), pool.status().queue) == (2, 0)
+
+
+@one_database
+def test_two_validators_that_always_have_room_cannot_take_all_of_each_others_audits(make_pool):
+    pool = make_pool(validators=3, audit_share=1, run={"groups_per_step": 100})
+    busy, *quick = pool.validators
+    flood(pool, ROOM + 24)
+    assert len(ask(pool, busy, pulses=False)) == ROOM
+    for validator in quick * 24:  # asking again gets no new draw
+        work_off(pool, validator)
+    assert pool.status().queue > ROOM
+    assert len(ask(pool, busy)) == ROOM
+    pool.judge_all()
+    assert pool.status().queue == 0
+
+
+def test_a_fraud_vote_does_not_wait_for_room(pool):
+    busy, other = pool.validators
+    *_, last = flood(pool, ROOM + 1)
+    ask(pool, busy)
+    (check,) = ask(pool, other)
+    pool.call(other, pool.report(other, check, Outcome.FRAUD))
+    assert ask(pool, busy)[0].receipt.submission_hash == last

@@ -1,5 +1,6 @@
 """The validation queue: who replays what, and what their verdicts add up to."""
 
+import hmac
 import secrets
 from collections import Counter
 from collections.abc import Set
@@ -36,6 +37,7 @@ MAX_RETURNS = 32  # about two hours. A problem whose own tests are broken would 
 # How long accepted work of a node in doubt waits for a validator that is away. The operator has that long to act.
 DOUBT_PATIENCE_SECONDS = 86400
 ROOM = 8  # checks that a validator may hold: the job in hand, and the next
+_DRAW_KEY = secrets.token_bytes(32)
 _URGENCY = (SubmissionRow.suspect.desc(), SubmissionRow.policy_version, SubmissionRow.received_at)
 
 
@@ -76,7 +78,7 @@ def _give_up(db: Session, run: Run, row: SubmissionRow, lost: LostFile, now: flo
 
 
 def _deal(db: Session, run: Run, panel: Panel, now: float) -> None:
-    """Draws a validator for each waiting submission, among those with room. Asking more often gets one no more."""
+    """Takes checks back from validators that are late or silent, and deals the waiting submissions."""
     patience_seconds = run.settings.check_seconds
     if now > run.started_at + patience_seconds:
         overdue = states.IS_DEALT & (SubmissionRow.dealt_at < now - patience_seconds)
@@ -87,17 +89,30 @@ def _deal(db: Session, run: Run, panel: Panel, now: float) -> None:
     for row in db.scalars(select(SubmissionRow).where(states.dealt_to_none_of(present))).all():
         states.take_back(row)
     held = Counter(db.scalars(select(SubmissionRow.checker).where(states.IS_DEALT)))
-    if not (with_room := {validator for validator in present if held[validator] < ROOM}):
-        return
+    with_room = {validator for validator in present if held[validator] < ROOM}
     passed_over = set(db.scalars(select(ValidatorRow.address).where(ValidatorRow.passed_over_until > now)))
     query = select(SubmissionRow).where(states.IS_WAITING, SubmissionRow.not_before <= now).order_by(*_URGENCY)
     for row in db.scalars(query.options(selectinload(SubmissionRow.votes))).all():
         able = _yet_to_vote(present, row)
-        if choices := (able - passed_over - {row.returned_by} or able) & with_room:
-            states.deal(row, drawn := secrets.choice(sorted(choices)), now)
+        if drawn := _draw(row, able - passed_over - {row.returned_by} or able, with_room):
+            states.deal(row, drawn, now)
             held[drawn] += 1
             if held[drawn] == ROOM:
                 with_room.remove(drawn)
+
+
+def _draw(row: SubmissionRow, able: Set[Address], with_room: Set[Address]) -> Address | None:
+    """A first check goes to any validator with room. None means that the submission waits.
+
+    Validators that replay nothing always have room, and would get all of each other's audits. So a second opinion is
+    drawn without regard to room, and waits for its validator: the draw comes out the same until a check is returned.
+    A fraud vote does not wait, because a slow validator could keep it from its quorum.
+    """
+    if not row.votes:
+        return secrets.choice(sorted(choices)) if (choices := able & with_room) else None
+    lots = {hmac.digest(_DRAW_KEY, f"{row.hash} {row.returns} {each}".encode(), "sha256"): each for each in able}
+    drawn = lots[min(lots)] if lots else None
+    return drawn if row.suspect or drawn in with_room else None
 
 
 def _yet_to_vote(validators: Set[Address], row: SubmissionRow) -> Set[Address]:
