@@ -57,6 +57,17 @@ def test_the_backlog_of_a_long_stop_does_not_get_an_epoch_for_each_accept(make_p
     assert [epoch.total for epoch in pool.dev.chain.epochs(pool.on_chain.id)] == [GROUP_PAY, 4 * GROUP_PAY]
 
 
+def test_an_epoch_that_a_wrong_clock_dated_in_the_future_does_not_hold_up_the_next(pool):
+    node = pool.add_node()
+    pool.accepted(node)
+    pool.ahead_seconds = 1000 * pool.settings.epoch_seconds
+    pool.duties.settle()
+    pool.ahead_seconds = 0
+    pool.accepted(node)
+    settle(pool)
+    assert [epoch.total for epoch in pool.dev.chain.epochs(pool.on_chain.id)] == [GROUP_PAY, 2 * GROUP_PAY]
+
+
 @pytest.mark.parametrize("sent", [False, True])
 def test_a_crash_around_the_transaction_pays_once(pool, monkeypatch, sent):
     chain = pool.dev.chain

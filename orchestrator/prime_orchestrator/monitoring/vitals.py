@@ -51,7 +51,7 @@ class Vitals:
             earned = context.run.pay(db.scalar(select(func.sum(NodeRow.accepted_tokens))))
             wages = read_wages(db, context.run)
             unposted_since = db.scalar(select(func.min(EpochRow.closed_at)).where(~EpochRow.posted))
-            _OVERDUE_SECONDS.set(now - min(now, unposted_since or now, epoch_due_at(db, context.run) or now))
+            _OVERDUE_SECONDS.set(now - min(now, unposted_since or now, epoch_due_at(db, context.run, now) or now))
             _BREAKER.set(breaker_tripped(db, now))
             held, panel = read_held(db, context.run), read_panel(context)
             _HELD.set(len(held))

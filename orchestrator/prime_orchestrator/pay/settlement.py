@@ -37,7 +37,7 @@ def settle(context: Context, origin: shardcast.Store) -> None:
         log.info("pool finalized", epochs=last_epoch)
 
 
-def epoch_due_at(db: Session, run: Run) -> float | None:
+def epoch_due_at(db: Session, run: Run, now: float) -> float | None:
     """When the oldest unpaid work will have waited an epoch, or the oldest held replay two. None if there is neither.
 
     A replay is held for one. Were an epoch due as soon as that ends, each replay could get a root of its own.
@@ -46,6 +46,8 @@ def epoch_due_at(db: Session, run: Run) -> float | None:
     waits = ((db.scalar(select(func.min(SubmissionRow.received_at)).where(IS_UNPAID)), 1), (oldest_held_at(db), 2))
     due = [since + epochs * run.settings.epoch_seconds for since, epochs in waits if since is not None]
     last_closed_at = db.scalar(select(EpochRow.closed_at).order_by(EpochRow.index.desc()).limit(1)) or 0
+    if last_closed_at > now:  # the clock has been set back, perhaps by years
+        last_closed_at = 0
     return max(min(due), last_closed_at + run.settings.epoch_seconds) if due else None
 
 
@@ -54,7 +56,7 @@ def close_epoch(db: Session, run: Run, now: float, early: bool) -> None:
 
     `early` also ends the hold on replays, so pass it only when no verdict is to come that could bar a validator.
     """
-    if (due_at := epoch_due_at(db, run)) is None or (now < due_at and not early):
+    if (due_at := epoch_due_at(db, run, now)) is None or (now < due_at and not early):
         return
     last = db.scalar(select(EpochRow).order_by(EpochRow.index.desc()).limit(1))
     owed = {leaf.owner: leaf.cumulative for leaf in Leaves.decode(last.leaves).leaves} if last else {}
