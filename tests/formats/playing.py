@@ -142,9 +142,9 @@ class Players:
 
     def call_until(self, request, stop: threading.Event):
         """The trainer's link. It stops the trainer once the last batch is made."""
-        if request == messages.RequestBatch(step=2):
+        if request == messages.RequestBatch(step=2, offset=0):
             self.cheat()
-        if last := request == messages.RequestBatch(step=3):
+        if last := request == messages.RequestBatch(step=3, offset=0):
             self.settle()
         while (reply := self.pool.call("trainer", request)) and getattr(reply, "retry_seconds", 0):
             self.send(self.work("node"))

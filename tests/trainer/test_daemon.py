@@ -93,7 +93,7 @@ def test_metrics_are_written_for_every_tool(recorded):
 @pytest.mark.parametrize(
     ("moment", "asked_again"),
     [
-        (lambda request: request == RequestBatch(step=2), [1, 2, 3, 4, 5]),
+        (lambda request: request == RequestBatch(step=2, offset=0), [1, 2, 3, 4, 5]),
         (lambda request: isinstance(request, AnnouncePolicy) and request.policy.version == 4, [3, 4, 5]),
     ],
     ids=["before any checkpoint", "between publishing and announcing"],

@@ -48,7 +48,7 @@ def started(folder, launcher=()):
 def hold_batch(swarm, step):
     """Answers "not yet" for this step. The event is set once it has been asked for."""
     asked = threading.Event()
-    swarm.hook = lambda request: (asked.set() or Batch()) if request == RequestBatch(step=step) else None
+    swarm.hook = lambda request: (asked.set() or Batch()) if request == RequestBatch(step=step, offset=0) else None
     return asked
 
 
