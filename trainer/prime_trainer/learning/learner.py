@@ -85,7 +85,7 @@ class Learner:
 
         Only the leader's `groups` are read. It sends each rank its own rows.
         """
-        shares = take_shares(groups, self._settings, self._ranks)
+        shares = take_shares(groups, self._settings, self._ranks, self.network.model.config.vocab_size)
         parts = len(shares)
         totals: dict[str, float] = defaultdict(float)
         norms, learned_tokens, replayed_tokens = [], 0, 0

@@ -55,9 +55,13 @@ class Leader:
 
 def read_pages(orchestrator: Orchestrator, step: int, stop: threading.Event) -> Batch | None:
     groups: list[TrainingGroup] = []
-    offset = 0
+    offset, first = 0, None
     while page := orchestrator.call_until(RequestBatch(step=step, offset=offset), stop):
         groups += page.groups
+        heading = page.model_copy(update={"groups": (), "next_offset": None})
+        first = first or heading
+        if heading != first or len({group.submission_hash for group in groups}) < len(groups):
+            raise PrimeError(f"The orchestrator's pages of step {step} are not of one batch. Start the trainer again.")
         if page.next_offset is None:
             return page.model_copy(update={"groups": tuple(groups)})
         if page.next_offset <= offset:
