@@ -33,7 +33,8 @@ from prime_orchestrator.monitoring.vitals import Vitals
 from prime_orchestrator.pay.settlement import check_ledger, restore_pay_rolls
 from prime_orchestrator.peers.router import Router
 from prime_orchestrator.settings import OrchestratorSettings
-from prime_orchestrator.store.database import Database, get_fact, set_fact
+from prime_orchestrator.store.database import Database, count_rows, get_fact, set_fact
+from prime_orchestrator.store.tables import SubmissionRow
 from prime_orchestrator.verdicts.spot_checks import announce_spot_checks
 
 log = structlog.get_logger()
@@ -110,6 +111,12 @@ def claim_database(database: Database, run: Run, data_digest: str) -> None:
             if get_fact(db, "data_reader") == _DATA_READER:
                 raise PrimeError("The problems, [data] or [run] seed changed since this run began. Put them back.")
             log.warning("the problems differ from those that an earlier release read, so the held-out ones may too")
+        # Without its files, work that has a receipt would be rejected for good.
+        if not run.groups.folder.is_dir() and count_rows(db, SubmissionRow.payload_hash.is_not(None)):
+            raise PrimeError(
+                f"{run.groups.folder} is missing, and the database has groups whose files are there. Mount or restore "
+                "it. If it is lost, create it empty: the work that has no verdict yet is then unpaid."
+            )
         set_fact(db, "data_reader", _DATA_READER)
         set_fact(db, "identity", identity)
         set_fact(db, "data", data_digest)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from prime_common.errors import PrimeError
 from prime_common.p2p.frames import Refused, pack, unpack_reply
 from prime_common.protocol import messages
 from prime_common.protocol.payload import unpack_tokens
@@ -15,7 +16,12 @@ from prime_orchestrator.training import pages
 from prime_trainer.supply.pool import read_pages
 from tests.orchestrator.conftest import one_database
 
-DAMAGES = {"missing": lambda path: path.unlink(), "zeroed": lambda path: path.write_bytes(bytes(path.stat().st_size))}
+DAMAGES = {
+    "missing": lambda path: path.unlink(),
+    "zeroed": lambda path: path.write_bytes(bytes(path.stat().st_size)),
+    # No process maps its first page, so reading this gives the error of a bad sector.
+    "unreadable": lambda path: path.unlink() or path.symlink_to("/proc/self/mem"),
+}
 any_damage = pytest.mark.parametrize("damage", DAMAGES.values(), ids=DAMAGES)
 
 
@@ -105,3 +111,17 @@ def test_a_file_that_is_lost_from_a_batch_is_never_trained_on(pool, damage):
     shutil.rmtree(pool.plan.dir / "orchestrator/groups")
     with pytest.raises(Refused, match="files are lost"):
         fetch(pool)
+
+
+def test_a_start_without_the_folder_is_refused_before_it_can_reject_any_work(pool, tmp_path):
+    node = pool.add_node()
+    pool.submit(node)
+    folder = pool.plan.dir / "orchestrator/groups"
+    folder.rename(tmp_path / "not mounted")
+    with pytest.raises(PrimeError, match=f"{folder} is missing"):
+        pool.restart()
+    folder.mkdir()  # the operator's word that they are gone
+    pool.restart()
+    (tmp_path / "not mounted").rename(folder)
+    pool.judge()
+    assert [result.outcome for result in pool.results(node)] == [Outcome.ACCEPT]

@@ -1,5 +1,6 @@
 """Payloads and log-probabilities, which can be megabytes a group. The database holds only their hashes."""
 
+import errno
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -23,24 +24,31 @@ class GroupFiles:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
 
     def put(self, submission: Hash, data: bytes) -> Hash:
         name = hash_bytes(data)
-        new = [folder for folder in (self._folder, self._folder / submission) if not folder.is_dir()]
-        write_atomically(self._folder / submission / name, data)
+        new = [folder for folder in (self.folder, self.folder / submission) if not folder.is_dir()]
+        write_atomically(self.folder / submission / name, data)
         for folder in new:
             sync_folder(folder.parent)
         return name
 
     def has(self, submission: Hash, name: Hash | None) -> bool:
-        return name is not None and (self._folder / submission / name).is_file()
+        return name is not None and (self.folder / submission / name).is_file()
 
     def read(self, submission: Hash, name: Hash | None) -> bytes:
         if name is None or not self.has(submission, name):
-            raise LostFile(f"A file of submission {submission} is missing from {self._folder}.")
-        if hash_bytes(data := (self._folder / submission / name).read_bytes()) != name:
-            raise LostFile(f"{self._folder / submission / name} is damaged.")
+            raise LostFile(f"A file of submission {submission} is missing from {self.folder}.")
+        path = self.folder / submission / name
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            if error.errno != errno.EIO:  # such as a wrong owner, or too many open files: no work is given up for those
+                raise
+            raise LostFile(f"{path} cannot be read ({error.strerror}).") from None
+        if hash_bytes(data) != name:
+            raise LostFile(f"{path} is damaged.")
         return data
 
     def read_submission(self, row: SubmissionRow) -> Submission:
@@ -50,4 +58,4 @@ class GroupFiles:
 
     def drop(self, submission: Hash) -> None:
         with suppress(FileNotFoundError):
-            shutil.rmtree(self._folder / submission)
+            shutil.rmtree(self.folder / submission)

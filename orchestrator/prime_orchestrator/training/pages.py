@@ -40,7 +40,9 @@ def read_page(files: GroupFiles, outline: Outline, offset: int | None) -> Batch:
         groups.append(entry.group.model_copy(update={"logprobs": logprobs, **tokens}))
         size += 2 * len(logprobs)
     if not groups and not offset:
-        raise Refused(RefusalCode.INVALID, "All of that batch's files are lost. Restore [run] dir from a backup.")
+        raise Refused(
+            RefusalCode.INVALID, "All of that batch's files are lost. Restore orchestrator/groups/ in [run] dir."
+        )
     more = place if place < len(outline.groups) else None
     return Batch(
         groups=tuple(groups), task_reward=outline.task_reward, reward_parts=outline.reward_parts, next_offset=more
