@@ -23,9 +23,11 @@ def claim_sole_writer(engine: Engine, stack: ExitStack) -> None:
 
     @event.listens_for(engine, "connect")
     def lock(connection: Any, _: object) -> None:
-        for name, value in _KEEPALIVES.items():
-            connection.execute(f"SET {name} = {value}")
-        (locked,) = connection.execute(f"SELECT pg_try_advisory_lock({_LOCK})").fetchone()
+        with connection.cursor() as cursor:  # psycopg2's connections have no `execute`
+            for name, value in _KEEPALIVES.items():
+                cursor.execute(f"SET {name} = {value}")
+            cursor.execute(f"SELECT pg_try_advisory_lock({_LOCK})")
+            (locked,) = cursor.fetchone()
         connection.commit()
         if not locked:
             connection.close()
