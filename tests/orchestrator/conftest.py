@@ -6,6 +6,7 @@ from collections import defaultdict
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -30,6 +31,7 @@ from prime_orchestrator.context import Context
 from prime_orchestrator.daemon import claim_database, read_run
 from prime_orchestrator.duties import Duties
 from prime_orchestrator.leasing.prompts import Prompts
+from prime_orchestrator.members import presence
 from prime_orchestrator.peers.router import Router
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.database import Database
@@ -276,3 +278,11 @@ def make_pool(clean_stage, tmp_path, tiny_model, database_url):  # noqa: F811
 @pytest.fixture
 def pool(make_pool):
     return make_pool()
+
+
+@pytest.fixture
+def silence(monkeypatch):
+    """Moves the monotonic clock by which peers fall silent."""
+    ahead = [0]
+    monkeypatch.setattr(presence, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(ahead)))
+    return ahead.append

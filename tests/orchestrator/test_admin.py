@@ -202,11 +202,11 @@ def test_the_operator_is_warned_of_a_coming_case_and_of_a_lost_quorum(pool):
 def commands(pool, tmp_path):
     config = tmp_path / "run.toml"
     for name in ("operator", "orchestrator"):
-        (tmp_path / name).write_text(getattr(pool, name).secret.hex())
-        (tmp_path / name).chmod(0o600)
+        (tmp_path / f"{name}.key").write_text(getattr(pool, name).secret.hex())
+        (tmp_path / f"{name}.key").chmod(0o600)
 
     def run(*words, wallet="operator"):
-        words += ("--wallet", tmp_path / wallet) if wallet else ()
+        words += ("--wallet", tmp_path / f"{wallet}.key") if wallet else ()
         return CliRunner().invoke(app, [*map(str, words), "--config", str(config)], catch_exceptions=False).stdout
 
     with (

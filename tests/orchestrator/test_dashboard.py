@@ -1,6 +1,5 @@
 import re
 import time
-from types import SimpleNamespace
 
 import pytest
 from selenium.common import JavascriptException
@@ -10,7 +9,6 @@ from prime_contracts.units import TOKEN
 from prime_orchestrator.api import pay_reports
 from prime_orchestrator.context import VALIDATOR_SILENCE_SECONDS
 from prime_orchestrator.health.monitor import SPEED_SECONDS
-from prime_orchestrator.members import presence
 from tests.orchestrator.test_health import damaged
 from tests.support.api import MARKUP, add_history, api_of, new_pool, numbered, play
 from tests.support.browser import chromium, resize
@@ -172,7 +170,7 @@ def test_a_frozen_trainer_and_a_damaged_database_are_not_shown_as_training(page,
     assert page.texts(".notice") == []
 
 
-def test_only_peers_that_are_heard_and_may_take_part_count_as_online(page, live, monkeypatch):
+def test_only_peers_that_are_heard_and_may_take_part_count_as_online(page, live, silence):
     (pool, look), owner = live, live[0].dev.funded_key()
     dev, (awake, frozen) = pool.dev, pool.validators
     _, slashed, banned, departed = nodes = [pool.add_node(owner) for _ in range(4)]
@@ -193,8 +191,7 @@ def test_only_peers_that_are_heard_and_may_take_part_count_as_online(page, live,
     pool.follow_cases()
     pool.order("ban", banned.address)
     dev.chain.leave(owner, departed.address)
-    later = VALIDATOR_SILENCE_SECONDS + 1
-    monkeypatch.setattr(presence, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + later))
+    silence(VALIDATOR_SILENCE_SECONDS + 1)
     hear(awake)
     tile(page, "Nodes online", 1)
     tile(page, "Validators online", 1)

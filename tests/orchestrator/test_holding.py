@@ -101,12 +101,14 @@ def test_no_answers_from_a_crowd_slacken_the_pace_or_starve_the_run(pool, answer
     assert all(later > earlier for earlier, later in pairwise(versions)), versions
 
 
-def test_a_node_that_has_left_or_long_been_idle_sets_no_pace(pool):
+def test_a_node_that_has_left_or_long_been_idle_sets_no_pace(pool, silence):
     quick, slow = crowd(pool, 2)
     steps(pool, quick, 3, seconds=10)
     steps(pool, slow, 3, seconds=100)
     assert patience_seconds(pool) < 100
     pool.restart()
+    assert patience_seconds(pool) < 100  # they have had no time to come back
+    silence(pool.settings.silence_seconds + 1)
     assert patience_seconds(pool) == LEASE_SECONDS / 10
     pool.context.nodes.hear(slow.address)
     assert patience_seconds(pool) == pytest.approx(600, rel=0.1)

@@ -1,6 +1,5 @@
 """A large pool slows its nodes, and holds that against none of them."""
 
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -12,13 +11,11 @@ from tests.orchestrator.conftest import one_database
 
 
 @pytest.fixture
-def wait(monkeypatch):
-    """Moves the pool's clock, and the monotonic one by which nodes fall silent."""
-    waited = []
-    monkeypatch.setattr(presence, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(waited)))
+def wait(silence):
+    """Moves the pool's clock too."""
 
     def wait(pool, seconds):
-        waited.append(seconds)
+        silence(seconds)
         pool.ahead_seconds += seconds
 
     return wait

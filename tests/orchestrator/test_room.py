@@ -1,14 +1,10 @@
 """Validators take work as they have room, and one that falls silent is passed over."""
 
-import time
-from types import SimpleNamespace
-
 import pytest
 
 from prime_common.protocol import messages
 from prime_common.protocol.reasons import Outcome
 from prime_orchestrator.context import VALIDATOR_SILENCE_SECONDS
-from prime_orchestrator.members import presence
 from prime_orchestrator.store.tables import NodeRow
 from prime_orchestrator.verdicts.queue import ROOM
 from tests.orchestrator.conftest import one_database
@@ -17,13 +13,6 @@ from tests.orchestrator.conftest import one_database
 @pytest.fixture
 def pool(make_pool):
     return make_pool(run={"groups_per_step": 100})
-
-
-@pytest.fixture
-def wait(monkeypatch):
-    ahead = [0]
-    monkeypatch.setattr(presence, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(ahead)))
-    return ahead.append
 
 
 def ask(pool, validator, pulses=True):
@@ -44,13 +33,13 @@ def work_off(pool, validator):
             pool.call(validator, pool.report(validator, check))
 
 
-def test_a_frozen_validator_holds_a_few_checks_for_a_few_seconds(pool, wait):
+def test_a_frozen_validator_holds_a_few_checks_for_a_few_seconds(pool, silence):
     frozen, other = pool.validators
     submitted = flood(pool, ROOM + 5)
     assert [check.receipt.submission_hash for check in ask(pool, frozen)] == submitted[:ROOM]
     work_off(pool, other)
     assert pool.status().queue == ROOM
-    wait(VALIDATOR_SILENCE_SECONDS + 1)
+    silence(VALIDATOR_SILENCE_SECONDS + 1)
     work_off(pool, other)
     assert pool.status().queue == 0
     pool.submit(pool.add_node())
@@ -60,12 +49,12 @@ def test_a_frozen_validator_holds_a_few_checks_for_a_few_seconds(pool, wait):
 
 @one_database
 @pytest.mark.parametrize("pulses", [True, False], ids=["with pulses", "of the first release"])
-def test_a_slow_validator_keeps_its_checks(pool, wait, pulses):
+def test_a_slow_validator_keeps_its_checks(pool, silence, pulses):
     slow, other = pool.validators
     flood(pool, 2)
     checks = ask(pool, slow, pulses)
     for _ in range(20):
-        wait(VALIDATOR_SILENCE_SECONDS - 1)
+        silence(VALIDATOR_SILENCE_SECONDS - 1)
         if pulses:
             pool.call(slow, messages.Pulse())
         assert not ask(pool, other)
