@@ -13,11 +13,13 @@ from prime_devnet.chain import give_gas
 from tests.support.chain import anvil
 from tests.support.devnet import Devnet, assert_books_balance
 from tests.support.fault_proxy import LOG_CAP_BLOCKS, RATES, FaultProxy
+from tests.support.invariants import assert_invariants, store_rows
 from tests.support.owner import Shell
 
 STAKE = 100 * TOKEN
 GAS = 100 * 10**18
 KEPT_BLOCKS = 150  # half a minute
+REPAID = "SELECT validator, wei FROM repayments WHERE tx_hash IS NOT NULL"
 WALLET = ("--wallet", "wallet.json", "--password-file", "password.txt")
 
 
@@ -40,13 +42,15 @@ def test_a_run_ends_with_exact_balances_under_every_fault(tmp_path):
             assert set(injected) >= {*RATES, "replacement", "l1-fee", "wrong-chain", "pruned"}
             assert len(report["steps"]) == 5
             assert_books_balance(net, report)
+            assert_invariants(net, report)
+            net.wait_for(lambda: store_rows(net, REPAID))
             with net.chain() as chain:
                 assert chain.deployment.chain_id == 84532
                 assert chain.block_number() > 2 * LOG_CAP_BLOCKS
                 assert "over-log-cap" not in injected
                 wallets = {path.stem: load_wallet(path).address for path in (net.folder / "wallets").iterdir()}
                 assert_tokens_are_exact(chain, wallets, report)
-                assert_gas_is_exact(chain, wallets, proxy)
+                assert_gas_is_exact(chain, wallets, proxy, store_rows(net, REPAID))
 
 
 @pytest.mark.slow
@@ -84,14 +88,17 @@ def assert_tokens_are_exact(chain, wallets, report):
     assert (int(honest["stake_after"]), int(cheater["stake_after"])) == (STAKE, STAKE // 2)
     assert int(honest["claimed"]) > 0
     assert [validator.bond for validator in chain.validators(pool.id)] == [STAKE, STAKE]
-    assert [chain.token_balance(wallets[name]) for name in ("validator-1", "validator-2")] == [0, 0]
+    wages = [chain.token_balance(wallets[name]) for name in ("validator-1", "validator-2")]
+    assert min(wages) > 0 and sum(wages) == escrow.paid - int(honest["claimed"])
     assert chain.token_balance(chain.deployment.staking) == 3 * STAKE + STAKE // 2
     assert chain.token_balance(wallets["operator"]) == SUPPLY - escrow.funded - 4 * STAKE
     assert Counter(event.kind for event in chain.events()[0])["Funded"] == 1
 
 
-def assert_gas_is_exact(chain, wallets, proxy):
-    fees = Counter()
+def assert_gas_is_exact(chain, wallets, proxy, repayments):
+    ((accuser, repaid),), accusation = repayments, chain.accusation_receipt(*chain.cases())
+    assert accuser == accusation.sender and 0 < repaid <= accusation.fee
+    fees = Counter({accuser: -repaid, wallets["orchestrator"]: repaid})
     for receipt in filter(None, map(chain.receipt, proxy.mined())):
         fees[receipt.sender] += receipt.fee
     for name, address in wallets.items():
