@@ -188,9 +188,11 @@ def test_a_later_peer_protocol_is_refused_by_name():
     assert refusal.value.code is messages.RefusalCode.UPGRADE
 
 
-@pytest.mark.parametrize("place", [(), ("model",), ("calibration", "reject")])
+@pytest.mark.parametrize("place", [(), ("model",), "limits"])
 def test_rules_with_a_later_field_say_to_upgrade_in_a_file_and_in_a_reply(folder, place):
     rules = json.loads((folder / "run/rules.json").read_bytes())
+    if place == "limits":
+        place = ("calibration", "reject") if "calibration" in rules else ("limits", "ratios")
     reduce(getitem, place, rules)["max_turns"] = 4
     (folder / "run/rules.json").write_text(json.dumps(rules))
     advice = rf"{'.'.join((*place, 'max_turns'))}\). Upgrade prime-swarm"

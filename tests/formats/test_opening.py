@@ -72,11 +72,12 @@ def test_the_deployment_file_and_the_rules_match_the_chain(release, old_chain):
 
 def test_the_settings_and_the_calibration_still_give_the_runs_rules(release):
     rules = read_job(release).rules
-    assert Calibration.decode((release / "calibration.json").read_bytes()) == rules.calibration
+    calibration = Calibration.decode((release / "calibration.json").read_bytes())
+    assert (rules.calibration, rules.limits) == (None if calibration.relative else calibration, calibration.relative)
     samples = Samples.decode((release / "samples.json").read_bytes())
     assert_kept(read_json(release / "samples.json"), samples)
     refitted = fit([samples])
-    assert (refitted.model_hash, refitted.tokens) == (rules.model.hash, rules.calibration.tokens)
+    assert (refitted.model_hash, refitted.tokens) == (rules.model.hash, calibration.tokens)
 
 
 def test_keys_and_the_devnets_plan_open(release, expected, monkeypatch):
