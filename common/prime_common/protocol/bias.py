@@ -16,9 +16,9 @@ _LARGEST_FIXED_STEP = 1 / 4
 _LARGEST_ALLOWANCE = 1 / 4
 _GAP_LIMIT_SCORE_ERRORS = 36
 _STALE_LIMIT = 12  # in nats of evidence
-# In units of a test's scatter. bf16 blurs what training has just sharpened, so honest slopes lean to the old version.
-_SLOPE_LEAN = 0.08
-_SLOPE_DEVIATION = 0.18
+# In units of a test's scatter. All of a version's honest slopes can lean to the old one, by up to about 0.1.
+_SLOPE_MARGIN = 0.18
+_SLOPE_DEVIATION = 0.2
 _FIRST_TESTS = 4
 _TEST_SHARE = 1 / 8
 
@@ -63,9 +63,9 @@ class Bias(Document):
         return self.model_copy(update={"excess": excess, "tokens": self.tokens + statistics.tokens if excess else 0})
 
     def add_test(self, staleness: Staleness) -> "Bias":
-        """Adds the log-likelihood ratio of a slope of 1 to a slope of 0."""
-        lean, deviation = _SLOPE_LEAN * staleness.scatter, _SLOPE_DEVIATION * staleness.scatter
-        evidence = (staleness.slope - lean - 0.5) / (deviation * deviation + 0.01)
+        """Adds the log-likelihood ratio of a slope of 1 to one of 0, or less if honest slopes can lean near halfway."""
+        threshold, deviation = max(0.5, _SLOPE_MARGIN * staleness.scatter), _SLOPE_DEVIATION * staleness.scatter
+        evidence = (staleness.slope - threshold) / (deviation * deviation + 0.01)
         step = max(min(evidence, _LARGEST_STEP * _STALE_LIMIT), -_LARGEST_STEP * _STALE_LIMIT)
         return self.model_copy(update={"stale": max(self.stale + step, 0), "stale_tests": self.stale_tests + 1})
 

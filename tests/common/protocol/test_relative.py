@@ -127,12 +127,19 @@ def test_a_node_gets_controls_of_its_own_before_the_level_can_cut_it_off():
     assert wanted == [False, True, True]
 
 
-@pytest.mark.parametrize("scatter", [0.3, 2, 12])
+@pytest.mark.parametrize("scatter", [0.3, 2, 12, 30])
 def test_staleness_tests_spare_honest_slopes_however_small_the_step(scatter):
     chance, bias = random.Random(0), Bias()
     for _ in range(20_000):
         bias = bias.add_test(Staleness(slope=chance.gauss(0.1 * scatter, 0.15 * scatter), scatter=scatter))
         assert not bias.cause(RULES)
+
+
+def test_old_work_is_cut_off_where_rounding_is_three_times_the_step():
+    bias = Bias()
+    for _ in range(15):
+        bias = bias.add_test(Staleness(slope=0.85, scatter=3))
+    assert bias.cause(RULES)
 
 
 def test_old_work_is_followed_up_and_cut_off_but_not_on_one_test():
