@@ -58,7 +58,7 @@ class Referee:
         """Without a rogue, a worker stops only for a fault that may pass, such as a full disk."""
         status = self._watch.status
         assert status
-        evaluating = status.stop_reason or len(self._watch.steps) >= status.steps
+        evaluating = status.stop_reason or (status.policy_version or 0) >= status.steps
         return bool(self._layout.plan.rogue) and not evaluating and self._still_seconds() > _IMPASSE_SECONDS
 
     def _has_honest_help(self) -> bool:

@@ -59,7 +59,9 @@ class View:
     def _render(self, watch: Watch) -> Group:
         status = watch.status
         title = (
-            f"step {len(watch.steps)}/{status.steps}  {status.state}  queue {status.queue}" if status else "starting"
+            f"step {status.policy_version or 0}/{status.steps}  {status.state}  queue {status.queue}"
+            if status
+            else "starting"
         )
         if status and status.before:
             title += f"  held-out accuracy at the start {status.before.accuracy:.2f}"

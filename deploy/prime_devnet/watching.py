@@ -51,8 +51,11 @@ class Watch:
         self._fresh = True
         try:
             self.status = RunStatus.model_validate(self._get("status"))
-            self.steps += [StepReport.model_validate(step) for step in self._pages("steps", len(self.steps))]
-            self.nodes = [NodeSummary.model_validate(node) for node in self._pages("nodes", 0)]
+            while steps := self._get("steps", offset=self.steps[-1].step if self.steps else 0):
+                self.steps += map(StepReport.model_validate, steps)
+                if len(steps) < PAGE:
+                    break
+            self.nodes = [NodeSummary.model_validate(node) for node in self._pages("nodes")]
             self.validators = PoolReport.model_validate(self._get("pool")).validators_pay
             events, self.next_block = self.chain.events(self.next_block or self.chain.deployment.block)
         except (httpx.HTTPError, ChainUnavailable):
@@ -74,6 +77,6 @@ class Watch:
         self._fresh &= "Age" not in reply.headers
         return reply.json()
 
-    def _pages(self, route: str, offset: int) -> list[Any]:
+    def _pages(self, route: str, offset: int = 0) -> list[Any]:
         items: list[Any] = self._get(route, offset=offset)
         return items if len(items) < PAGE else items + self._pages(route, offset + PAGE)

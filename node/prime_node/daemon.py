@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from prime_common.p2p.client import Link
 from prime_common.runtime.retrying import Chore
 from prime_node.defence.guard import StakeGuard
+from prime_node.pay.reclaiming import Reclaimer
 from prime_node.pay.watch import PayWatch
 from prime_node.pool.clock import Clock
 from prime_node.pool.heartbeat import Policies, Reports
@@ -40,6 +41,7 @@ def run_daemon(member: PoolMember, generator: Generator, packer: Packer, stop: t
         def beat() -> float:
             newest, frauds = policies.newest, ledger.totals().fraud
             pause_seconds = reports.beat()
+            reclaimer.take(reports.gaps)
             if policies.newest != newest:
                 prefetcher.wake()
             if ledger.totals().fraud > frauds:
@@ -50,7 +52,7 @@ def run_daemon(member: PoolMember, generator: Generator, packer: Packer, stop: t
             if ledger.size_bytes() > record_bytes:
                 pruner.wake()
 
-        heart = Chore("heartbeat", beat, 5)
+        heart, reclaimer = Chore("heartbeat", beat, 5), Reclaimer(link, ledger)
         guard = StakeGuard(member, standing, link, ledger, weights)
         pay = PayWatch(member, standing, reports, clock, ledger)
         leases = Leases(member, link, ledger, policies, clock)
@@ -62,6 +64,7 @@ def run_daemon(member: PoolMember, generator: Generator, packer: Packer, stop: t
         pruner = Chore("prune", lambda: guard.prune_records(pay.settlements.settled_before, record_bytes, clock), 10)
         for chore in (guard.watcher, guard.defender, heart, outbox.sender, prefetcher, pruner, *pay.chores):
             stack.enter_context(chore)
+        stack.enter_context(reclaimer.sender)
         stack.enter_context(Chore("clock", clock.look))
         stack.enter_context(Chore("report", activity.save))
         stack.callback(stop.set)  # after a crash too, so that no download holds up the exit

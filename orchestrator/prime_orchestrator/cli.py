@@ -30,6 +30,23 @@ def start(
     orchestrate(config, key, stop_on_signal())
 
 
+@app.command()
+def backup(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A new file.")],
+    config: Annotated[Path, typer.Option(envvar="PRIME_CONFIG", help="The run's TOML file.")],
+) -> None:
+    """Copy the database, which is the pay ledger. It is safe during a run."""
+    from prime_common.runtime.config import load_section
+    from prime_common.runtime.run import RunSettings
+    from prime_orchestrator.context import database_url
+    from prime_orchestrator.recovery.backup import back_up
+    from prime_orchestrator.settings import OrchestratorSettings
+
+    settings = load_section(config, "orchestrator", OrchestratorSettings)
+    back_up(database_url(load_section(config, "run", RunSettings), settings), file)
+    typer.echo(f"Wrote {file} ({file.stat().st_size / 2**20:.1f} MiB).")
+
+
 Config = Annotated[
     Path | None, typer.Option(envvar="PRIME_CONFIG", help="The run's TOML file, which names the pool and the endpoint.")
 ]

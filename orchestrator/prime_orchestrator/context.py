@@ -4,9 +4,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from sqlalchemy.orm import Session
+
 from prime_common.protocol.admin import Mode
 from prime_common.protocol.base import Hash
-from prime_common.protocol.messages import PULSE_SECONDS
+from prime_common.protocol.messages import PULSE_SECONDS, Gap
 from prime_common.protocol.rules import Rules
 from prime_common.protocol.signing import Domain, Key
 from prime_common.runtime.run import RunSettings
@@ -24,6 +26,15 @@ VALIDATOR_SILENCE_SECONDS = 5 * PULSE_SECONDS
 
 def group_files(plan: RunSettings) -> GroupFiles:
     return GroupFiles(plan.dir / "orchestrator" / "groups")
+
+
+def database_url(plan: RunSettings, settings: OrchestratorSettings) -> str:
+    url = settings.database_url
+    return url.get_secret_value() if url else f"sqlite:///{plan.dir}/orchestrator/store.sqlite"
+
+
+def read_gaps(db: Session) -> list[Gap]:
+    return [Gap(**fields) for fields in get_fact(db, "gaps") or ()]
 
 
 @dataclass(frozen=True)
@@ -75,6 +86,8 @@ class Context:
         self.validators = Presence(VALIDATOR_SILENCE_SECONDS, clock)
         self.appeals = Appeals(chain, run.key)
         self.read_orders()
+        with database.transaction() as db:
+            self.gaps = read_gaps(db)
 
     def read_orders(self) -> None:
         """Puts in force what the operator's orders have left in the database."""

@@ -26,12 +26,13 @@ from prime_contracts.errors import ChainUnavailable
 from prime_orchestrator.admin.orders import serve_admin
 from prime_orchestrator.api.routes import make_api
 from prime_orchestrator.api.server import serve_api
-from prime_orchestrator.context import Context, Run, group_files
+from prime_orchestrator.context import Context, Run, database_url, group_files
 from prime_orchestrator.duties import Duties
 from prime_orchestrator.leasing.prompts import Prompts
 from prime_orchestrator.monitoring.vitals import Vitals
-from prime_orchestrator.pay.settlement import check_ledger, restore_pay_rolls
+from prime_orchestrator.pay.settlement import restore_pay_rolls
 from prime_orchestrator.peers.router import Router
+from prime_orchestrator.recovery.catching_up import catch_up
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.database import Database, count_rows, get_fact, set_fact
 from prime_orchestrator.store.tables import SubmissionRow
@@ -58,15 +59,15 @@ def orchestrate(config: Path, key: Key, stop: threading.Event) -> None:
     prompts.check()
 
     with ExitStack() as stack:
-        folder = stack.enter_context(own_folder(plan.dir / "orchestrator"))
-        url = settings.database_url.get_secret_value() if settings.database_url else f"sqlite:///{folder}/store.sqlite"
+        stack.enter_context(own_folder(plan.dir / "orchestrator"))
+        url, origin = database_url(plan, settings), shardcast.Store(plan.store_path)
         database = stack.enter_context(closing(Database(url, group_files(plan), sole_writer=True)))
         chain = stack.enter_context(Chain(load_deployment(plan.deployment), plan.rpc_urls))
 
         def open_context() -> Context:
             run = read_run(chain, key, plan, settings)
             claim_database(database, run, dataset.digest)
-            check_ledger(database, run, chain)
+            catch_up(database, run, chain, origin)
             return Context(run, database, chain)
 
         try:
@@ -74,7 +75,6 @@ def orchestrate(config: Path, key: Key, stop: threading.Event) -> None:
         except Cancelled:
             return
         announce_spot_checks(context.run)
-        origin = shardcast.Store(plan.store_path)
         origin.put_document(rules.encode())
         restore_pay_rolls(database, origin)
         stack.enter_context(shardcast.serve(plan.store_path, host=settings.origin_host, port=settings.origin_port))

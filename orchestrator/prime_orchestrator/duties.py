@@ -13,7 +13,7 @@ from prime_orchestrator.monitoring.reporting import Reporter
 from prime_orchestrator.monitoring.webhooks import Webhooks
 from prime_orchestrator.pay.gas import GasRepayer
 from prime_orchestrator.pay.settlement import settle
-from prime_orchestrator.verdicts.pruning import needed_versions, prune_payloads
+from prime_orchestrator.verdicts.pruning import give_up_without_weights, needed_versions, prune_payloads
 from prime_orchestrator.verdicts.queue import conclude_overdue, read_panel
 
 
@@ -38,10 +38,11 @@ class Duties:
         self._context.members.refresh()
 
     def keep_time(self) -> None:
-        context = self._context
+        context, versions = self._context, self._origin.versions()
         with context.database.transaction() as db:
             context.nodes.save_uptime(db)
             expire_leases(db, context.run, context.clock())
+            give_up_without_weights(db, context.run, versions, context.clock())
             conclude_overdue(db, context.run, read_panel(context), context.clock())
             hold_accusations(db, context.clock())
 

@@ -33,6 +33,7 @@ from prime_orchestrator.duties import Duties
 from prime_orchestrator.leasing.prompts import Prompts
 from prime_orchestrator.members import presence
 from prime_orchestrator.peers.router import Router
+from prime_orchestrator.recovery.catching_up import catch_up
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.database import Database
 from prime_orchestrator.store.tables import Table
@@ -110,6 +111,7 @@ class Pool:
         run = read_run(self.dev.chain, self.orchestrator, self.plan, self.settings)
         run = replace(run, started_at=time.time() + self.ahead_seconds)
         claim_database(self.database, run, self.dataset.digest)
+        catch_up(self.database, run, self.dev.chain, self.origin)
         self.prompts = Prompts(self.dataset, Prompter(self.model), self.data.budgets, self.rules.max_prompt_tokens)
         self.context = Context(run, self.database, self.dev.chain, lambda: time.time() + self.ahead_seconds)
         self.router = Router(self.context, self.prompts)

@@ -1,13 +1,17 @@
 """Faults for a running devnet. The seed fixes their order and their delays, but not what each process is doing then."""
 
 import random
+import shutil
 import signal
+import subprocess
 import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 from functools import partial
 
 import psutil
+
+from tests.support.devnet import program
 
 
 class Chaos:
@@ -58,6 +62,25 @@ class Chaos:
         self.note(f"the disk is full for {seconds} s")
         with self.disk.full():
             time.sleep(seconds)
+
+    def back_up(self, name):
+        path = self.net.folder.with_name(name)
+        command = [program("prime-orchestrator"), "backup", "--config", self.net.folder / "run.toml", path]
+        subprocess.run(command, check=True)
+        return path
+
+    def restore(self, backup, *others):
+        """As hosting.md says. The supervisor is held meanwhile, and then starts the orchestrator and `others` again."""
+        store = self.net.folder / "run" / "orchestrator" / "store.sqlite"
+        victims = [self.process(name) for name in ("orchestrator", *others)]
+        with self.frozen(self.net.process):
+            for victim in victims:
+                victim.kill()
+            self.net.wait_for(lambda: all(victim.status() == psutil.STATUS_ZOMBIE for victim in victims))
+            for path in store.parent.glob("store.sqlite*"):
+                path.unlink()
+            shutil.copyfile(backup, store)
+        self.note(f"restored {backup.name}, {time.time() - backup.stat().st_mtime:.0f} s old")
 
     def rounds_of_kills(self, victims, sizes):
         """A few different victims at a time, in a random order. `victims` is names, or a count for each name."""

@@ -93,7 +93,7 @@ def read_records(net, report):
     claimed = Counter()
     for event in (event for event in events if event.kind == "Claimed"):
         claimed[event.args["owner"]] += event.args["amount"]
-    checkpoint = run.dir / "trainer" / "checkpoints" / f"step-{len(report['steps'])}"
+    checkpoint = run.dir / "trainer" / "checkpoints" / f"step-{report['steps'][-1]['step']}"
     return Records(
         price=pool.price_per_token,
         validator_price=rules.validator_price_per_token or 0,

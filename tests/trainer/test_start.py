@@ -1,6 +1,7 @@
 """`prime-trainer start` as real processes, with a real chain and real sockets."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import torch
 from torch.distributed.checkpoint.state_dict_loader import load
 
 from prime_common.p2p.client import Server
+from prime_common.policy.folder import read_weights
 from prime_common.protocol.messages import Batch, RequestBatch, RequestRollouts
 from prime_trainer.learning.checkpoints import Checkpoints
 from prime_trainer.learning.learner import Learner
@@ -52,9 +54,9 @@ def hold_batch(swarm, step):
     return asked
 
 
-def checkpoint_tensors(job):
+def checkpoint_tensors(job, step=5):
     tensors = Learner(job.run.base_model_path, job.settings, 1, 0, ALONE).tensors()
-    load(tensors, checkpoint_id=job.run.dir / "trainer/checkpoints/step-5", no_dist=True)
+    load(tensors, checkpoint_id=job.run.dir / f"trainer/checkpoints/step-{step}", no_dist=True)
     return tensors
 
 
@@ -118,6 +120,37 @@ def test_two_ranks_fall_back_together_when_only_one_sees_the_damage(pool, record
     zero_some(checkpoints / "step-5/__1_0.distcp")
     found = Checkpoints(checkpoints, pool.job.rules.hash(), ALONE)
     assert (found.step, found.damage) == (4, {5: "__1_0.distcp does not match its checksum"})
+
+
+@pytest.mark.parametrize("launcher", [None, pytest.param(TORCHRUN, marks=pytest.mark.slow)], ids=["alone", "two ranks"])
+def test_steps_whose_batches_a_restore_lost_are_skipped_from_the_published_weights(pool, tmp_path, launcher):
+    def after_the_restore(request):
+        if request == RequestBatch(step=3, offset=0):
+            return Batch(lost=True)
+        if request == RequestBatch(step=4, offset=0):
+            pool.policies.pop(3)
+            pool.hook = lambda later: None if 3 in pool.policies or later != request else Batch(announce=True)
+            return Batch(announce=True)
+        return None
+
+    stop, trainer = threading.Event(), pool.job.run.dir / "trainer"
+    pool.hook = lambda request: stop.set() if request == RequestRollouts(step=3) else None
+    assert not train(pool.job, pool, stop)
+    shutil.rmtree(trainer / "checkpoints/step-3")  # as after a kill
+    pool.hook, pool.batches[4] = after_the_restore, Batch(stop_reason="Enough.")
+    if launcher:
+        with started(tmp_path, launcher) as process:
+            assert process.wait(400) == 0
+    else:
+        assert train(pool.job, pool)
+    assert (pool.asked, list(pool.policies)) == ([1, 2, 3, 4], [0, 1, 2, 3])
+    ours, earlier = checkpoint_tensors(pool.job, 3), checkpoint_tensors(pool.job, 2)
+    weights = dict(read_weights(pool.job.run.dir / "final-model"))
+    assert not (trainer / "published").exists()
+    for name, tensor in ours.items():
+        kind, _, weight = name.partition("/")
+        assert torch.equal(*((tensor.bfloat16(), weights[weight]) if kind == "weight" else (tensor, earlier[name])))
+    assert any(not torch.equal(ours[name].bfloat16(), earlier[name].bfloat16()) for name in ours)
 
 
 @pytest.mark.slow

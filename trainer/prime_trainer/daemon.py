@@ -1,6 +1,7 @@
 """The training loop: evaluate, learn from each batch and publish, evaluate again."""
 
 import gc
+import shutil
 import threading
 import time
 from collections.abc import Callable
@@ -134,6 +135,9 @@ class Trainer:
         while (step := learner.step + 1) <= self._job.run.steps:
             began = time.monotonic()
             batch = self._next_batch(learner)
+            if batch.lost:
+                self._skip_to_published(learner)
+                continue
             self._keep_rollouts(step)
             if not batch.groups:
                 log.warning("the run ends early", steps=learner.step, reason=batch.stop_reason)
@@ -170,6 +174,22 @@ class Trainer:
                 raise
             cause = f"It must repeat step {learner.step + 1}, and the orchestrator says: {refused.detail}"
             raise self._cannot_resume(cause) from None
+
+    def _skip_to_published(self, learner: Learner) -> None:
+        """The steps since the checkpoint cannot be repeated, so what they added to the optimiser's moments is lost."""
+        version, folder = self._supply.version, self._folder / "published"
+        if version <= learner.step:
+            raise PrimeError(
+                f"The orchestrator knows a later version than {version}. Check that it uses this [run] dir."
+            )
+        log.warning("going on from the published weights", from_step=learner.step, to_step=version)
+        self._checkpoints.wait()
+        self._supply.export(folder, learner)
+        learner.take_weights(folder, version)
+        self._ranks.meet()
+        if self._ranks.leads:
+            shutil.rmtree(folder)
+        self._checkpoints.save(learner)
 
     def _keep_rollouts(self, step: int) -> None:
         stopped = False

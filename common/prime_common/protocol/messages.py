@@ -1,7 +1,7 @@
 """What peers ask the orchestrator, and its replies. Every request is safe to repeat."""
 
 from enum import StrEnum
-from typing import Annotated, Generic, Literal, Self, TypeVar
+from typing import Annotated, ClassVar, Generic, Literal, Self, TypeVar
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -83,6 +83,13 @@ class Result(Message):
     verdicts: tuple[SignedVerdict, ...] = ()
 
 
+class Gap(Message):
+    """The orchestrator has no record of the receipts that it gave in this time, if it gave any. Both ends count."""
+
+    since: float
+    until: float
+
+
 class NodeReport(Message):
     policy: PolicyVersion | None
     finished: bool
@@ -90,12 +97,14 @@ class NodeReport(Message):
     earned: Amount  # this node's accepted work, settled or not
     epoch_seconds: float  # accepted work is settled within about this long
     next_seconds: float = 0  # a large pool asks for fewer heartbeats
+    gaps: Annotated[tuple[Gap, ...], Field(max_length=64)] | None = added_field()  # those after `filled_until`
 
 
 class Heartbeat(Request[NodeReport]):
     """Send one at least every 10 seconds, also while generating: a silent node's work is given to others."""
 
     results_after: Count = 0
+    filled_until: float | None = added_field()  # the end of the last gap whose work this node has reclaimed
 
 
 class Work(Message):
@@ -118,6 +127,16 @@ class Submitted(Message):
 
 class Submit(Request[Submitted]):
     submission: Submission
+
+
+class Reclaim(Request[Done]):
+    """Work whose receipt is in a gap, with the accepts that the node was sent for it. Its result comes as any other."""
+
+    MAX_VERDICTS: ClassVar[int] = 32
+
+    submission: Submission
+    receipt: Receipt
+    verdicts: Annotated[tuple[SignedVerdict, ...], Field(max_length=MAX_VERDICTS)] = ()
 
 
 class RelayAppeal(Request[Done]):
@@ -224,6 +243,9 @@ class Batch(Message):
     ungraded: UngradedGroup | None = None  # beside a `stop_reason`: the run is halted, and is not over
     retry_seconds: float = 0
     next_offset: Count | None = None  # these groups are a page, and more follow
+    # The next two follow a restore of the orchestrator's database.
+    announce: bool | None = added_field()  # it lacks the newest version's announcement
+    lost: bool | None = added_field()  # this step's version is published, and its batch is gone
 
 
 class RequestBatch(Request[Batch]):

@@ -11,7 +11,7 @@ from prime_common.p2p.client import Link
 from prime_common.protocol.base import Address
 from prime_common.protocol.group import PolicyVersion
 from prime_common.protocol.leases import MAX_PACE_SECONDS, Terms
-from prime_common.protocol.messages import Heartbeat, Result
+from prime_common.protocol.messages import Gap, Heartbeat, Result
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.work import Assignment
 from prime_common.text import printable
@@ -73,6 +73,7 @@ class Reports:
     ) -> None:
         """After `final_seconds`, nobody can take a settled accept back: old pay would then cover for new debts."""
         self.finished = False
+        self.gaps: tuple[Gap, ...] = ()
         self.epoch_seconds: float | None = None
         self._link, self._ledger, self._terms, self._policies = link, ledger, terms, policies
         self._is_validator, self._final_seconds = is_validator, final_seconds
@@ -80,8 +81,8 @@ class Reports:
     def beat(self) -> float:
         """Returns the seconds until the next beat."""
         before = self._ledger.totals().sequence
-        report = self._link.call(Heartbeat(results_after=before))
-        self.finished = report.finished
+        report = self._link.call(Heartbeat(results_after=before, filled_until=self._ledger.filled_until()))
+        self.finished, self.gaps = report.finished, report.gaps or ()
         self._policies.learn(report.policy)
         for result in report.results:
             if result.sequence > self._ledger.totals().sequence:

@@ -111,6 +111,27 @@ class Ledger:
         rows = self._rows("SELECT body FROM submissions WHERE hash = ?", submission_hash)
         return Submission.decode(rows[0][0], str(self._path)) if rows else None
 
+    def receipt(self, submission_hash: Hash) -> Receipt | None:
+        rows = self._rows("SELECT receipt FROM submissions WHERE hash = ? AND receipt IS NOT NULL", submission_hash)
+        return Receipt.decode(rows[0][0], str(self._path)) if rows else None
+
+    def receipt_times(self) -> list[tuple[Hash, int]]:
+        """Newest first."""
+        moment = "json_extract(CAST(receipt AS TEXT), '$.received_at')"
+        return self._rows(f"SELECT hash, {moment} FROM submissions WHERE receipt IS NOT NULL ORDER BY 2 DESC")
+
+    def filled_until(self) -> float:
+        """The end of the last gap in the orchestrator's records whose work the node has shown it."""
+        moment = float(self.note("filled_until") or 0)
+        return moment if moment < time.time() + 86_400 else 0  # a date from a wrong clock must not hide later gaps
+
+    def set_filled_until(self, moment: float) -> None:
+        self.set_note("filled_until", moment)
+
+    def result(self, submission_hash: Hash) -> Result | None:
+        rows = self._rows("SELECT body FROM results WHERE submission_hash = ?", submission_hash)
+        return Result.decode(rows[0][0], str(self._path)) if rows else None
+
     def record(self, result: Result, owed: int, now: float) -> None:
         """Replaces an earlier result on the same submission. If pay is still owed, the first date and verdicts stay."""
         with self._transaction() as db:

@@ -186,7 +186,7 @@ def step_reports(db: Session, _: Context, page: Page) -> list[StepReport]:
     query = select(BatchRow, PolicyRow).join(PolicyRow, PolicyRow.version == BatchRow.step)
     rows = db.execute(query.where(BatchRow.step > page.offset).order_by(BatchRow.step).limit(page.limit)).all()
     groups: dict[int | None, list[Hash]] = {}
-    for in_page in trained_in(page.offset + 1, page.offset + len(rows)):
+    for in_page in trained_in(page.offset + 1, rows[-1][0].step if rows else 0):
         for step, submission in db.execute(select(SubmissionRow.step, SubmissionRow.hash).where(in_page)):
             groups.setdefault(step, []).append(submission)
     return [

@@ -83,7 +83,7 @@ def make_api(context: Context, watcher: CaseWatcher, monitor: Monitor) -> FastAP
 
     @route("/v1/steps", list[reports.StepReport])
     async def steps(request: Request, offset: Offset = 0, limit: Limit = PAGE) -> Response:
-        """Steps whose weights are published, oldest first."""
+        """Steps whose weights are published, from step `offset` + 1 on. A restore may have lost some."""
         return await answer(request, reports.step_reports, Page(offset, limit))
 
     @route("/v1/curve", list[reports.CurvePoint])

@@ -9,9 +9,11 @@ from sqlalchemy.orm import Session
 
 from prime_common.protocol.base import Address
 from prime_orchestrator.context import Context, Run
+from prime_orchestrator.store.database import count_rows
 from prime_orchestrator.store.memory import remembered
 from prime_orchestrator.store.tables import FIRST_WINDOW, EpochRow, LeaseRow, LeaseState, NodeRow, SubmissionRow
 from prime_orchestrator.training.batches import Progress
+from prime_orchestrator.verdicts.advances import read_advances
 from prime_orchestrator.verdicts.pace import Pace, read_pace
 from prime_orchestrator.verdicts.states import BETWEEN_VALIDATORS, IN_QUEUE, IS_ACCEPTED
 from prime_orchestrator.verdicts.wages import read_wages
@@ -93,7 +95,7 @@ def _read_demand(db: Session, context: Context, progress: Progress, funded: int)
 
 def _groups_needed(db: Session, run: Run, progress: Progress) -> int:
     """Work made with the newest policy serves the next `max_lag + 1` steps at most. Any more would go stale."""
-    if progress.policy is None or progress.stop_reason:
+    if progress.policy is None or progress.policy.version < progress.oldest_version or progress.stop_reason:
         return 0
     last_step = min(progress.policy.version + 1 + run.rules.max_lag, run.plan.steps)
     missing = (last_step - progress.next_step + 1) * run.plan.groups_per_step - progress.ready
@@ -120,10 +122,15 @@ def _recent_yield(db: Session) -> float:
     return max((sum(recent) + 2) / (len(recent) + 2), _MIN_YIELD)
 
 
+def can_cover_a_lease(db: Session, context: Context) -> bool:
+    view, held = context.members.view, count_rows(db, LeaseRow.state == LeaseState.OPEN)
+    return not view.finalized and _leases_covered(db, context.run, view.funded) > held
+
+
 def _leases_covered(db: Session, run: Run, funded: int) -> int:
     """How many may be open. Each reserves the most that it can cost, so work and its replays are always covered."""
     accepted, queued = int(db.scalar(_TOKENS_ACCEPTED) or 0), int(db.scalar(_TOKENS_IN_QUEUE) or 0)
-    left, replays = funded - run.pay(accepted + queued), run.wage(run.paid_replays)
+    left, replays = funded - run.pay(accepted + queued) - read_advances(db).total(), run.wage(run.paid_replays)
     if replays:  # until an epoch takes it, accepted work can be replayed again
         left -= read_wages(db, run) + replays * (queued + accepted - int(db.scalar(_TOKENS_IN_EPOCHS) or 0))
     return left // (run.lease_tokens * (run.pay(1) + replays))

@@ -69,10 +69,15 @@ def _new_draw(db: Session, run: Run, prompts: Prompts, node: Address) -> RedoRow
         temperature=run.rules.temperature,
         max_tokens=run.rules.max_tokens,
         stop_tokens=run.rules.model.stop_tokens,
-        seed="0x" + secrets.token_hex(32),
+        seed=f"0x{secrets.token_hex(24)}{prompt.draw:016x}",
     )
     problem = prompt.problem.encode()
     return RedoRow(attempt=1, target_tokens=prompt.target_tokens, problem=problem, sampling=sampling.encode())
+
+
+def draw_of(sampling: Sampling) -> int:
+    """A seed is 24 random bytes and its problem's place in the data, so that a lost lease still names its problem."""
+    return int(sampling.seed[-16:], 16)
 
 
 def _speed_rank(db: Session, node: NodeRow) -> float:

@@ -14,6 +14,7 @@ _LONG_PROMPTS = Counter("prime_orchestrator_long_prompts", "Problems passed over
 
 @dataclass(frozen=True)
 class Prompt:
+    draw: int
     problem: Problem
     target_tokens: int | None
     tokens: tuple[int, ...]
@@ -51,11 +52,11 @@ class Prompts:
             chosen = min(waiting, key=lambda draw: abs((self._dataset.draw(draw)[1] or 0) - ideal))
         waiting.remove(chosen)
         set_fact(db, "draws", {"next": upcoming, "waiting": waiting})
-        return self._prompt(chosen)
+        return self.at(chosen)
 
-    def _prompt(self, draw: int) -> Prompt:
+    def at(self, draw: int) -> Prompt:
         problem, target_tokens = self._dataset.draw(draw)
-        return Prompt(problem, target_tokens, self._prompter.encode(problem, target_tokens))
+        return Prompt(draw, problem, target_tokens, self._prompter.encode(problem, target_tokens))
 
     def _first_fit(self, start: int) -> int:
         draw = self._dataset.first_fit(start, self._prompter, self._max_prompt_tokens)

@@ -17,6 +17,7 @@ _STALE_SECONDS = 120
 class ChainView:
     pool: Pool
     funded: int
+    finalized: bool  # it takes no more roots
     nodes: dict[Address, Node]
     validators: frozenset[Address]
     read_at: float
@@ -39,6 +40,7 @@ class Members:
         self.view = ChainView(
             pool=pool,
             funded=escrow.funded - escrow.refunded,
+            finalized=escrow.finalized,
             nodes=self._roster.read(),
             validators=frozenset(each.address for each in self._chain.validators(pool.id) if each.can_vote(pool)),
             read_at=time.monotonic(),

@@ -16,6 +16,7 @@ from prime_orchestrator.pay.outstanding import read_outstanding
 from prime_orchestrator.store.database import Database
 from prime_orchestrator.store.tables import EpochRow, PaymentRow, SubmissionRow, WageRow
 from prime_orchestrator.training.batches import read_progress
+from prime_orchestrator.verdicts.advances import draw_advances, read_roll, restored_at
 from prime_orchestrator.verdicts.states import IS_UNPAID, pay_all
 from prime_orchestrator.verdicts.wages import oldest_held_at, release_held
 
@@ -30,9 +31,10 @@ def settle(context: Context, origin: shardcast.Store) -> None:
         ending = closed or read_progress(db, run).finished or context.mode == "draining"
         close_epoch(db, run, context.clock(), early=ending and not work.queue and not work.leases_coming)
         last_epoch = db.scalar(select(func.max(EpochRow.index))) or 0
+        reclaiming = context.clock() < restored_at(db) + run.settings.lease_seconds
     post_epochs(context.database, run, chain, origin)
     # Finalizing lets the operator take back the rest, so nothing may be left that could still earn.
-    if closed and work.nothing_owed and not chain.escrow(run.pool_id).finalized:
+    if closed and work.nothing_owed and not reclaiming and not chain.escrow(run.pool_id).finalized:
         chain.finalize(run.key, run.pool_id, last_epoch)
         log.info("pool finalized", epochs=last_epoch)
 
@@ -58,19 +60,20 @@ def close_epoch(db: Session, run: Run, now: float, early: bool) -> None:
     """
     if (due_at := epoch_due_at(db, run, now)) is None or (now < due_at and not early):
         return
-    last = db.scalar(select(EpochRow).order_by(EpochRow.index.desc()).limit(1))
-    owed = {leaf.owner: leaf.cumulative for leaf in Leaves.decode(last.leaves).leaves} if last else {}
-    index = last.index + 1 if last else 1
+    index = (db.scalar(select(func.max(EpochRow.index))) or 0) + 1
+    owed = read_roll(db, index - 1)
     by_owner = select(SubmissionRow.owner, func.count(), func.sum(SubmissionRow.tokens)).where(IS_UNPAID)
     payments = [
         PaymentRow(owner=owner, epoch=index, groups=groups, tokens=int(tokens))
         for owner, groups, tokens in db.execute(by_owner.group_by(SubmissionRow.owner))
     ]
     for payment in payments:
-        owed[payment.owner] = owed.get(payment.owner, 0) + run.pay(payment.tokens)
+        owed[payment.owner] += run.pay(payment.tokens)
     for validator, tokens in release_held(db, index, math.inf if early else now - run.settings.epoch_seconds).items():
         db.add(WageRow(validator=validator, epoch=index, tokens=tokens))
-        owed[validator] = owed.get(validator, 0) + run.wage(tokens)
+        owed[validator] += run.wage(tokens)
+    pay_all(db, index)
+    owed.subtract(draw_advances(db, run, index))
     leaves = Leaves.of(run.pool_id, index, owed)
     epoch = EpochRow(
         index=index,
@@ -82,7 +85,6 @@ def close_epoch(db: Session, run: Run, now: float, early: bool) -> None:
         leaves=leaves.encode(),
     )
     db.add_all([epoch, *payments])
-    pay_all(db, index)
 
 
 def check_ledger(database: Database, run: Run, chain: Chain) -> int:
@@ -95,7 +97,8 @@ def check_ledger(database: Database, run: Run, chain: Chain) -> int:
         if row is None or Leaves.decode(row.leaves).hash() != posted.leaves_hash:
             raise PrimeError(
                 f"Pool {run.pool_id}'s epoch {posted.index} is on chain but not in this database. "
-                "Restore the pool's own database, or create a new pool."
+                "Start from a backup of the pool's own database, with that epoch's pay roll in [run] dir. If this "
+                "pool's orchestrator never posted that epoch, its key is stolen: close the pool."
             )
     return posted.index
 

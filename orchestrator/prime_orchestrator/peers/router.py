@@ -42,7 +42,7 @@ class Router:
         if isinstance(request, GetRules):
             return RulesReply(rules=self._context.run.rules, time=self._context.clock())
         if isinstance(request, worker.Requests):
-            return worker.answer(self._context, self._policy, peer, request)
+            return worker.answer(self._context, self._policy, self._prompts, peer, request)
         if isinstance(request, validator.Requests):
             return validator.answer(self._context, peer, request)
         if isinstance(request, trainer.Requests):

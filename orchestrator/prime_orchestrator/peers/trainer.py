@@ -19,7 +19,11 @@ def answer(context: Context, conversation: Conversation, peer: Address, request:
         with context.database.transaction() as db:
             stop_if_closed(db, context)
             batch = get_batch(db, context.run, request.step, context.clock())
-        return read_page(context.run.groups, batch, request.offset) if isinstance(batch, Outline) else batch
+        if isinstance(batch, Outline):
+            return read_page(context.run.groups, batch, request.offset)
+        if batch.lost and request.offset is None:  # a trainer of release 0.1.0 would ask for ever
+            raise Refused(messages.RefusalCode.INVALID, f"A restore lost the batch of step {request.step}. Upgrade.")
+        return batch
     with context.database.transaction() as db:
         if isinstance(request, messages.RequestRollouts):
             return read_rollouts(db, context.run, conversation, request)

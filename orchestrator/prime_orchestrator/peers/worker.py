@@ -1,31 +1,39 @@
 """Answers a worker: its heartbeats, its requests for work, its submissions and its appeals."""
 
+import math
+
 from prime_common.protocol import messages
 from prime_common.protocol.base import Address
 from prime_common.protocol.messages import Done, Message
 from prime_orchestrator.context import Context
 from prime_orchestrator.leasing.arrival import note_arrival
 from prime_orchestrator.leasing.policy import LeasePolicy
+from prime_orchestrator.leasing.prompts import Prompts
 from prime_orchestrator.members.presence import HEARTBEATS_PER_SECOND, pace_seconds
 from prime_orchestrator.members.reputation import enrol
+from prime_orchestrator.recovery.reclaiming import adopt_lease, reclaim
 from prime_orchestrator.training.batches import read_progress
 from prime_orchestrator.verdicts.intake import inspect, take_submission
 from prime_orchestrator.verdicts.results import results_after
 
-Requests = messages.Heartbeat | messages.RequestWork | messages.Submit | messages.RelayAppeal
+Requests = messages.Heartbeat | messages.RequestWork | messages.Submit | messages.Reclaim | messages.RelayAppeal
 
 
-def answer(context: Context, policy: LeasePolicy, peer: Address, request: Requests) -> Message:
+def answer(context: Context, policy: LeasePolicy, prompts: Prompts, peer: Address, request: Requests) -> Message:
     node, run = context.members.node(peer), context.run
     if isinstance(request, messages.RelayAppeal):
         context.appeals.take(node, request)
         return Done()
     next_seconds = pace_seconds(len(context.nodes) + (peer not in context.nodes), HEARTBEATS_PER_SECOND)
     context.nodes.hear(peer, next_seconds if isinstance(request, messages.Heartbeat) else None)
+    if isinstance(request, messages.Reclaim):
+        reclaim(context, prompts, node, request)
+        return Done()
     if isinstance(request, messages.Submit):
         work = inspect(run, peer, request.submission)
         with context.database.transaction() as db:
             now = context.clock()
+            adopt_lease(db, context, prompts, node, request.submission.lease)
             note_arrival(db, context, peer, request.submission.assignment, now)
             return messages.Submitted(receipt=take_submission(db, run, work, now))
     with context.database.transaction() as db:
@@ -33,6 +41,7 @@ def answer(context: Context, policy: LeasePolicy, peer: Address, request: Reques
         if isinstance(request, messages.RequestWork):
             return policy.give_work(db, node, record, request, progress)
         has_news = record.last_result > request.results_after
+        filled_until = math.inf if request.filled_until is None else request.filled_until
         return messages.NodeReport(
             policy=progress.policy,
             finished=progress.finished,
@@ -40,4 +49,5 @@ def answer(context: Context, policy: LeasePolicy, peer: Address, request: Reques
             earned=run.pay(record.accepted_tokens),
             epoch_seconds=run.settings.epoch_seconds,
             next_seconds=next_seconds,
+            gaps=tuple(gap for gap in context.gaps if gap.until > filled_until) or None,
         )

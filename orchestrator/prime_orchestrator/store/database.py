@@ -9,7 +9,7 @@ from typing import Any
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import ColumnElement, Engine, bindparam, create_engine, event, func, select
+from sqlalchemy import URL, ColumnElement, Engine, bindparam, create_engine, event, func, make_url, select
 from sqlalchemy.exc import ArgumentError, DatabaseError
 from sqlalchemy.orm import Session, sessionmaker
 
@@ -20,6 +20,14 @@ from prime_orchestrator.store.tables import Fact
 from prime_orchestrator.store.writer import claim_sole_writer
 
 _FACT = select(Fact.value).where(Fact.name == bindparam("name"))
+_NOT_A_URL = "database_url is not a database URL, such as postgresql+psycopg://host/name."
+
+
+def parse_url(url: str) -> URL:
+    try:
+        return make_url(url)
+    except (ArgumentError, ValueError):
+        raise PrimeError(_NOT_A_URL) from None
 
 
 class Database:
@@ -57,7 +65,7 @@ class Database:
         try:
             engine = create_engine(url, pool_pre_ping=not url.startswith("sqlite"), hide_parameters=True, **options)
         except (ArgumentError, ValueError):
-            raise PrimeError("database_url is not a database URL, such as postgresql+psycopg://host/name.") from None
+            raise PrimeError(_NOT_A_URL) from None
         except ImportError as error:
             raise PrimeError(f'The database driver {error.name} is missing: pip install ".[postgres]"') from None
         self._stack.callback(engine.dispose)

@@ -7,6 +7,7 @@ import structlog
 from sqlalchemy import bindparam, case, func, select, update
 from sqlalchemy.orm import Session, selectinload
 
+from prime_common import shardcast
 from prime_common.environments.grading import mean_parts
 from prime_common.p2p.frames import Refused
 from prime_common.protocol.base import Hash
@@ -61,8 +62,11 @@ def read_progress(db: Session, run: Run) -> Progress:
 
 def _read_progress(db: Session, run: Run) -> Progress:
     policy = PolicyVersion.decode(document) if (document := db.scalar(_NEWEST_POLICY)) else None
-    next_step = (db.scalar(_LAST_STEP) or 0) + 1
+    lost_until = _lost_until(db)
+    next_step = max(db.scalar(_LAST_STEP) or 0, lost_until) + 1
     oldest_version = next_step - 1 - run.rules.max_lag
+    if lost_until:  # a lost batch may have held any older group
+        oldest_version = max(oldest_version, lost_until)
     unused, ready, flat, reward = db.execute(_COUNT_UNUSED, {"oldest": oldest_version}).one()
     wanted, factor = run.plan.groups_per_step, run.settings.give_up_factor
     # Once the trainer has been told to stop, groups that arrive later do not start the run again.
@@ -87,12 +91,32 @@ def _read_progress(db: Session, run: Run) -> Progress:
     return Progress(policy, next_step, oldest_version, ready, stop_reason, finished, failed and failed["submission"])
 
 
+def _lost_until(db: Session) -> int:
+    """The last step whose batch a restore lost, or 0."""
+    return int(get_fact(db, "lost_until") or 0)
+
+
+def skip_lost_steps(db: Session, published_version: int) -> int:
+    """Goes on after the origin's newest version, if that had no batch here. Gives the number of steps skipped."""
+    lost = max(published_version - max(db.scalar(_LAST_STEP) or 0, _lost_until(db)), 0)
+    if lost:
+        set_fact(db, "lost_until", published_version)
+    return lost
+
+
 def announce_policy(db: Session, run: Run, request: AnnouncePolicy, now: float) -> None:
     policy = request.policy
     if policy.version == 0 and policy.hash != run.rules.model.hash:
         raise Refused(RefusalCode.INVALID, "Version 0 is not the model that the rules name.")
-    if policy.version > 0 and db.get(BatchRow, policy.version) is None:
-        raise Refused(RefusalCode.INVALID, f"Step {policy.version} has had no batch. Is this another run's trainer?")
+    if policy.version > _lost_until(db) and db.get(BatchRow, policy.version) is None:
+        # The trainer may have been at work on a lost batch while the orchestrator started.
+        published = shardcast.Store(run.plan.store_path).manifest(policy.version)
+        has_served = db.scalar(_NEWEST_POLICY) is not None
+        if not (has_served and published and published.content_hash == policy.hash):
+            raise Refused(
+                RefusalCode.INVALID, f"Step {policy.version} has had no batch. Is this another run's trainer?"
+            )
+        skip_lost_steps(db, policy.version)
     known = db.get(PolicyRow, policy.version)
     if known is None:
         sizes = request.model_dump(include={"seconds", "weights_bytes_sent", "weights_bytes_full"})
@@ -121,6 +145,8 @@ def get_batch(db: Session, run: Run, step: int, now: float) -> Batch | Outline:
         if row.document is None:
             raise Refused(RefusalCode.INVALID, f"The batch of step {step} was dropped after a later checkpoint.")
         return Batch.decode(row.document)
+    if step <= _lost_until(db):
+        return Batch(lost=True, retry_seconds=run.settings.poll_seconds)
     progress = read_progress(db, run)
     if step > run.plan.steps:
         return Batch(stop_reason=f"The orchestrator's run has {run.plan.steps} steps.")
@@ -136,7 +162,8 @@ def get_batch(db: Session, run: Run, step: int, now: float) -> Batch | Outline:
         stop_early(db, run, step, progress.stop_reason)
         return Batch(stop_reason=progress.stop_reason)
     if progress.ready < run.plan.groups_per_step or _withhold_unfit(db, run, progress):
-        return Batch(retry_seconds=run.settings.poll_seconds)
+        unheard = progress.policy is not None and progress.policy.version < step - 1
+        return Batch(retry_seconds=run.settings.poll_seconds, announce=unheard or None)
     return _build_batch(db, run, progress, now)
 
 

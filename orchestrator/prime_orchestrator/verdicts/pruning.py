@@ -1,11 +1,12 @@
 """Drops weights and payloads that nothing can need any more."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from prime_common.protocol.base import Hash
+from prime_common.protocol.reasons import Outcome, Reason
 from prime_orchestrator.context import Run
 from prime_orchestrator.store.database import get_fact, set_fact
 from prime_orchestrator.store.tables import (
@@ -18,7 +19,9 @@ from prime_orchestrator.store.tables import (
     SubmissionRow,
     Use,
 )
-from prime_orchestrator.verdicts.states import IN_QUEUE, IS_UNPAID, Life, life_of
+from prime_orchestrator.verdicts.decision import Decision
+from prime_orchestrator.verdicts.results import record_decision
+from prime_orchestrator.verdicts.states import IN_QUEUE, IS_UNPAID, Condition, Life, life_of, take_back
 
 _ROWS_A_ROUND = 100  # every peer waits while their files are deleted
 
@@ -31,6 +34,25 @@ def needed_versions(db: Session, in_cases: Set[Hash]) -> set[int]:
     for condition in (IN_QUEUE, IS_UNPAID, *evidence):
         versions.update(db.scalars(select(SubmissionRow.policy_version).where(condition).distinct()))
     return versions
+
+
+def lacks_weights(versions: Sequence[int]) -> Condition:
+    """Of a submission whose version the origin has pruned. Only a restore brings one into the queue."""
+    return (SubmissionRow.policy_version < max(versions, default=0)) & SubmissionRow.policy_version.not_in(versions)
+
+
+def give_up_without_weights(db: Session, run: Run, versions: Sequence[int], now: float) -> None:
+    """No validator is dealt such work. Its node has a lease's time after the start to show an accept."""
+    for row in db.scalars(select(SubmissionRow).where(IN_QUEUE, lacks_weights(versions))).all():
+        if row.checker:
+            take_back(row)
+        row.not_before = run.started_at + run.settings.lease_seconds
+        if now > row.not_before:
+            record_decision(db, run, row, Decision(Outcome.REJECT, Reason.UNCHECKED, "its weights are gone"), now)
+
+
+def prune_again_from(db: Session, received_at: float) -> None:
+    set_fact(db, "pruned_until", min(get_fact(db, "pruned_until") or 0, received_at))
 
 
 def prune_payloads(db: Session, run: Run, in_cases: Set[Hash], now: float) -> None:

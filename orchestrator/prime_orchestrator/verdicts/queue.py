@@ -55,7 +55,7 @@ def read_panel(context: Context) -> Panel:
 
 
 def next_checks(db: Session, run: Run, panel: Panel, peer: Address, request: RequestJob, now: float) -> list[Check]:
-    if _validator_row(db, peer).barred:
+    if validator_row(db, peer).barred:
         raise Refused(RefusalCode.NOT_ADMITTED, "Other validators contradicted this one's verdicts. Ask the operator.")
     _deal(db, run, panel, now)
     rows = db.scalars(select(SubmissionRow).where(states.dealt_to(peer)).order_by(*_URGENCY)).all()
@@ -83,7 +83,7 @@ def _deal(db: Session, run: Run, panel: Panel, now: float) -> None:
     if now > run.started_at + patience_seconds:
         overdue = states.IS_DEALT & (SubmissionRow.dealt_at < now - patience_seconds)
         for row in db.scalars(select(SubmissionRow).where(overdue)).all():
-            _validator_row(db, row.checker or "").passed_over_until = now + 3 * patience_seconds
+            validator_row(db, row.checker or "").passed_over_until = now + 3 * patience_seconds
             _take_back(db, run, row, "no verdict came in time", now)
     present = panel.present - barred_validators(db)
     for row in db.scalars(select(SubmissionRow).where(states.dealt_to_none_of(present))).all():
@@ -135,7 +135,7 @@ def barred_validators(db: Session) -> set[Address]:
     return set(db.scalars(select(ValidatorRow.address).where(ValidatorRow.barred)))
 
 
-def _validator_row(db: Session, address: Address) -> ValidatorRow:
+def validator_row(db: Session, address: Address) -> ValidatorRow:
     if db.get(ValidatorRow, address) is None:
         db.add(ValidatorRow(address=address))
         db.flush()
@@ -220,7 +220,7 @@ def _conclude(db: Session, run: Run, panel: Panel, row: SubmissionRow, node: Nod
     if len(row.votes) == 1 and needs_two and more_to_come:
         return  # spares the query below for every recheck, at every round
     # A validator that has been outvoted is audited every time, until it is forgiven or barred.
-    audited = row.audited or _validator_row(db, row.votes[0].validator).strikes > 0
+    audited = row.audited or validator_row(db, row.votes[0].validator).strikes > 0
     audited = audited or read_bias(node).wants_second_opinion(votes[0].signed.verdict, run.rules)
     decision = decide(
         votes, quorum=run.quorum, audited=audited, needs_two=needs_two, more_to_come=more_to_come, rules=run.rules
@@ -236,10 +236,10 @@ def _conclude(db: Session, run: Run, panel: Panel, row: SubmissionRow, node: Nod
         halt_if_ungraded(db, row, decision)
     if len(backers) > 1 and decision.reason != Reason.DISPUTED:
         for address in backers:
-            validator = _validator_row(db, address)
+            validator = validator_row(db, address)
             validator.strikes = max(validator.strikes - _FORGIVEN_PER_AGREEMENT, 0)
     for address, strikes in decision.strikes.items():
-        validator = _validator_row(db, address)
+        validator = validator_row(db, address)
         validator.strikes += strikes
         log.warning("validator contradicted", validator=address, submission=row.hash, strikes=validator.strikes)
         if validator.strikes >= STRIKES_TO_BAR and not validator.barred:

@@ -25,6 +25,7 @@ from prime_orchestrator.verdicts.intake import receipt_for
 from prime_orchestrator.verdicts.spot_checks import asked_sample, choose_spot_check
 
 _random = secrets.SystemRandom()
+_DOES_NOT_FOLLOW = "its outcome does not follow from its statistics"
 
 
 def make_checks(db: Session, run: Run, job: Sequence[tuple[SubmissionRow, Submission]]) -> list[Check]:
@@ -65,7 +66,7 @@ def find_verdict_fault(run: Run, row: SubmissionRow, peer: Address, report: Repo
     if verdict.outcome is Outcome.REJECT and verdict.statistics is None:
         return None if _is_malformed(run, row) else "it gives no statistics, and the submission is well formed"
     if not _follows(verdict, run):
-        return "its outcome does not follow from its statistics"
+        return _DOES_NOT_FOLLOW
     replayed = numpy.full(row.tokens, sample is None)
     for tokens in (sample or {}).values():
         replayed[tokens.start : tokens.stop] = True
@@ -73,9 +74,7 @@ def find_verdict_fault(run: Run, row: SubmissionRow, peer: Address, report: Repo
         return "its statistics are not of the tokens that it had to replay"
     if verdict.outcome is not Outcome.ACCEPT:
         return None
-    if verdict.tokens != row.tokens:
-        return "its token count does not fit the group"
-    if fault := find_reward_fault(verdict, run.rules, row.lease.target_tokens):
+    if fault := find_accept_fault(run, row, verdict):
         return fault
     if len(report.logprobs) != 4 * row.tokens or hash_bytes(report.logprobs) != verdict.logprobs_hash:
         return "the log-probabilities are not the ones that it signs"
@@ -85,6 +84,15 @@ def find_verdict_fault(run: Run, row: SubmissionRow, peer: Address, report: Repo
     if not numpy.isnan(logprobs[~replayed]).all():
         return "it has a log-probability for a token that it did not replay"
     return None
+
+
+def find_accept_fault(run: Run, row: SubmissionRow, verdict: Verdict) -> str | None:
+    """What can be checked without knowing what its validator was asked to do."""
+    if not _follows(verdict, run):
+        return _DOES_NOT_FOLLOW
+    if verdict.tokens != row.tokens:
+        return "its token count does not fit the group"
+    return find_reward_fault(verdict, run.rules, row.lease.target_tokens)
 
 
 def _follows(verdict: Verdict, run: Run) -> bool:

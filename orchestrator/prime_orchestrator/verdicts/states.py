@@ -41,7 +41,7 @@ def dealt_to_none_of(validators: Iterable[Address]) -> Condition:
     return IS_DEALT & SubmissionRow.checker.not_in(validators)
 
 
-def paid_in(epochs: Select[Any]) -> Condition:
+def paid_in(epochs: Select[Any] | Sequence[int]) -> Condition:
     return IS_ACCEPTED & SubmissionRow.epoch.in_(epochs)
 
 
@@ -127,6 +127,12 @@ def withhold(row: SubmissionRow) -> None:
     """No step will train on it."""
     _require(row, "withhold", Life.GRADED, unless=Life.USED)
     row.has_signal = False
+
+
+def set_aside(row: SubmissionRow) -> None:
+    """A restore lost what became of it, and a step may have trained on it. So none will, and it counts in no batch."""
+    if Life.USED not in life_of(row):
+        row.step, row.use = 0, Use.STALE
 
 
 def use(row: SubmissionRow, step: int, oldest_version: int) -> Use:

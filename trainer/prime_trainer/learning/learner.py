@@ -10,11 +10,12 @@ from torch import Tensor
 
 from prime_common.errors import PrimeError
 from prime_common.policy.devices import reporting_memory
+from prime_common.policy.folder import read_weights
 from prime_common.policy.reference import encode_reference, split_prompt
 from prime_common.protocol.group import Reference
 from prime_common.protocol.messages import TrainingGroup
 from prime_trainer.learning.loss import token_emphasis, token_losses
-from prime_trainer.learning.network import TokenScorer, dither, load_network, whole
+from prime_trainer.learning.network import TokenScorer, dither, load_network, local_shard, shard_like, whole
 from prime_trainer.learning.packing import PackedRow, TrainingSample, build_row
 from prime_trainer.learning.ranks import Ranks
 from prime_trainer.learning.shares import take_shares
@@ -45,6 +46,7 @@ class Learner:
         self.step = 0  # batches learned from
         self.updates = 0  # optimiser steps taken
         self._settings, self._ranks, self._steps, self._max_tokens = settings, ranks, steps, max_tokens
+        self._seed = seed
 
         def load(convert: Callable[[Tensor, str], Tensor]) -> TokenScorer:
             return load_network(base_model, ranks, temperature, settings.loss_chunk_tokens, convert)
@@ -77,6 +79,14 @@ class Learner:
         self.step, self.updates = step, updates
         for state in self._optimizer.state.values():
             state["step"].fill_(updates)
+
+    def take_weights(self, folder: Path, step: int) -> None:
+        """Goes on from the bf16 weights of that step, with the optimiser's state as it is."""
+        stored = dict(read_weights(folder))
+        for name, weight in self.network.weights().items():
+            master = dither(stored[name].to(self._ranks.device), name, self._seed)
+            local_shard(weight).copy_(shard_like(weight, master))
+        self.step = step
 
     def learn(
         self, groups: Sequence[TrainingGroup], before_update: Callable[[], object] = lambda: None

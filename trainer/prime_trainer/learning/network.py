@@ -61,6 +61,15 @@ def local_shard(tensor: Any) -> Tensor:
     return shard
 
 
+def shard_like(weight: Any, values: Tensor) -> Tensor:
+    """This rank's part of `values`, which every rank has whole."""
+    if not hasattr(weight, "placements"):
+        return values
+    from torch.distributed.tensor import distribute_tensor
+
+    return local_shard(distribute_tensor(values, weight.device_mesh, weight.placements, src_data_rank=None))
+
+
 def whole(tensor: Any) -> Tensor:
     """All ranks' parts. Every rank must call it."""
     gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

@@ -82,6 +82,7 @@ class PoolSupply:
         self._prompter = Prompter.for_data(job.run.base_model_path, job.data)
         self._reference_prompt = self._prompter.encode(job.dataset.draw(0).problem)[:_REFERENCE_TOKENS]
         self._has_rollouts = True
+        self._checkpoint_step = 0  # as last announced
         self.run_hash = job.rules.hash()
         self.version = ranks.share(self._origin.newest().version if leader else 0)
 
@@ -97,7 +98,9 @@ class PoolSupply:
 
     def next_batch(self, learner: Learner) -> Batch:
         step, max_lag = learner.step + 1, self._job.rules.max_lag
-        while not (batch := self._take_batch(step)).groups and not batch.stop_reason:
+        while not (batch := self._take_batch(step)).groups and not (batch.stop_reason or batch.lost):
+            if batch.announce:
+                self.announce(self._checkpoint_step)
             if self._leader:
                 self._stop.wait(min(max(batch.retry_seconds, 0.02), 10))
         if batch.ungraded:
@@ -152,6 +155,7 @@ class PoolSupply:
         self.version = learner.step
 
     def announce(self, checkpoint_step: int) -> None:
+        self._checkpoint_step = checkpoint_step
         POLICY_VERSION.set(self.version)
         self._ask(self._origin.announcement(checkpoint_step) if self._leader else None)
 

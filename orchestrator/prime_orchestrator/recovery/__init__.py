@@ -1,0 +1,1 @@
+"""Backups, and going on from one that is older than the run."""

@@ -1,0 +1,84 @@
+"""At each start: what the database lacks, if it was restored from a backup.
+
+Nothing tells the orchestrator of a restore. It compares the database with the chain and the origin, and it names the
+time since its newest receipt as a gap. After a plain restart no worker holds a receipt from that time.
+"""
+
+import structlog
+from sqlalchemy import delete, func, insert, select
+from sqlalchemy.orm import Session
+
+from prime_common import shardcast
+from prime_common.protocol.merkle import Leaves
+from prime_common.protocol.messages import Gap
+from prime_contracts.client import Chain
+from prime_contracts.records import Epoch
+from prime_orchestrator.context import Run, read_gaps
+from prime_orchestrator.pay.settlement import check_ledger
+from prime_orchestrator.store.database import Database, set_fact
+from prime_orchestrator.store.tables import EpochRow, PolicyRow, ResultRow, SubmissionRow
+from prime_orchestrator.training.batches import skip_lost_steps
+from prime_orchestrator.verdicts.advances import add_advances
+from prime_orchestrator.verdicts.pruning import give_up_without_weights, lacks_weights
+from prime_orchestrator.verdicts.states import IN_QUEUE
+
+log = structlog.get_logger()
+
+_GAPS_KEPT = 64
+
+
+def catch_up(database: Database, run: Run, chain: Chain, origin: shardcast.Store) -> None:
+    """A database that has never served the run is no backup of it, and takes nothing over."""
+    with database.transaction() as db:
+        has_served = db.scalar(select(PolicyRow.version).limit(1)) is not None
+        last_epoch = db.scalar(select(func.max(EpochRow.index))) or 0
+    if has_served:
+        epochs, versions = chain.epochs(run.pool_id, max(last_epoch - 1, 0)), origin.versions()
+        with database.transaction() as db:
+            lost_epochs = _import_epochs(db, epochs, origin)
+            lost_steps = skip_lost_steps(db, max(versions, default=0))
+            if restored := bool(lost_epochs or lost_steps):
+                add_advances(db, lost_epochs, run.started_at)
+                log.warning("the database is older than the run", epochs=len(lost_epochs), steps=lost_steps)
+            _note_gap(db, run, versions, restored)
+            give_up_without_weights(db, run, versions, run.started_at)
+            _number_results_from(db, int(run.started_at * 1e6))
+    check_ledger(database, run, chain)
+
+
+def _import_epochs(db: Session, on_chain: list[Epoch], origin: shardcast.Store) -> list[int]:
+    """Only from the origin, where a pay roll is put before its root is sent. A stolen key's root has none there."""
+    imported = []
+    for epoch in on_chain:
+        known = db.get(EpochRow, epoch.index)
+        if known and known.leaves_hash == epoch.leaves_hash:
+            continue
+        document = None if known else origin.document(epoch.leaves_hash)
+        if document is None or Leaves.decode(document, "A pay roll").hash() != epoch.leaves_hash:
+            break
+        nothing_known = {"owners": 0, "groups": 0, "tokens": 0}
+        roll = {"leaves_hash": epoch.leaves_hash, "leaves": document}
+        db.add(EpochRow(index=epoch.index, closed_at=epoch.settled_at, posted=True, **nothing_known, **roll))
+        imported.append(epoch.index)
+    return imported
+
+
+def _note_gap(db: Session, run: Run, versions: list[int], restored: bool) -> None:
+    """Queued work that can no longer be replayed is in the gap too: only its node has the verdict."""
+    stranded = db.scalar(select(func.min(SubmissionRow.received_at)).where(IN_QUEUE, lacks_weights(versions)))
+    since = stranded or db.scalar(select(func.max(SubmissionRow.received_at))) or 0
+    gaps = [gap for gap in read_gaps(db) if 0 <= run.started_at - gap.until < run.evidence_seconds]
+    if restored:  # the backup may have been made while workers still filled an earlier gap
+        since = min([since, *(gap.since for gap in gaps if gap.until > since - run.settings.lease_seconds)])
+    gaps = [*(gap for gap in gaps if gap.since < int(since)), Gap(since=int(since), until=run.started_at)]
+    set_fact(db, "gaps", [gap.model_dump() for gap in gaps[-_GAPS_KEPT:]])
+
+
+def _number_results_from(db: Session, sequence: int) -> None:
+    """A worker ignores a result whose number it has had, perhaps from a row that is lost. So they follow the clock."""
+    if db.get_bind().dialect.name == "postgresql":
+        counter = func.pg_get_serial_sequence(ResultRow.__tablename__, ResultRow.sequence.key)
+        db.execute(select(func.setval(counter, func.greatest(func.nextval(counter), sequence))))
+    elif db.get(ResultRow, sequence) is None:  # SQLite counts on from the highest that it has ever held
+        db.execute(insert(ResultRow).values(sequence=sequence, node="", document=b""))
+        db.execute(delete(ResultRow).where(ResultRow.sequence == sequence))

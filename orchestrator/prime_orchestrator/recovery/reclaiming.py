@@ -1,0 +1,111 @@
+"""Takes back work that a restore lost. The orchestrator's own signatures show that it leased and received that work."""
+
+import structlog
+from sqlalchemy.orm import Session
+
+from prime_common import shardcast
+from prime_common.p2p.frames import Refused
+from prime_common.protocol.base import Address
+from prime_common.protocol.messages import Reclaim, RefusalCode
+from prime_common.protocol.reasons import Outcome
+from prime_common.protocol.verdict import SignedVerdict
+from prime_common.protocol.work import SignedAssignment
+from prime_contracts.records import Node
+from prime_orchestrator.context import Context
+from prime_orchestrator.leasing.demand import can_cover_a_lease
+from prime_orchestrator.leasing.issue import draw_of
+from prime_orchestrator.leasing.prompts import Prompts
+from prime_orchestrator.members.reputation import enrol
+from prime_orchestrator.store.database import count_rows
+from prime_orchestrator.store.tables import LeaseRow, LeaseState, NodeRow, SubmissionRow, VoteRow
+from prime_orchestrator.verdicts import states
+from prime_orchestrator.verdicts.decision import Decision, Vote
+from prime_orchestrator.verdicts.doubt import needs_two_accepts
+from prime_orchestrator.verdicts.intake import Inspected, inspect, take_submission
+from prime_orchestrator.verdicts.pruning import lacks_weights, prune_again_from
+from prime_orchestrator.verdicts.queue import read_panel, validator_row, voters
+from prime_orchestrator.verdicts.results import record_decision
+from prime_orchestrator.verdicts.scrutiny import find_accept_fault
+from prime_orchestrator.verdicts.wages import credit_replay
+
+log = structlog.get_logger()
+
+
+def adopt_lease(db: Session, context: Context, prompts: Prompts, node: Node, lease: SignedAssignment) -> None:
+    """For an answer to a lease that the database lacks. Check the lease's signature first."""
+    if db.get(LeaseRow, lease.assignment.hash()) is None and can_cover_a_lease(db, context):
+        _open_again(db, context, prompts, node, lease)
+
+
+def _open_again(db: Session, context: Context, prompts: Prompts, node: Node, lease: SignedAssignment) -> None:
+    run, assignment = context.run, lease.assignment
+    if (assignment.pool_id, assignment.run_hash) != (run.pool_id, run.run_hash):  # one key may serve several pools
+        raise Refused(RefusalCode.INVALID, "That lease is another pool's.")
+    prompt = prompts.at(draw_of(assignment.sampling))
+    if prompt.tokens != assignment.sampling.prompt_tokens:
+        raise Refused(RefusalCode.INVALID, "The problem of that lease is no longer known.")
+    enrol(db, node, context.clock())
+    if (row := db.get(LeaseRow, assignment.hash())) is None:
+        terms = assignment.model_dump(include={"node", "policy_version", "issued_at", "deadline"})
+        db.add(row := LeaseRow(hash=assignment.hash(), target_tokens=prompt.target_tokens, **terms))
+    else:
+        db.get_one(NodeRow, node.address).expired -= 1
+    row.state, row.problem, row.document = LeaseState.OPEN, prompt.problem.encode(), lease.encode()
+
+
+def reclaim(context: Context, prompts: Prompts, node: Node, request: Reclaim) -> None:
+    """Changes nothing about work that the database has, unless its weights are gone before it has a decision."""
+    run, receipt = context.run, request.receipt
+    work = inspect(run, node.address, request.submission)
+    if receipt.submission_hash != work.hash or receipt.signer(run.domain) != run.key.address:
+        raise Refused(RefusalCode.INVALID, "The orchestrator did not sign that receipt for that submission.")
+    votes = {
+        signer: Vote(signer, signed, b"")
+        for signed in request.verdicts
+        if (signed.verdict.submission_hash, signed.verdict.outcome) == (work.hash, Outcome.ACCEPT)
+        and (signer := signed.signer(run.domain))
+    }
+    stranded = (SubmissionRow.hash == work.hash) & lacks_weights(shardcast.Store(run.plan.store_path).versions())
+    with context.database.transaction() as db:
+        if (row := db.get(SubmissionRow, work.hash)) is None:
+            row = _receive_again(db, context, prompts, node, work, receipt.received_at)
+        elif not count_rows(db, stranded):
+            return
+        if states.life_of(row) & states.Life.QUEUED:
+            states.set_aside(row)
+            _accept_again(db, context, node, row, votes)
+
+
+def _receive_again(
+    db: Session, context: Context, prompts: Prompts, node: Node, work: Inspected, received_at: int
+) -> SubmissionRow:
+    lease = db.get(LeaseRow, work.submission.assignment.hash())
+    if lease is None or lease.state == LeaseState.EXPIRED:  # neither has any escrow reserved
+        if not can_cover_a_lease(db, context):
+            raise Refused(RefusalCode.UNAVAILABLE, "The pool's escrow cannot cover that work now.")
+        _open_again(db, context, prompts, node, work.submission.lease)
+    take_submission(db, context.run, work, received_at)
+    prune_again_from(db, received_at)
+    log.info("lost work is back", submission=work.hash, node=node.address)
+    return db.get_one(SubmissionRow, work.hash)
+
+
+def _accept_again(db: Session, context: Context, node: Node, row: SubmissionRow, votes: dict[Address, Vote]) -> None:
+    """With too few sound accepts, it waits for a replay. The node chose which to show, so any doubt makes it two."""
+    run, able = context.run, voters(db, read_panel(context)) - {row.owner, row.node}
+    sound = [
+        vote
+        for vote in votes.values()
+        if vote.validator in able and not find_accept_fault(run, row, vote.signed.verdict)
+    ]
+    accused = node.open_case or row.lease.issued_at < node.evidence_from
+    doubted = accused or needs_two_accepts(db.get_one(NodeRow, row.node), row)
+    refused = any(SignedVerdict.decode(vote.document).verdict.outcome is not Outcome.ACCEPT for vote in row.votes)
+    if row.suspect or refused or len(sound) < (2 if doubted else 1):
+        return
+    row.spot_check = None
+    row.votes = [VoteRow(validator=it.validator, cast_at=row.received_at, document=it.signed.encode()) for it in sound]
+    for vote in sound:
+        validator_row(db, vote.validator)
+        credit_replay(db, run, row, vote.validator, vote.signed.verdict, row.received_at)
+    record_decision(db, run, row, Decision(Outcome.ACCEPT, backers=tuple(sound)), context.clock())

@@ -1,0 +1,55 @@
+"""What epochs that a restore lost have already paid each address.
+
+Their pay rolls do not say for which work. So pay for any work from before the restore is first set against the
+advance. No work is paid twice, and once all of it is back, each address has exactly what it earned.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from prime_common.protocol.base import Address
+from prime_common.protocol.merkle import Leaves
+from prime_orchestrator.context import Run
+from prime_orchestrator.store.database import get_fact, set_fact
+from prime_orchestrator.store.tables import EpochRow, LeaseRow, ReplayRow, SubmissionRow
+from prime_orchestrator.verdicts.states import paid_in
+
+
+def read_advances(db: Session) -> Counter[Address]:
+    return Counter(get_fact(db, "advances") or {})
+
+
+def restored_at(db: Session) -> float:
+    """When a start last found epochs or steps that the database lacked. 0 if none has."""
+    return float(get_fact(db, "restored_at") or 0)
+
+
+def read_roll(db: Session, epoch: int) -> Counter[Address]:
+    """Each address's cumulative pay. Epoch 0 is the empty roll."""
+    leaves = Leaves.decode(db.get_one(EpochRow, epoch).leaves).leaves if epoch else ()
+    return Counter({leaf.owner: leaf.cumulative for leaf in leaves})
+
+
+def add_advances(db: Session, lost_epochs: Sequence[int], now: float) -> None:
+    if lost_epochs:
+        paid = read_roll(db, lost_epochs[-1]) - read_roll(db, lost_epochs[0] - 1)
+        set_fact(db, "advances", dict(read_advances(db) + paid))
+    set_fact(db, "restored_at", now)
+
+
+def draw_advances(db: Session, run: Run, epoch: int) -> Counter[Address]:
+    """The part of that epoch's pay that each address has had already. Call it once the epoch has taken its work."""
+    if not (advances := read_advances(db)):
+        return Counter()
+    before = restored_at(db)
+    work = select(SubmissionRow.owner, func.sum(SubmissionRow.tokens)).join(LeaseRow).group_by(SubmissionRow.owner)
+    work = work.where(paid_in([epoch]), LeaseRow.issued_at < before)
+    replays = select(ReplayRow.validator, func.sum(ReplayRow.tokens)).group_by(ReplayRow.validator)
+    replays = replays.where(ReplayRow.epoch == epoch, ReplayRow.done_at < before)
+    pay = Counter({owner: run.pay(tokens) for owner, tokens in db.execute(work)})
+    pay += Counter({validator: run.wage(tokens) for validator, tokens in db.execute(replays)})
+    set_fact(db, "advances", dict(advances - pay))
+    return advances & pay
