@@ -13,6 +13,7 @@ from prime_orchestrator.monitoring.reporting import Reporter
 from prime_orchestrator.monitoring.webhooks import Webhooks
 from prime_orchestrator.pay.gas import GasRepayer
 from prime_orchestrator.pay.settlement import settle
+from prime_orchestrator.verdicts.advances import awaits_reclaims
 from prime_orchestrator.verdicts.pruning import give_up_without_weights, needed_versions, prune_payloads
 from prime_orchestrator.verdicts.queue import conclude_overdue, read_panel
 
@@ -54,6 +55,8 @@ class Duties:
             return  # any submission may be the evidence of a case that is not yet known
         run, in_cases = self._context.run, {case.submission_hash for case in cases if not case.closed}
         with self._context.database.transaction() as db:
+            if awaits_reclaims(db, run, self._context.clock()):
+                return  # what comes back with no verdict needs its weights
             needed = needed_versions(db, in_cases)
             prune_payloads(db, run, in_cases, self._context.clock())
         self._origin.prune(max(run.settings.keep_versions, run.rules.max_lag + 2), needed)

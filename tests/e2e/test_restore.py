@@ -58,7 +58,7 @@ def test_the_run_goes_on_past_lost_steps_and_epochs(run):
     assert (net.folder / "run" / "final-model").is_dir()
 
 
-def test_every_accept_that_a_worker_holds_is_paid_exactly_once(run):
+def test_every_honest_group_with_a_receipt_is_paid_exactly_once(run):
     _, report, records = run
     assert [name for name, group in records.made.items() if group.acknowledged and not records.outcomes.get(name)] == []
     owed = Counter()
@@ -66,8 +66,8 @@ def test_every_accept_that_a_worker_holds_is_paid_exactly_once(run):
         owed[records.made[name].owner] += records.made[name].tokens * records.price
     honest = {node["owner"] for node in report["nodes"] if not node["cheat"]}
     assert {owner: records.claimed[owner] for owner in honest} == {owner: owed[owner] for owner in honest}
-    accepts = [name for name, outcome in records.told.items() if outcome == "accept"]
-    assert [name for name in accepts if records.outcomes[name] != "accept"] == []
+    refused = [name for name, outcome in records.outcomes.items() if outcome != "accept"]
+    assert [name for name in refused if records.made[name].owner in honest] == []
     assert_no_honest_party_is_slashed(records)
 
 

@@ -353,6 +353,20 @@ def test_queued_work_whose_weights_are_gone_is_paid_on_its_verdict_or_else_given
 
 
 @one_database
+def test_no_weights_are_pruned_while_work_with_no_verdict_may_still_come_back(make_pool):
+    pool = make_pool(keep_versions=1)
+    backup = backup_of(pool)
+    publish(pool, 6)
+    restore(pool, backup)
+    pool.duties.watcher.read_cases()
+    pool.duties.prune()
+    assert 0 in pool.origin.versions()
+    pool.ahead_seconds += pool.settings.lease_seconds
+    pool.duties.prune()
+    assert 0 not in pool.origin.versions()
+
+
+@one_database
 def test_a_closed_pool_is_not_finalized_before_nodes_can_reclaim(pool):
     node, backup = Holder(pool), backup_of(pool)
     node.earn()

@@ -21,7 +21,7 @@ class Reclaimer:
         self.sender = Chore("reclaim", self._send_next, 30)
         self._link, self._ledger = link, ledger
         self._gaps: Sequence[Gap] = ()
-        self._left: list[Hash] | None = None  # newest first. None until the gaps' receipts are listed.
+        self._left: list[Hash] | None = None  # None until the gaps' receipts are listed
 
     def take(self, gaps: Sequence[Gap]) -> None:
         """Every heartbeat's reply repeats the gaps, until the ledger notes that they are filled."""
@@ -30,6 +30,7 @@ class Reclaimer:
             self.sender.wake()
 
     def _send_next(self) -> float:
+        """Newest first: that work may lack a verdict, and then it needs weights that will be pruned."""
         if not (gaps := self._gaps):
             return 3600
         if self._left is None:

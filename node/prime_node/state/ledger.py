@@ -116,9 +116,9 @@ class Ledger:
         return Receipt.decode(rows[0][0], str(self._path)) if rows else None
 
     def receipt_times(self) -> list[tuple[Hash, int]]:
-        """Newest first."""
+        """Oldest first."""
         moment = "json_extract(CAST(receipt AS TEXT), '$.received_at')"
-        return self._rows(f"SELECT hash, {moment} FROM submissions WHERE receipt IS NOT NULL ORDER BY 2 DESC")
+        return self._rows(f"SELECT hash, {moment} FROM submissions WHERE receipt IS NOT NULL ORDER BY 2")
 
     def filled_until(self) -> float:
         """The end of the last gap in the orchestrator's records whose work the node has shown it."""

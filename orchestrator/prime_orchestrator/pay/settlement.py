@@ -16,7 +16,7 @@ from prime_orchestrator.pay.outstanding import read_outstanding
 from prime_orchestrator.store.database import Database
 from prime_orchestrator.store.tables import EpochRow, PaymentRow, SubmissionRow, WageRow
 from prime_orchestrator.training.batches import read_progress
-from prime_orchestrator.verdicts.advances import draw_advances, read_roll, restored_at
+from prime_orchestrator.verdicts.advances import awaits_reclaims, draw_advances, read_roll
 from prime_orchestrator.verdicts.states import IS_UNPAID, pay_all
 from prime_orchestrator.verdicts.wages import oldest_held_at, release_held
 
@@ -31,7 +31,7 @@ def settle(context: Context, origin: shardcast.Store) -> None:
         ending = closed or read_progress(db, run).finished or context.mode == "draining"
         close_epoch(db, run, context.clock(), early=ending and not work.queue and not work.leases_coming)
         last_epoch = db.scalar(select(func.max(EpochRow.index))) or 0
-        reclaiming = context.clock() < restored_at(db) + run.settings.lease_seconds
+        reclaiming = awaits_reclaims(db, run, context.clock())
     post_epochs(context.database, run, chain, origin)
     # Finalizing lets the operator take back the rest, so nothing may be left that could still earn.
     if closed and work.nothing_owed and not reclaiming and not chain.escrow(run.pool_id).finalized:

@@ -27,6 +27,11 @@ def restored_at(db: Session) -> float:
     return float(get_fact(db, "restored_at") or 0)
 
 
+def awaits_reclaims(db: Session, run: Run, now: float) -> bool:
+    """Nodes have a lease's time after a restore to bring their work back."""
+    return now < restored_at(db) + run.settings.lease_seconds
+
+
 def read_roll(db: Session, epoch: int) -> Counter[Address]:
     """Each address's cumulative pay. Epoch 0 is the empty roll."""
     leaves = Leaves.decode(db.get_one(EpochRow, epoch).leaves).leaves if epoch else ()
