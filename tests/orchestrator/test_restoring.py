@@ -5,6 +5,7 @@ import subprocess
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from sqlalchemy import make_url
@@ -395,3 +396,56 @@ def test_neither_a_stolen_keys_root_nor_an_empty_database_is_taken_over(pool, tm
     pool.dev.chain.settle(pool.orchestrator, Leaves.of(pool.on_chain.id, index, {**paid, new_key().address: PRICE}))
     with pytest.raises(PrimeError, match=f"epoch {index} is on chain but not in this database"):
         pool.restart()
+
+
+@one_database
+def test_an_epoch_that_names_an_older_pay_roll_is_not_taken_over(pool):
+    node = Holder(pool)
+    node.earn()
+    settle(pool)
+    chain = pool.dev.chain
+    last = chain.latest_epoch(pool.on_chain.id)
+    forged = Mock(pool_id=pool.on_chain.id, epoch=last.index + 1)
+    forged.tree().root, forged.total.return_value, forged.hash.return_value = last.root, last.total, last.leaves_hash
+    chain.settle(pool.orchestrator, forged)
+    with pytest.raises(PrimeError, match="its key is stolen"):
+        pool.restart()
+
+
+@one_database
+@pytest.mark.parametrize("left", [0, GROUP_PAY // 2])
+def test_a_closed_pool_settles_though_a_lost_epoch_spent_what_the_backup_had_reserved(make_pool, left):
+    pool = make_pool(escrow=2 * GROUP_PAY + left, rules={"max_tokens": 3}, run={"groups_per_step": 100})
+    first, second = Holder(pool), Holder(pool)
+    first.submit()
+    backup = backup_of(pool)
+    pool.judge(Outcome.REJECT)
+    second.earn()
+    second.earn()
+    settle(pool)
+    pool.dev.chain.close_pool(pool.operator, pool.on_chain.id)
+    restore(pool, backup)
+    pool.judge()
+    paid = settle(pool)
+    assert (paid[first.owner.address], paid[second.owner.address]) == (left, 2 * GROUP_PAY)
+    pool.duties.settle()
+    assert pool.dev.chain.escrow(pool.on_chain.id).finalized
+
+
+@one_database
+def test_time_in_which_the_orchestrator_is_down_again_is_not_taken_from_the_nodes(pool):
+    node, backup = Holder(pool), backup_of(pool)
+    node.earn()
+    settle(pool)
+    node.earn()
+    pool.dev.chain.close_pool(pool.operator, pool.on_chain.id)
+    restore(pool, backup)
+    pool.ahead_seconds += pool.settings.lease_seconds
+    pool.restart()
+    pool.duties.settle()
+    assert not pool.dev.chain.escrow(pool.on_chain.id).finalized
+    node.reclaim_all()
+    assert settle(pool)[node.owner.address] == 2 * GROUP_PAY
+    pool.restart()  # they have had their time
+    pool.duties.settle()
+    assert pool.dev.chain.escrow(pool.on_chain.id).finalized

@@ -13,7 +13,7 @@ from prime_orchestrator.store.database import count_rows
 from prime_orchestrator.store.memory import remembered
 from prime_orchestrator.store.tables import FIRST_WINDOW, EpochRow, LeaseRow, LeaseState, NodeRow, SubmissionRow
 from prime_orchestrator.training.batches import Progress
-from prime_orchestrator.verdicts.advances import read_advances
+from prime_orchestrator.verdicts.advances import total_advanced
 from prime_orchestrator.verdicts.pace import Pace, read_pace
 from prime_orchestrator.verdicts.states import BETWEEN_VALIDATORS, IN_QUEUE, IS_ACCEPTED
 from prime_orchestrator.verdicts.wages import read_wages
@@ -130,7 +130,7 @@ def can_cover_a_lease(db: Session, context: Context) -> bool:
 def _leases_covered(db: Session, run: Run, funded: int) -> int:
     """How many may be open. Each reserves the most that it can cost, so work and its replays are always covered."""
     accepted, queued = int(db.scalar(_TOKENS_ACCEPTED) or 0), int(db.scalar(_TOKENS_IN_QUEUE) or 0)
-    left, replays = funded - run.pay(accepted + queued) - read_advances(db).total(), run.wage(run.paid_replays)
+    left, replays = funded - run.pay(accepted + queued) - total_advanced(db), run.wage(run.paid_replays)
     if replays:  # until an epoch takes it, accepted work can be replayed again
         left -= read_wages(db, run) + replays * (queued + accepted - int(db.scalar(_TOKENS_IN_EPOCHS) or 0))
     return left // (run.lease_tokens * (run.pay(1) + replays))

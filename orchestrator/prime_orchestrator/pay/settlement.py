@@ -1,6 +1,8 @@
 """Turns accepted work and validators' replays into one cumulative Merkle root an epoch."""
 
 import math
+from collections import Counter
+from collections.abc import Set
 
 import structlog
 from sqlalchemy import func, select, update
@@ -8,6 +10,7 @@ from sqlalchemy.orm import Session
 
 from prime_common import shardcast
 from prime_common.errors import PrimeError
+from prime_common.protocol.base import Address
 from prime_common.protocol.merkle import Leaves
 from prime_contracts.client import Chain
 from prime_contracts.records import PoolStatus
@@ -16,7 +19,7 @@ from prime_orchestrator.pay.outstanding import read_outstanding
 from prime_orchestrator.store.database import Database
 from prime_orchestrator.store.tables import EpochRow, PaymentRow, SubmissionRow, WageRow
 from prime_orchestrator.training.batches import read_progress
-from prime_orchestrator.verdicts.advances import awaits_reclaims, draw_advances, read_roll
+from prime_orchestrator.verdicts.advances import awaits_reclaims, draw_advances, read_roll, restored_at
 from prime_orchestrator.verdicts.states import IS_UNPAID, pay_all
 from prime_orchestrator.verdicts.wages import oldest_held_at, release_held
 
@@ -29,7 +32,8 @@ def settle(context: Context, origin: shardcast.Store) -> None:
     with context.database.transaction() as db:
         work = read_outstanding(db, context)
         ending = closed or read_progress(db, run).finished or context.mode == "draining"
-        close_epoch(db, run, context.clock(), early=ending and not work.queue and not work.leases_coming)
+        early = ending and not work.queue and not work.leases_coming
+        close_epoch(db, run, context.members.view.funded, context.clock(), early)
         last_epoch = db.scalar(select(func.max(EpochRow.index))) or 0
         reclaiming = awaits_reclaims(db, run, context.clock())
     post_epochs(context.database, run, chain, origin)
@@ -53,7 +57,7 @@ def epoch_due_at(db: Session, run: Run, now: float) -> float | None:
     return max(min(due), last_closed_at + run.settings.epoch_seconds) if due else None
 
 
-def close_epoch(db: Session, run: Run, now: float, early: bool) -> None:
+def close_epoch(db: Session, run: Run, funded: int, now: float, early: bool) -> None:
     """Fixes the next pay roll when it is due, or at once if `early`.
 
     `early` also ends the hold on replays, so pass it only when no verdict is to come that could bar a validator.
@@ -74,6 +78,9 @@ def close_epoch(db: Session, run: Run, now: float, early: bool) -> None:
         owed[validator] += run.wage(tokens)
     pay_all(db, index)
     owed.subtract(draw_advances(db, run, index))
+    if owed.total() > funded and restored_at(db):
+        log.error("the escrow cannot pay for all restored work", epoch=index, short=str(owed.total() - funded))
+        _cut_to_escrow(owed, read_roll(db, index - 1), {payment.owner for payment in payments}, funded)
     leaves = Leaves.of(run.pool_id, index, owed)
     epoch = EpochRow(
         index=index,
@@ -85,6 +92,17 @@ def close_epoch(db: Session, run: Run, now: float, early: bool) -> None:
         leaves=leaves.encode(),
     )
     db.add_all([epoch, *payments])
+
+
+def _cut_to_escrow(owed: Counter[Address], before: Counter[Address], owners: Set[Address], funded: int) -> None:
+    """Lost epochs may have spent what the backup had reserved, and a closed pool can never be given the rest.
+
+    Validators go short first: a node that is short stops working.
+    """
+    left = max(funded - before.total(), 0)
+    for address in sorted(owed, key=lambda address: address not in owners):
+        added = min(owed[address] - before[address], left)
+        owed[address], left = before[address] + added, left - added
 
 
 def check_ledger(database: Database, run: Run, chain: Chain) -> int:

@@ -54,13 +54,19 @@ def _import_epochs(db: Session, on_chain: list[Epoch], origin: shardcast.Store) 
         if known and known.leaves_hash == epoch.leaves_hash:
             continue
         document = None if known else origin.document(epoch.leaves_hash)
-        if document is None or Leaves.decode(document, "A pay roll").hash() != epoch.leaves_hash:
+        if document is None or not _is_roll_of(epoch, Leaves.decode(document, "A pay roll")):
             break
         nothing_known = {"owners": 0, "groups": 0, "tokens": 0}
         roll = {"leaves_hash": epoch.leaves_hash, "leaves": document}
         db.add(EpochRow(index=epoch.index, closed_at=epoch.settled_at, posted=True, **nothing_known, **roll))
         imported.append(epoch.index)
     return imported
+
+
+def _is_roll_of(epoch: Epoch, roll: Leaves) -> bool:
+    """The contract takes any hash beside a root, even that of an earlier pay roll."""
+    posted = (epoch.index, epoch.leaves_hash, epoch.total, epoch.root)
+    return (roll.epoch, roll.hash(), roll.total(), roll.tree().root) == posted
 
 
 def _note_gap(db: Session, run: Run, versions: list[int], restored: bool) -> None:

@@ -22,14 +22,26 @@ def read_advances(db: Session) -> Counter[Address]:
     return Counter(get_fact(db, "advances") or {})
 
 
+def total_advanced(db: Session) -> int:
+    """A fact of its own, since every lease needs it, and there may be an advance for each of thousands of owners."""
+    return int(get_fact(db, "advanced") or 0)
+
+
+def _write_advances(db: Session, advances: Counter[Address]) -> None:
+    set_fact(db, "advances", dict(advances))
+    set_fact(db, "advanced", str(advances.total()))  # SQLite would round a bare number above 2**63
+
+
 def restored_at(db: Session) -> float:
     """When a start last found epochs or steps that the database lacked. 0 if none has."""
     return float(get_fact(db, "restored_at") or 0)
 
 
 def awaits_reclaims(db: Session, run: Run, now: float) -> bool:
-    """Nodes have a lease's time after a restore to bring their work back."""
-    return now < restored_at(db) + run.settings.lease_seconds
+    """Nodes have a lease's time after a restore to bring their work back. A restart within it begins it again."""
+    if (waiting := bool(get_fact(db, "awaits_reclaims"))) and now >= run.started_at + run.settings.lease_seconds:
+        set_fact(db, "awaits_reclaims", waiting := False)
+    return waiting
 
 
 def read_roll(db: Session, epoch: int) -> Counter[Address]:
@@ -41,8 +53,9 @@ def read_roll(db: Session, epoch: int) -> Counter[Address]:
 def add_advances(db: Session, lost_epochs: Sequence[int], now: float) -> None:
     if lost_epochs:
         paid = read_roll(db, lost_epochs[-1]) - read_roll(db, lost_epochs[0] - 1)
-        set_fact(db, "advances", dict(read_advances(db) + paid))
+        _write_advances(db, read_advances(db) + paid)
     set_fact(db, "restored_at", now)
+    set_fact(db, "awaits_reclaims", True)
 
 
 def draw_advances(db: Session, run: Run, epoch: int) -> Counter[Address]:
@@ -56,5 +69,5 @@ def draw_advances(db: Session, run: Run, epoch: int) -> Counter[Address]:
     replays = replays.where(ReplayRow.epoch == epoch, ReplayRow.done_at < before)
     pay = Counter({owner: run.pay(tokens) for owner, tokens in db.execute(work)})
     pay += Counter({validator: run.wage(tokens) for validator, tokens in db.execute(replays)})
-    set_fact(db, "advances", dict(advances - pay))
+    _write_advances(db, advances - pay)
     return advances & pay
