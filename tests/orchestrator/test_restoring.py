@@ -449,3 +449,30 @@ def test_time_in_which_the_orchestrator_is_down_again_is_not_taken_from_the_node
     pool.restart()  # they have had their time
     pool.duties.settle()
     assert pool.dev.chain.escrow(pool.on_chain.id).finalized
+
+
+@one_database
+def test_an_accusation_that_was_pending_in_the_backup_waits_for_the_operator(pool):
+    node = Holder(pool)
+    node.submit()
+    pool.judge_all(lambda *_: Outcome.FRAUD)
+    backup = backup_of(pool)
+    pool.restart()
+    assert pool.admin_state().held == ()
+    publish(pool, 1)
+    restore(pool, backup)
+    assert [held.node for held in pool.admin_state().held] == [node.key.address]
+    assert not any(pool.job(validator).accusation for validator in pool.validators)
+
+
+@one_database
+def test_a_pool_that_was_finalized_after_the_backup_is_sent_no_more_roots(pool):
+    Holder(pool).earn()
+    backup = backup_of(pool)
+    pool.dev.chain.close_pool(pool.operator, pool.on_chain.id)
+    pool.duties.read_chain()
+    paid = settle(pool)
+    pool.duties.settle()
+    assert pool.dev.chain.escrow(pool.on_chain.id).finalized
+    restore(pool, backup)
+    assert settle(pool) == paid

@@ -18,6 +18,7 @@ _BREAKER_MIN_OWNERS = 3
 _BREAKER_SHARE = 0.25
 
 _IS_HELD = AccusationRow.state == AccusationState.HELD
+_MAY_BE_HELD = select(AccusationRow).where(AccusationRow.state == AccusationState.PENDING, ~AccusationRow.released)
 # Each accusation, with the time from which the contract counts the age of its evidence.
 DATED = (
     select(AccusationRow, LeaseRow.issued_at)
@@ -47,13 +48,18 @@ def _owners_that_trip_it(db: Session, now: float) -> set[Address]:
 
 def hold_accusations(db: Session, now: float) -> None:
     """Only those against the owners that tripped the breaker, so that a few owners cannot shield anyone else."""
-    query = select(AccusationRow).where(AccusationRow.state == AccusationState.PENDING, ~AccusationRow.released)
-    if not (pending := db.scalars(query).all()):
+    if not (pending := db.scalars(_MAY_BE_HELD).all()):
         return
     owners, nodes = _owners_that_trip_it(db, now), set(db.scalars(select(AccusationRow.node).where(_IS_HELD)))
     for row in pending:
         if row.owner in owners or row.node in nodes:
             row.state = AccusationState.HELD
+
+
+def hold_after_restore(db: Session) -> None:
+    """The operator may have dismissed any of them in the time that is lost."""
+    for row in db.scalars(_MAY_BE_HELD).all():
+        row.state = AccusationState.HELD
 
 
 def _held(db: Session, run: Run, target: Address | None = None) -> dict[Address, dict[AccusationRow, int]]:

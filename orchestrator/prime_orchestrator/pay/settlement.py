@@ -28,6 +28,8 @@ log = structlog.get_logger()
 
 def settle(context: Context, origin: shardcast.Store) -> None:
     """Closes an epoch if one is due, posts what the chain lacks, and finalizes a closed pool that owes nothing."""
+    if context.members.view.finalized:
+        return
     run, chain, closed = context.run, context.chain, context.members.view.pool.status is PoolStatus.CLOSED
     with context.database.transaction() as db:
         work = read_outstanding(db, context)

@@ -22,11 +22,12 @@ def back_up(database_url: str, target: Path) -> None:
         raise PrimeError(f"{target} already exists. Give each backup a name of its own.")
     if not target.parent.is_dir():
         raise PrimeError(f"{target.parent} is not a folder.")
-    with tempfile.NamedTemporaryFile(dir=target.parent, prefix=f".{target.name}.", suffix=".part") as file:
-        draft = Path(file.name)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as folder:
+        (draft := Path(folder) / "part").touch(0o600)
         (_copy_sqlite if url.get_backend_name() == "sqlite" else _dump_postgres)(url, draft)
-        os.fsync(file.fileno())
-        target.hardlink_to(draft)
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.rename(target)
     sync_folder(target.parent)
 
 

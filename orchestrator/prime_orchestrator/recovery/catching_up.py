@@ -13,6 +13,7 @@ from prime_common.protocol.merkle import Leaves
 from prime_common.protocol.messages import Gap
 from prime_contracts.client import Chain
 from prime_contracts.records import Epoch
+from prime_orchestrator.cases.breaker import hold_after_restore
 from prime_orchestrator.context import Run, read_gaps
 from prime_orchestrator.pay.settlement import check_ledger
 from prime_orchestrator.store.database import Database, set_fact
@@ -39,6 +40,7 @@ def catch_up(database: Database, run: Run, chain: Chain, origin: shardcast.Store
             lost_steps = skip_lost_steps(db, max(versions, default=0))
             if restored := bool(lost_epochs or lost_steps):
                 add_advances(db, lost_epochs, run.started_at)
+                hold_after_restore(db)
                 log.warning("the database is older than the run", epochs=len(lost_epochs), steps=lost_steps)
             _note_gap(db, run, versions, restored)
             give_up_without_weights(db, run, versions, run.started_at)
