@@ -92,7 +92,7 @@ def test_the_manuals_commands_parse():
     assert len(lines) >= 5
     for line in lines:
         words = shlex.split(line, comments=True)
-        parse(words, {} if "--wallet" in words or "start" in words else {"PRIME_WALLET": "mounted.json"})
+        parse(words, {} if {"--wallet", "start", "backup"} & {*words} else {"PRIME_WALLET": "mounted.json"})
 
 
 def test_grafana_finds_its_dashboards_and_they_find_prometheus():

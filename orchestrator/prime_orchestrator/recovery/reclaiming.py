@@ -103,7 +103,7 @@ def _accept_again(db: Session, context: Context, node: Node, row: SubmissionRow,
     refused = any(SignedVerdict.decode(vote.document).verdict.outcome is not Outcome.ACCEPT for vote in row.votes)
     if row.suspect or refused or len(sound) < (2 if doubted else 1):
         return
-    row.spot_check = None
+    states.forget_check(row)
     row.votes = [VoteRow(validator=it.validator, cast_at=row.received_at, document=it.signed.encode()) for it in sound]
     for vote in sound:
         validator_row(db, vote.validator)

@@ -107,6 +107,12 @@ def take_back(row: SubmissionRow, called_fraud: bool = False) -> None:
     row.suspect |= called_fraud
 
 
+def forget_check(row: SubmissionRow) -> None:
+    """For verdicts that come back after a restore, and answer a check of which there is no record."""
+    _require(row, "forget the check of", Life.QUEUED)
+    row.spot_check = None
+
+
 def decide(row: SubmissionRow, outcome: Outcome) -> None:
     _require(row, "decide", Life.QUEUED)
     row.outcome, row.checker = outcome, None
