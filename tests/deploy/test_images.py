@@ -55,7 +55,7 @@ def host():
     if not shutil.which("buildah"):
         pytest.skip("buildah is not installed")
     if subprocess.run(["buildah", "inspect", "--type", "image", BASE], capture_output=True).returncode:
-        pytest.skip(f"the base image is not in buildah's store: run `buildah pull docker.io/library/{BASE}`")
+        pytest.skip(f"the base image is not in buildah's store: run `buildah pull {BASE}`")
     with ExitStack() as exits:
         try:
             made = exits.enter_context(Host())
