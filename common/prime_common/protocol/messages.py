@@ -17,6 +17,7 @@ from prime_common.protocol.work import Receipt, SignedAssignment, Submission
 # The oldest and the newest version that this release speaks. Two peers use the newest that they share.
 PROTOCOLS = (1, 1)
 PULSE_SECONDS = 2
+MAX_GAPS = 64
 
 
 class Message(Document):
@@ -97,7 +98,7 @@ class NodeReport(Message):
     earned: Amount  # this node's accepted work, settled or not
     epoch_seconds: float  # accepted work is settled within about this long
     next_seconds: float = 0  # a large pool asks for fewer heartbeats
-    gaps: Annotated[tuple[Gap, ...], Field(max_length=64)] | None = added_field()  # those after `filled_until`
+    gaps: Annotated[tuple[Gap, ...], Field(max_length=MAX_GAPS)] | None = added_field()  # those after `filled_until`
 
 
 class Heartbeat(Request[NodeReport]):

@@ -36,13 +36,18 @@ def settle(context: Context, origin: shardcast.Store) -> None:
         ending = closed or read_progress(db, run).finished or context.mode == "draining"
         early = ending and not work.queue and not work.leases_coming
         close_epoch(db, run, context.members.view.funded, context.clock(), early)
-        last_epoch = db.scalar(select(func.max(EpochRow.index))) or 0
+        last_epoch = last_epoch_index(db)
         reclaiming = awaits_reclaims(db, run, context.clock())
     post_epochs(context.database, run, chain, origin)
     # Finalizing lets the operator take back the rest, so nothing may be left that could still earn.
     if closed and work.nothing_owed and not reclaiming and not chain.escrow(run.pool_id).finalized:
         chain.finalize(run.key, run.pool_id, last_epoch)
         log.info("pool finalized", epochs=last_epoch)
+
+
+def last_epoch_index(db: Session) -> int:
+    """Posted or not. 0 if there is none."""
+    return db.scalar(select(func.max(EpochRow.index))) or 0
 
 
 def epoch_due_at(db: Session, run: Run, now: float) -> float | None:
@@ -66,7 +71,7 @@ def close_epoch(db: Session, run: Run, funded: int, now: float, early: bool) -> 
     """
     if (due_at := epoch_due_at(db, run, now)) is None or (now < due_at and not early):
         return
-    index = (db.scalar(select(func.max(EpochRow.index))) or 0) + 1
+    index = last_epoch_index(db) + 1
     owed = read_roll(db, index - 1)
     by_owner = select(SubmissionRow.owner, func.count(), func.sum(SubmissionRow.tokens)).where(IS_UNPAID)
     payments = [
@@ -118,7 +123,7 @@ def check_ledger(database: Database, run: Run, chain: Chain) -> int:
             raise PrimeError(
                 f"Pool {run.pool_id}'s epoch {posted.index} is on chain but not in this database. "
                 "Start from a backup of the pool's own database, with that epoch's pay roll in [run] dir. If this "
-                "pool's orchestrator never posted that epoch, its key is stolen: close the pool."
+                "pool's orchestrator never posted that epoch, its key is stolen: add no funds."
             )
     return posted.index
 

@@ -33,7 +33,7 @@ def answer(context: Context, policy: LeasePolicy, prompts: Prompts, peer: Addres
         work = inspect(run, peer, request.submission)
         with context.database.transaction() as db:
             now = context.clock()
-            adopt_lease(db, context, prompts, node, request.submission.lease)
+            adopt_lease(db, context, prompts, node, work)
             note_arrival(db, context, peer, request.submission.assignment, now)
             return messages.Submitted(receipt=take_submission(db, run, work, now))
     with context.database.transaction() as db:

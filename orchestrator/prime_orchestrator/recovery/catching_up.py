@@ -10,12 +10,12 @@ from sqlalchemy.orm import Session
 
 from prime_common import shardcast
 from prime_common.protocol.merkle import Leaves
-from prime_common.protocol.messages import Gap
+from prime_common.protocol.messages import MAX_GAPS, Gap
 from prime_contracts.client import Chain
 from prime_contracts.records import Epoch
 from prime_orchestrator.cases.breaker import hold_after_restore
 from prime_orchestrator.context import Run, read_gaps
-from prime_orchestrator.pay.settlement import check_ledger
+from prime_orchestrator.pay.settlement import check_ledger, last_epoch_index
 from prime_orchestrator.store.database import Database, set_fact
 from prime_orchestrator.store.tables import EpochRow, PolicyRow, ResultRow, SubmissionRow
 from prime_orchestrator.training.batches import skip_lost_steps
@@ -25,14 +25,12 @@ from prime_orchestrator.verdicts.states import IN_QUEUE
 
 log = structlog.get_logger()
 
-_GAPS_KEPT = 64
-
 
 def catch_up(database: Database, run: Run, chain: Chain, origin: shardcast.Store) -> None:
     """A database that has never served the run is no backup of it, and takes nothing over."""
     with database.transaction() as db:
         has_served = db.scalar(select(PolicyRow.version).limit(1)) is not None
-        last_epoch = db.scalar(select(func.max(EpochRow.index))) or 0
+        last_epoch = last_epoch_index(db)
     if has_served:
         epochs, versions = chain.epochs(run.pool_id, max(last_epoch - 1, 0)), origin.versions()
         with database.transaction() as db:
@@ -79,7 +77,7 @@ def _note_gap(db: Session, run: Run, versions: list[int], restored: bool) -> Non
     if restored:  # the backup may have been made while workers still filled an earlier gap
         since = min([since, *(gap.since for gap in gaps if gap.until > since - run.settings.lease_seconds)])
     gaps = [*(gap for gap in gaps if gap.since < int(since)), Gap(since=int(since), until=run.started_at)]
-    set_fact(db, "gaps", [gap.model_dump() for gap in gaps[-_GAPS_KEPT:]])
+    set_fact(db, "gaps", [gap.model_dump() for gap in gaps[-MAX_GAPS:]])
 
 
 def _number_results_from(db: Session, sequence: int) -> None:

@@ -8,8 +8,6 @@ from prime_common.p2p.frames import Refused
 from prime_common.protocol.base import Address
 from prime_common.protocol.messages import Reclaim, RefusalCode
 from prime_common.protocol.reasons import Outcome
-from prime_common.protocol.verdict import SignedVerdict
-from prime_common.protocol.work import SignedAssignment
 from prime_contracts.records import Node
 from prime_orchestrator.context import Context
 from prime_orchestrator.leasing.demand import can_cover_a_lease
@@ -23,31 +21,31 @@ from prime_orchestrator.verdicts.decision import Decision, Vote
 from prime_orchestrator.verdicts.doubt import needs_two_accepts
 from prime_orchestrator.verdicts.intake import Inspected, inspect, take_submission
 from prime_orchestrator.verdicts.pruning import lacks_weights, prune_again_from
-from prime_orchestrator.verdicts.queue import read_panel, validator_row, voters
+from prime_orchestrator.verdicts.queue import outcomes_of, read_panel, validator_row, voters
 from prime_orchestrator.verdicts.results import record_decision
-from prime_orchestrator.verdicts.scrutiny import find_accept_fault
+from prime_orchestrator.verdicts.scrutiny import find_accept_fault, follows_from_statistics
 from prime_orchestrator.verdicts.wages import credit_replay
 
 log = structlog.get_logger()
 
 
-def adopt_lease(db: Session, context: Context, prompts: Prompts, node: Node, lease: SignedAssignment) -> None:
-    """For an answer to a lease that the database lacks. Check the lease's signature first."""
-    if db.get(LeaseRow, lease.assignment.hash()) is None and can_cover_a_lease(db, context):
-        _open_again(db, context, prompts, node, lease)
+def adopt_lease(db: Session, context: Context, prompts: Prompts, node: Node, work: Inspected) -> None:
+    """For an answer to a lease that the database lacks."""
+    if db.get(LeaseRow, work.lease_hash) is None and can_cover_a_lease(db, context):
+        _open_again(db, context, prompts, node, work)
 
 
-def _open_again(db: Session, context: Context, prompts: Prompts, node: Node, lease: SignedAssignment) -> None:
-    run, assignment = context.run, lease.assignment
+def _open_again(db: Session, context: Context, prompts: Prompts, node: Node, work: Inspected) -> None:
+    run, lease, assignment = context.run, work.submission.lease, work.submission.assignment
     if (assignment.pool_id, assignment.run_hash) != (run.pool_id, run.run_hash):  # one key may serve several pools
         raise Refused(RefusalCode.INVALID, "That lease is another pool's.")
     prompt = prompts.at(draw_of(assignment.sampling))
     if prompt.tokens != assignment.sampling.prompt_tokens:
         raise Refused(RefusalCode.INVALID, "The problem of that lease is no longer known.")
     enrol(db, node, context.clock())
-    if (row := db.get(LeaseRow, assignment.hash())) is None:
+    if (row := db.get(LeaseRow, work.lease_hash)) is None:
         terms = assignment.model_dump(include={"node", "policy_version", "issued_at", "deadline"})
-        db.add(row := LeaseRow(hash=assignment.hash(), target_tokens=prompt.target_tokens, **terms))
+        db.add(row := LeaseRow(hash=work.lease_hash, target_tokens=prompt.target_tokens, **terms))
     else:
         db.get_one(NodeRow, node.address).expired -= 1
     row.state, row.problem, row.document = LeaseState.OPEN, prompt.problem.encode(), lease.encode()
@@ -79,11 +77,11 @@ def reclaim(context: Context, prompts: Prompts, node: Node, request: Reclaim) ->
 def _receive_again(
     db: Session, context: Context, prompts: Prompts, node: Node, work: Inspected, received_at: int
 ) -> SubmissionRow:
-    lease = db.get(LeaseRow, work.submission.assignment.hash())
+    lease = db.get(LeaseRow, work.lease_hash)
     if lease is None or lease.state == LeaseState.EXPIRED:  # neither has any escrow reserved
         if not can_cover_a_lease(db, context):
             raise Refused(RefusalCode.UNAVAILABLE, "The pool's escrow cannot cover that work now.")
-        _open_again(db, context, prompts, node, work.submission.lease)
+        _open_again(db, context, prompts, node, work)
     take_submission(db, context.run, work, received_at)
     prune_again_from(db, received_at)
     log.info("lost work is back", submission=work.hash, node=node.address)
@@ -96,11 +94,13 @@ def _accept_again(db: Session, context: Context, node: Node, row: SubmissionRow,
     sound = [
         vote
         for vote in votes.values()
-        if vote.validator in able and not find_accept_fault(run, row, vote.signed.verdict)
+        if vote.validator in able
+        and follows_from_statistics(vote.signed.verdict, run)
+        and not find_accept_fault(run, row, vote.signed.verdict)
     ]
     accused = node.open_case or row.lease.issued_at < node.evidence_from
     doubted = accused or needs_two_accepts(db.get_one(NodeRow, row.node), row)
-    refused = any(SignedVerdict.decode(vote.document).verdict.outcome is not Outcome.ACCEPT for vote in row.votes)
+    refused = any(outcome is not Outcome.ACCEPT for outcome in outcomes_of(row))
     if row.suspect or refused or len(sound) < (2 if doubted else 1):
         return
     states.forget_check(row)

@@ -146,7 +146,7 @@ def get_batch(db: Session, run: Run, step: int, now: float) -> Batch | Outline:
             raise Refused(RefusalCode.INVALID, f"The batch of step {step} was dropped after a later checkpoint.")
         return Batch.decode(row.document)
     if step <= _lost_until(db):
-        return Batch(lost=True, retry_seconds=run.settings.poll_seconds)
+        return Batch(lost=True)
     progress = read_progress(db, run)
     if step > run.plan.steps:
         return Batch(stop_reason=f"The orchestrator's run has {run.plan.steps} steps.")

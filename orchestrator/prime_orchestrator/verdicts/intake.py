@@ -25,6 +25,7 @@ _NO_SUCH_LEASE = f"{Reason.ASSIGNMENT_MISMATCH}: this node was given no such lea
 class Inspected:
     submission: Submission
     hash: Hash
+    lease_hash: Hash
     tokens: int
     fault: InvalidSubmission | None = None
 
@@ -35,15 +36,16 @@ def inspect(run: Run, peer: Address, submission: Submission) -> Inspected:
         raise Refused(RefusalCode.INVALID, _NO_SUCH_LEASE)
     if recover(name := submission.hash(run.domain), submission.signature) != peer:
         raise Refused(RefusalCode.INVALID, f"{Reason.BAD_SIGNATURE}: the node's key did not sign this submission.")
+    lease_hash = submission.assignment.hash()
     try:
         completions = decode_payload(submission.payload, submission.assignment.sampling, run.rules.model)
     except InvalidSubmission as invalid:
-        return Inspected(submission, name, 0, invalid)
-    return Inspected(submission, name, sum(len(completion.tokens) for completion in completions))
+        return Inspected(submission, name, lease_hash, 0, invalid)
+    return Inspected(submission, name, lease_hash, sum(len(completion.tokens) for completion in completions))
 
 
 def take_submission(db: Session, run: Run, work: Inspected, now: float) -> Receipt:
-    if (lease := db.get(LeaseRow, work.submission.assignment.hash())) is None:
+    if (lease := db.get(LeaseRow, work.lease_hash)) is None:
         raise Refused(RefusalCode.INVALID, _NO_SUCH_LEASE)
     row = db.get(SubmissionRow, work.hash)
     if row is None:

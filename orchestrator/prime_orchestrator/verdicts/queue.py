@@ -177,13 +177,13 @@ def take_verdict(db: Session, run: Run, panel: Panel, peer: Address, report: Rep
     row.votes.append(VoteRow(validator=peer, cast_at=now, document=report.verdict.encode()))
     states.take_back(row, called_fraud=verdict.outcome is Outcome.FRAUD)
     node = db.get_one(NodeRow, row.node)
-    if casts_doubt(_outcomes(row)):
+    if casts_doubt(outcomes_of(row)):
         _doubt(db, panel, node, now)
     drop_overtaken_accepts(row, verdict)
     _conclude(db, run, panel, row, node, now)
 
 
-def _outcomes(row: SubmissionRow) -> list[Outcome]:
+def outcomes_of(row: SubmissionRow) -> list[Outcome]:
     return [SignedVerdict.decode(vote.document).verdict.outcome for vote in row.votes]
 
 
@@ -213,7 +213,7 @@ def _conclude(db: Session, run: Run, panel: Panel, row: SubmissionRow, node: Nod
     # A pool with one validator rests on that one's word for every node, so there one accept must do.
     needs_two = bool(others) and needs_two_accepts(node, row)
     patience_seconds = 2 * run.settings.check_seconds
-    if needs_two and Outcome.ACCEPT in _outcomes(row):
+    if needs_two and Outcome.ACCEPT in outcomes_of(row):
         patience_seconds = max(patience_seconds, DOUBT_PATIENCE_SECONDS)
     waited_seconds = now - max(row.votes[-1].cast_at, run.started_at, node.doubted_at)
     more_to_come = bool(others) and waited_seconds < patience_seconds
@@ -248,7 +248,7 @@ def _conclude(db: Session, run: Run, panel: Panel, row: SubmissionRow, node: Nod
 
 def _read_votes(run: Run, row: SubmissionRow) -> list[Vote]:
     """Log-probabilities are read only to compare accepts. An accept that has lost them is asked for again."""
-    compares, votes = _outcomes(row).count(Outcome.ACCEPT) > 1, []
+    compares, votes = outcomes_of(row).count(Outcome.ACCEPT) > 1, []
     for vote in list(row.votes):
         signed = SignedVerdict.decode(vote.document)
         needed = compares and signed.verdict.outcome is Outcome.ACCEPT

@@ -25,7 +25,6 @@ from prime_orchestrator.verdicts.intake import receipt_for
 from prime_orchestrator.verdicts.spot_checks import asked_sample, choose_spot_check
 
 _random = secrets.SystemRandom()
-_DOES_NOT_FOLLOW = "its outcome does not follow from its statistics"
 
 
 def make_checks(db: Session, run: Run, job: Sequence[tuple[SubmissionRow, Submission]]) -> list[Check]:
@@ -65,8 +64,8 @@ def find_verdict_fault(run: Run, row: SubmissionRow, peer: Address, report: Repo
         return "its sample is not the one that was asked for"
     if verdict.outcome is Outcome.REJECT and verdict.statistics is None:
         return None if _is_malformed(run, row) else "it gives no statistics, and the submission is well formed"
-    if not _follows(verdict, run):
-        return _DOES_NOT_FOLLOW
+    if not follows_from_statistics(verdict, run):
+        return "its outcome does not follow from its statistics"
     replayed = numpy.full(row.tokens, sample is None)
     for tokens in (sample or {}).values():
         replayed[tokens.start : tokens.stop] = True
@@ -87,15 +86,13 @@ def find_verdict_fault(run: Run, row: SubmissionRow, peer: Address, report: Repo
 
 
 def find_accept_fault(run: Run, row: SubmissionRow, verdict: Verdict) -> str | None:
-    """What can be checked without knowing what its validator was asked to do."""
-    if not _follows(verdict, run):
-        return _DOES_NOT_FOLLOW
+    """In its token count or its rewards."""
     if verdict.tokens != row.tokens:
         return "its token count does not fit the group"
     return find_reward_fault(verdict, run.rules, row.lease.target_tokens)
 
 
-def _follows(verdict: Verdict, run: Run) -> bool:
+def follows_from_statistics(verdict: Verdict, run: Run) -> bool:
     """Statistics of fraud may come with a reject: from a shadow validator, or one whose control was in doubt."""
     rounding, relative = verdict.rounding, run.rules.limits is not None
     if verdict.statistics is None or (rounding is not None) != relative or (verdict.staleness and not relative):
