@@ -9,8 +9,7 @@ from torch import Tensor
 from prime_common.policy.attention import Kernel, additive_mask
 from prime_common.policy.model import Policy
 from prime_common.policy.packing import Pack, Tokens
-
-_BLOCK_TOKENS = {"cpu": 256, "cuda": 1024}
+from prime_common.policy.sizes import BLOCK_TOKENS
 
 
 class Prefill:
@@ -25,7 +24,7 @@ class Prefill:
     def blocks(self) -> Iterator[tuple[int, Tensor]]:
         """Each block's start in the pack, and its final hidden states."""
         pack, nodes = self._pack, len(self._pack.tokens)
-        count = -(-nodes // _BLOCK_TOKENS[self._policy.device_class])
+        count = -(-nodes // BLOCK_TOKENS[self._policy.device_class])
         for start, end in pairwise(nodes * index // count for index in range(count + 1)):
             self._keep = (pack.ends[self.seen] > start).nonzero()[:, 0]
             self._own = torch.arange(start, end, device=self.seen.device)

@@ -12,12 +12,11 @@ from prime_common.policy.devices import reporting_memory
 from prime_common.policy.model import Policy
 from prime_common.policy.noise import add_noise, completion_key, row_keys
 from prime_common.policy.prefill import completion_states
+from prime_common.policy.sizes import LOGIT_VALUES
 from prime_common.protocol.group import PROOF_CHUNK_TOKENS, PROOF_TOPK, Completion, Sampling
 from prime_common.toploc.activations import chunk_tops
 from prime_common.toploc.proofs import ProofError, ProofResult, Top, check_proof, compare_proofs, encode_proofs
 
-# Logits held at once: 24 MiB on a CPU, which its allocator reuses, and 256 MiB on a GPU.
-_LOGIT_VALUES = {"cpu": 6 * 2**20, "cuda": 2**26}
 _CPU_SCORE_VALUES = 2**18  # scored together, while they are in cache
 MEMORY_FIX = "Free some memory, or spread the model over more GPUs."
 
@@ -101,7 +100,7 @@ def _score(policy: Policy, temperature: float, hidden: Tensor, keys: Tensor, tar
 
 def logit_chunks(policy: Policy, *columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Cuts tensors that have a row for each token into pieces whose logits fit, on the policy's device."""
-    pieces = -(-len(columns[0]) // max(1, _LOGIT_VALUES[policy.device_class] // policy.vocabulary_size))
+    pieces = -(-len(columns[0]) // max(1, LOGIT_VALUES[policy.device_class] // policy.vocabulary_size))
     return zip(*(column.to(policy.device).tensor_split(pieces) for column in columns), strict=True)
 
 

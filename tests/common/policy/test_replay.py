@@ -100,12 +100,12 @@ def test_malformed_completions_are_refused_before_the_model_runs(policy, monkeyp
 
 def test_memory_does_not_grow_with_the_group(policy, monkeypatch):
     prompt, completions = [1] * 50, [[index] * 300 for index in range(8)]
-    monkeypatch.setitem(prefill._BLOCK_TOKENS, "cpu", 64)
+    monkeypatch.setitem(prefill.BLOCK_TOKENS, "cpu", 64)
     run = prefill.Prefill(policy, Pack([prompt + tokens for tokens in completions], [0] + [50] * 7, policy.device))
     assert max(run.states[0][0].shape[2] for _ in run.blocks()) <= 50 + 300 + 64
 
     rows, logits = [], policy.logits
-    monkeypatch.setitem(replaying._LOGIT_VALUES, "cpu", 100 * VOCABULARY)
+    monkeypatch.setitem(replaying.LOGIT_VALUES, "cpu", 100 * VOCABULARY)
     monkeypatch.setattr(policy, "logits", lambda hidden: rows.append(len(hidden)) or logits(hidden))
     replay(policy, random_sampling(1, prompt_tokens=prompt), prove(policy, prompt, completions))
     assert max(rows) <= 100
@@ -118,7 +118,7 @@ def test_each_family_replays_as_transformers_computes_wherever_the_blocks_end(
     tmp_path, monkeypatch, kind, block_tokens
 ):
     twin, policy = random_model(tmp_path, kind, **FAMILIES[kind].debug_options), Policy(tmp_path)
-    monkeypatch.setitem(prefill._BLOCK_TOKENS, "cpu", block_tokens)
+    monkeypatch.setitem(prefill.BLOCK_TOKENS, "cpu", block_tokens)
     prompt, completions = (5, 6, 7, 8, 9), [[1], [1, 2, 3], [4], [9] * 12, [1, 2, 3]]
     sampling = random_sampling(1, prompt_tokens=prompt, temperature=1)
     for tokens, replayed in zip(completions, replay(policy, sampling, prove(policy, prompt, completions)), strict=True):

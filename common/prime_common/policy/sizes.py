@@ -1,0 +1,111 @@
+"""How much memory a model takes, from its config.json alone. It needs neither the weights nor torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from prime_common.errors import PrimeError
+
+GIB = 2**30
+# Tokens that a prefill computes at once.
+BLOCK_TOKENS = {"cpu": 256, "cuda": 1024}
+# Logits that a replay holds at once: 24 MiB on a CPU, which its allocator reuses, and 256 MiB on a GPU.
+LOGIT_VALUES = {"cpu": 6 * 2**20, "cuda": 2**26}
+# Held before any tensor: Python with its libraries, or each GPU's context, kernels and workspaces.
+RUNTIME_BYTES = {"cpu": GIB // 2, "cuda": 3 * GIB // 2}
+# Of a weight or a cached value. A CPU computes in fp32, and a GPU in bf16.
+VALUE_BYTES = {"cpu": 4, "cuda": 2}
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden_size: int
+    mlp_size: int
+    query_size: int  # of all heads together
+    key_size: int  # likewise, and the same for the values
+    heads: int
+    vocabulary_size: int
+    tied: bool  # whether the head is the embeddings
+    layer_vectors: int  # a layer's parameters in norms and biases
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        def size(name: str, default: int | None = None) -> int:
+            value = default if config.get(name) is None else config[name]
+            if type(value) is not int or not 0 < value < 2**31:
+                raise PrimeError(f"The model's config.json must give {name} as a positive whole number.")
+            return value
+
+        kind, hidden, mlp = config.get("model_type"), size("hidden_size"), size("intermediate_size")
+        heads = size("num_attention_heads")
+        head_size = size("head_dim", 128 if kind == "qwen3" else hidden // heads)
+        queries, keys = heads * head_size, size("num_key_value_heads", heads) * head_size
+        vectors = 2 * hidden + {"qwen2": queries + 2 * keys, "qwen3": 2 * head_size}.get(str(kind), 0)
+        if config.get("attention_bias") and kind in ("llama", "qwen3"):
+            vectors += queries + 2 * keys + hidden
+        if config.get("mlp_bias") and kind == "llama":
+            vectors += 2 * mlp + hidden
+        tied = bool(config.get("tie_word_embeddings"))
+        return cls(size("num_hidden_layers"), hidden, mlp, queries, keys, heads, size("vocab_size"), tied, vectors)
+
+    @property
+    def layer_parameters(self) -> int:
+        return self.hidden_size * (2 * self.query_size + 2 * self.key_size + 3 * self.mlp_size) + self.layer_vectors
+
+    @property
+    def head_parameters(self) -> int:
+        return self.vocabulary_size * self.hidden_size
+
+    @property
+    def parameters(self) -> int:
+        return self.layers * self.layer_parameters + (1 if self.tied else 2) * self.head_parameters + self.hidden_size
+
+    @property
+    def layer_activations(self) -> int:
+        """The values that one layer computes for a token."""
+        return 4 * self.hidden_size + 2 * self.query_size + 2 * self.key_size + 3 * self.mlp_size
+
+    def weight_bytes(self, device_class: str = "cuda") -> int:
+        """On a GPU, it is also their size on disk."""
+        return self.parameters * VALUE_BYTES[device_class]
+
+    def cache_bytes_per_token(self, device_class: str = "cuda") -> int:
+        """A sliding window saves nothing, because the torch engine keeps every key."""
+        return 2 * self.layers * self.key_size * VALUE_BYTES[device_class]
+
+
+def engine_headroom_bytes(shape: Shape, rows: int, device_class: str = "cuda") -> int:
+    """What an engine needs beside its weights and its cache: to decode `rows` completions, or to take an update."""
+    prefill = BLOCK_TOKENS[device_class] * shape.layer_activations * VALUE_BYTES[device_class]
+    sampling = 4 * 4 * rows * shape.vocabulary_size  # the logits in fp32, and the noise with its two temporaries
+    # vLLM stages a layer three times over as it reloads.
+    update = 3 * 2 * max(shape.layer_parameters, shape.head_parameters)
+    return max(prefill + sampling, update)
+
+
+def worker_bytes(
+    shape: Shape, prompt_tokens: int, max_tokens: int, rows: int, device_class: str = "cuda", devices: int = 1
+) -> int:
+    """Over all its devices, to generate `rows` completions of the greatest length at once. A group is the least."""
+    cache = rows * (prompt_tokens + max_tokens) * shape.cache_bytes_per_token(device_class)
+    held = shape.weight_bytes(device_class) + devices * RUNTIME_BYTES[device_class]
+    return held + cache + engine_headroom_bytes(shape, rows, device_class)
+
+
+def validator_bytes(
+    shape: Shape, prompt_tokens: int, max_tokens: int, group_size: int, device_class: str = "cuda", devices: int = 1
+) -> int:
+    """Over all its devices, to replay a group of the greatest length in fp32, and then its control in bf16."""
+    block = BLOCK_TOKENS[device_class]
+    seen = prompt_tokens + max_tokens + block  # the cache holds one completion at a time
+    cache = 2 * shape.layers * shape.key_size * seen
+    layer = 4 * block * shape.layer_activations
+    # A GPU widens each matrix to fp32 as it is used, and the head is the largest.
+    widened = 0 if device_class == "cpu" else 4 * shape.head_parameters
+    scoring = widened + 5 * 4 * LOGIT_VALUES[device_class]
+    scores = 10 * shape.heads * block * seen  # the control's attention: in bf16, then in fp32 before and after softmax
+    # The group's final states wait in the host's memory. A completion's are copied twice.
+    states = 4 * shape.hidden_size * max_tokens * (3 + (group_size if device_class == "cpu" else 0))
+    held = shape.weight_bytes(device_class) + devices * RUNTIME_BYTES[device_class]
+    return held + states + max(4 * cache + max(layer, scoring), 2 * cache + max(layer + scores, scoring))
