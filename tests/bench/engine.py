@@ -9,7 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prime_common.engines.torch_engine import TorchEngine
-from prime_common.policy import decoding
+from prime_common.policy import decoding, roster
+from prime_common.policy.recorder import ProofRecorder
 from prime_common.protocol.group import Sampling
 from tests.support.models import default_model
 from tests.support.timing import report_ratio
@@ -21,7 +22,11 @@ STORY = (
     "the crusts to the ducks."
 )
 QUESTIONS = ("In one or two sentences, who buys the bread?", "Say briefly what happens at the river.")
-NOISE_AND_PROOFS = ("completion_key", "row_keys", "add_noise", "_close_chunks", "encode_proofs")
+NOISE_AND_PROOFS = {
+    decoding: ("row_keys", "add_noise"),
+    roster: ("completion_key", "encode_proofs"),
+    ProofRecorder: ("record", "tops"),
+}
 
 
 def run_engine(engine, samplings):
@@ -38,8 +43,9 @@ def run_engine(engine, samplings):
         return call
 
     with ExitStack() as stack:
-        for name in NOISE_AND_PROOFS:
-            stack.enter_context(patch.object(decoding, name, timed(getattr(decoding, name))))
+        for owner, names in NOISE_AND_PROOFS.items():
+            for name in names:
+                stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
         start = time.process_time()
         groups = engine.generate(samplings)
         seconds = time.process_time() - start

@@ -8,10 +8,12 @@ import pytest
 import torch
 
 from prime_common.engines import choose_engine
-from prime_common.policy import OutOfMemory, Policy, check_reference, generate, make_reference, replay
+from prime_common.policy import Policy, check_reference, generate, make_reference, replay
 from prime_common.policy.control import measure_rounding
-from prime_common.policy.noise import add_noise, gumbel
+from prime_common.policy.decoding import Decoding
+from prime_common.policy.noise import add_noise, fuses_exactly, gumbel
 from prime_common.policy.replaying import replay_group
+from prime_common.policy.stream import generate_all
 from prime_common.toploc import build_proofs_bytes
 from tests.support.models import random_model, random_sampling
 from tests.support.noise import DIGEST, keys, noise_digest
@@ -47,6 +49,17 @@ def test_noise_is_the_cpus_bit_for_bit():
     assert noise_digest("cuda") == DIGEST
     scores, own = torch.randn(300, 151_936), keys(range(300), range(300))
     assert torch.equal(add_noise(scores.cuda(), own.cuda()).cpu(), scores + gumbel(own, 151_936))
+
+
+@pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
+@pytest.mark.parametrize("vocabulary_size", [96, 49_152, 50_257, 151_936])
+def test_the_noise_is_fused_also_on_rows_that_are_slices(vocabulary_size):
+    assert fuses_exactly(vocabulary_size, torch.device("cuda:0"))
+    padded, own = torch.randn(33, vocabulary_size + 5), keys(range(33), range(33))
+    on_gpu = padded.cuda()
+    add_noise(on_gpu[:, :vocabulary_size], own.cuda())
+    add_noise(padded[:, :vocabulary_size], own)
+    assert torch.equal(on_gpu.cpu(), padded)
 
 
 def test_noise_does_not_wait_for_the_device():
@@ -97,16 +110,18 @@ def test_an_engine_is_about_as_noisy_as_the_control_beside_an_exact_replay_of_bf
     assert 0.4 < error / measure_rounding(exact, replayed).mantissa_error_mean < 1.5
 
 
-def test_running_out_of_memory_is_reported_and_gives_the_memory_back(folders):
+def test_running_out_of_memory_preempts_rows_and_gives_the_memory_back(folders):
     policy = Policy(folders[0], ["cuda:0"])
     before, held = generate(policy, SAMPLINGS), torch.cuda.memory_allocated()
     torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**28) / total)
     try:
-        with pytest.raises(OutOfMemory):
-            generate(policy, [random_sampling(1, prompt_length=1500, group_size=256)])
+        large, stream = random_sampling(1, prompt_length=1500, group_size=256), Decoding(policy, 256)
+        (group,) = generate_all(stream, [large])
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+    assert stream.memory_failures > 0
+    assert fmean(gap for replayed in replay(Policy(folders[0]), large, group) for gap in replayed.gaps) < 0.05
     assert torch.cuda.memory_allocated() <= held + 2**20
     assert generate(policy, SAMPLINGS) == before

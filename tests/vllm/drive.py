@@ -3,6 +3,7 @@
 import json
 import sys
 import threading
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -52,15 +53,36 @@ def watch_scheduler(engine, counts):
     return scheduler
 
 
+def stream(engine, samplings, join_every, exhaust_memory_at):
+    """Each group joins while others run, beside a twin that is dropped two steps later."""
+    tickets, ended, twins = [], {}, {}
+    for number in count():
+        if number % join_every == 0 and len(tickets) < len(samplings):
+            sampling = samplings[len(tickets)]
+            tickets.append(engine.add(sampling))
+            twins[number + 2] = engine.add(sampling.model_copy(update={"max_tokens": 9, "stop_tokens": ()}))
+        if number in twins:
+            engine.drop(twins.pop(number))
+        if number == exhaust_memory_at:
+            assert 0 <= engine.waiting_rows < engine.rows
+            engine._engine.step = lambda: torch.empty(2**60, dtype=torch.uint8)
+        ended |= engine.step()
+        if len(tickets) == len(samplings) and not engine.rows:
+            break
+    assert sorted(ended) == tickets
+    return [ended[ticket] for ticket in tickets]
+
+
 def run_step(engine, step):
     if "load" in step:
         return engine.load(Path(step["load"]))
     if "reference" in step:
         return check_reference(Reference.decode(step["reference"]), engine.generate)
-    if step.get("exhaust_memory"):
-        engine._engine.step = lambda: torch.empty(2**60, dtype=torch.uint8)
-    cancel = CancelLater(step["cancel_after"]) if "cancel_after" in step else None
-    groups = engine.generate([Sampling.decode(sampling) for sampling in step["samplings"]], cancel)
+    samplings = [Sampling.decode(sampling) for sampling in step["samplings"]]
+    if "join_every" in step:
+        groups = stream(engine, samplings, step["join_every"], step.get("exhaust_memory_at"))
+    else:
+        groups = engine.generate(samplings, CancelLater(step["cancel_after"]) if "cancel_after" in step else None)
     return [[completion.encode().decode() for completion in group] for group in groups]
 
 
@@ -74,7 +96,7 @@ def main(plan_path, results_path, ranks):
             results[name] = {"error": type(error).__name__, "message": str(error)}
         if engine._engine and watched is None:
             watched = watch_scheduler(engine, counts)
-        results[name] |= counts
+        results[name] |= counts | {"memory_failures": engine.memory_failures}
         counts.update(dict.fromkeys(counts, 0))
         print(name, {key: value for key, value in results[name].items() if key != "value"}, flush=True)
     engine.close()

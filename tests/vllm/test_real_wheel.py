@@ -22,6 +22,15 @@ from tests.support.tiny import cached_tiny_model, tiny_sampling
 ROOT = Path(__file__).parents[2]
 PYTHON = os.environ.get("PRIME_VLLM_PYTHON")
 pytestmark = pytest.mark.skipif(not PYTHON, reason="needs vLLM in an environment of its own: make test-vllm")
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": os.pathsep.join(str(ROOT / part) for part in (".", "common", "node")),
+    "CUDA_VISIBLE_DEVICES": "",
+    "HF_HUB_OFFLINE": "1",
+    "TRITON_INTERPRET": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_TARGET_DEVICE": "cpu",
+}
 
 
 @pytest.fixture(scope="module")
@@ -60,28 +69,18 @@ def results(request, versions, samplings, short, tmp_path_factory):
     plan = {
         "start": {"load": str(versions[0])},
         "reference": {"reference": old},
-        "before": generating(samplings),
+        "before": generating(samplings, join_every=3),
         "overlong": generating([samplings[2].model_copy(update={"max_tokens": 500})]),
         "cancelled": generating(short, cancel_after=3),
         "reload": {"load": str(versions[1])},
         "after": generating(short),
         "new reference": {"reference": new},
         "old reference": {"reference": old},
-        "out of memory": generating(short, exhaust_memory=True),
-        "restarted": generating(short[1:]),
+        "out of memory": generating(short, join_every=3, exhaust_memory_at=6),
     }
     scratch = tmp_path_factory.mktemp("vllm")
     (scratch / "plan.json").write_text(json.dumps(plan))
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(str(ROOT / part) for part in (".", "common", "node")),
-        "CUDA_VISIBLE_DEVICES": "",
-        "HF_HUB_OFFLINE": "1",
-        "TRITON_INTERPRET": "1",
-        "VLLM_CACHE_ROOT": str(scratch / "cache"),
-        "VLLM_CPU_KVCACHE_SPACE": "1",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "VLLM_TARGET_DEVICE": "cpu",
-    }
+    environment = ENVIRONMENT | {"VLLM_CACHE_ROOT": str(scratch / "cache")}
     command = [PYTHON, "-m", "tests.vllm.drive", scratch / "plan.json", scratch / "results.json", str(request.param)]
     subprocess.run(command, env=environment, cwd=ROOT, check=True)
     return json.loads((scratch / "results.json").read_text())
@@ -132,7 +131,7 @@ def judge(versions, samplings):
     return outcomes
 
 
-def test_the_validator_accepts_groups_that_were_preempted_and_prefilled_in_chunks(results, samplings, judge):
+def test_the_validator_accepts_groups_that_joined_late_and_were_preempted_and_chunked(results, samplings, judge):
     assert judge(0, samplings, results["before"]) == {Outcome.ACCEPT}
     assert min(results["before"][event] for event in ("preempted", "chunked", "prefix_hits")) > 0
 
@@ -150,5 +149,12 @@ def test_the_reference_check_tells_the_versions_apart(results):
 
 def test_the_engine_outlives_refusals_cancelling_and_a_failed_allocation(results, short, judge):
     errors = [results[step].get("error") for step in ("overlong", "cancelled", "out of memory")]
-    assert errors == ["PrimeError", "Cancelled", "OutOfMemory"]
-    assert judge(1, short[1:], results["restarted"]) == {Outcome.ACCEPT}
+    assert errors == ["PrimeError", "Cancelled", None]
+    assert results["out of memory"]["memory_failures"] == 1
+    assert judge(1, short, results["out of memory"]) == {Outcome.ACCEPT}
+
+
+def test_the_fused_noise_is_exact_in_tritons_interpreter_and_compiles_for_a_gpu():
+    subprocess.run([PYTHON, "-m", "tests.vllm.fused_noise", "interpret"], env=ENVIRONMENT, cwd=ROOT, check=True)
+    compiling = {name: value for name, value in ENVIRONMENT.items() if name != "TRITON_INTERPRET"}
+    subprocess.run([PYTHON, "-m", "tests.vllm.fused_noise", "compile"], env=compiling, cwd=ROOT, check=True)

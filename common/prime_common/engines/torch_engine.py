@@ -6,37 +6,64 @@ from pathlib import Path
 
 import torch
 
-from prime_common.engines.engine import Precision
+from prime_common.engines.engine import Engine, Precision
 from prime_common.errors import PrimeError
-from prime_common.policy import Policy, generate
-from prime_common.protocol.group import Completion, Sampling
+from prime_common.policy import Policy
+from prime_common.policy.decoding import Decoding
+from prime_common.policy.stream import Ended, refuse_if_busy
+from prime_common.protocol.group import Sampling
 
 
-class TorchEngine:
+class TorchEngine(Engine):
     name = "torch"
 
     def __init__(self, devices: Sequence[str] = ("cpu",), precision: Precision | None = None) -> None:
         self._dtype: torch.dtype | None = getattr(torch, precision) if precision else None
         self._devices = tuple(devices)
-        self._policy: Policy | None = None
+        self._decoding: Decoding | None = None
         self.device_class = torch.device(devices[0]).type
         self.batch_rows = 32 if self.device_class == "cpu" else 128
 
     @property
-    def policy(self) -> Policy:
-        if self._policy is None:
+    def decoding(self) -> Decoding:
+        if self._decoding is None:
             raise PrimeError("The engine has no model. Load one first.")
-        return self._policy
+        return self._decoding
+
+    @property
+    def policy(self) -> Policy:
+        return self.decoding.policy
+
+    @property
+    def rows(self) -> int:
+        return self._decoding.rows if self._decoding else 0
+
+    @property
+    def waiting_rows(self) -> int:
+        return self._decoding.waiting_rows if self._decoding else 0
+
+    @property
+    def memory_failures(self) -> int:
+        return self._decoding.memory_failures if self._decoding else 0
 
     def load(self, folder: Path) -> None:
-        if self._policy is None:
-            self._policy = Policy(folder, self._devices, self._dtype)
+        refuse_if_busy(self)
+        if self._decoding is None:
+            self._decoding = Decoding(Policy(folder, self._devices, self._dtype), self.batch_rows)
         else:
-            self._policy.reload(folder)
+            self.policy.reload(folder)
 
-    def generate(self, samplings: Sequence[Sampling], cancel: threading.Event | None = None) -> list[list[Completion]]:
-        return generate(self.policy, samplings, cancel=cancel)
+    def add(self, sampling: Sampling) -> int:
+        return self.decoding.add(sampling)
+
+    def drop(self, ticket: int) -> None:
+        if self._decoding:
+            self._decoding.drop(ticket)
+
+    def step(self, cancel: threading.Event | None = None) -> Ended:
+        self.decoding.batch_rows = self.batch_rows
+        return self.decoding.step(cancel)
 
     def close(self) -> None:
-        self._policy = None
+        self._decoding = None
         torch.cuda.empty_cache()

@@ -3,9 +3,8 @@
 import gc
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -24,23 +23,32 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
+from prime_common.engines.engine import Engine
 from prime_common.engines.vllm_hooks import REQUEST, Capture, Noise
 from prime_common.errors import Cancelled, PrimeError
 from prime_common.policy.errors import OutOfMemory
 from prime_common.policy.families import FAMILIES
 from prime_common.policy.folder import read_config, read_weights
-from prime_common.policy.noise import completion_key
-from prime_common.protocol.group import Completion, Sampling
+from prime_common.policy.roster import Roster, Row
+from prime_common.policy.sizes import RUNTIME_BYTES, Shape, engine_headroom_bytes
+from prime_common.policy.stream import Ended, refuse_if_busy
+from prime_common.protocol.group import Sampling
 
 _MEMORY_SIGNS = ("memoryerror", "out of memory", "allocate memory", "free memory", "available memory", "cache memory")
+_BYTES_PER_FAILURE = 2**30
+_LEAST_MEMORY_SHARE = 0.1
+_CPU_MEMORY_SHARE = 0.5  # only tests run it there
 
 
 class NoiseProcessor(Noise, LogitsProcessor):  # type: ignore[misc]
     """vLLM takes only subclasses of its own interface."""
 
 
-class VllmEngine:
-    """Several devices run one model in tensor parallel. `options` replace arguments of vLLM's `EngineArgs`."""
+class VllmEngine(Engine):
+    """Several devices run one model in tensor parallel. `options` replace arguments of vLLM's `EngineArgs`.
+
+    vLLM preempts rows itself when its cache is full. `batch_rows` is read when it starts.
+    """
 
     name = "vllm"
     batch_rows = 256
@@ -55,9 +63,27 @@ class VllmEngine:
         self._engine: Any = None
         self._folder: Path | None = None
         self._outline: object = None  # the config and the weights' shapes
-        self._calls = count()
+        self._roster = Roster()
+        self._failures = 0  # allocations that failed. After each, vLLM starts again with a smaller cache.
+        self._recovering = False  # no row has ended since the last of them
+
+    @property
+    def rows(self) -> int:
+        return len(self._roster.unfinished)
+
+    @property
+    def waiting_rows(self) -> int:
+        if self._engine is None:
+            return self.rows
+        running: int = self._engine.engine_core.engine_core.scheduler.get_request_counts()[0]
+        return self.rows - running
+
+    @property
+    def memory_failures(self) -> int:
+        return self._failures
 
     def load(self, folder: Path) -> None:
+        refuse_if_busy(self)
         folder = Path(folder).resolve()  # vLLM would look up any other name on a hub
         config = read_config(folder)
         outline = config, {name: weight.shape for name, weight in read_weights(folder)}
@@ -69,32 +95,67 @@ class VllmEngine:
                 if not self._engine.reset_prefix_cache():
                     raise RuntimeError("its prefix cache still holds the old weights' keys")
             else:
-                self._stop()
-                self._engine = LLMEngine.from_engine_args(EngineArgs(**self._arguments(folder, config)))
-                self._engine.collective_rpc("prime_install")
+                self._start(folder)
         self._folder, self._outline = folder, outline
 
-    def generate(self, samplings: Sequence[Sampling], cancel: threading.Event | None = None) -> list[list[Completion]]:
-        if self._folder is None:
-            raise PrimeError("The engine has no model. Load one first.")
-        if not samplings:
-            return []
-        if self._engine is None:
-            self.load(self._folder)
-        for sampling in samplings:
-            self._check(sampling)
-        rows = [(sampling, index) for sampling in samplings for index in range(sampling.group_size)]
-        with self._stopping_on_failure(f"generating {len(rows)} completions at once"):
-            tokens = self._decode(rows, cancel)
-            proofs = self._engine.collective_rpc("prime_finish", args=([len(row) for row in tokens],))[0]
-            if isinstance(proofs, str):
-                raise RuntimeError(proofs)
-        completions = (Completion(tokens=row, proofs=tuple(own)) for row, own in zip(tokens, proofs, strict=True))
-        return [list(islice(completions, sampling.group_size)) for sampling in samplings]
+    def add(self, sampling: Sampling) -> int:
+        self._resume()
+        self._check(sampling)
+        rows = self._roster.add(sampling)
+        try:
+            with self._stopping_on_failure("taking a group"):
+                self._request(rows)
+        except PrimeError:
+            self._roster.drop(rows[0].ticket)
+            raise
+        return rows[0].ticket
+
+    def drop(self, ticket: int) -> None:
+        if (numbers := self._roster.drop(ticket)) and self._engine is not None:
+            with self._stopping_on_failure("dropping a group"):
+                self._engine.abort_request([str(number) for number in numbers])
+                self._engine.collective_rpc("prime_forget", args=(numbers,))
+
+    def step(self, cancel: threading.Event | None = None) -> Ended:
+        if cancel is not None and cancel.is_set():
+            raise Cancelled("Generation was cancelled.")
+        self._resume()
+        try:
+            with self._stopping_on_failure(f"generating {self.rows} completions"):
+                rows = self._advance() if self.rows else []
+        except OutOfMemory:
+            if self._recovering:
+                raise
+            self._failures, self._recovering = self._failures + 1, True
+            return {}
+        self._recovering &= not rows
+        return self._roster.finish(rows)
 
     def close(self) -> None:
-        self._folder = None
+        self._folder, self._roster = None, Roster()
         self._stop()
+
+    def _start(self, folder: Path) -> None:
+        self._stop()
+        self._engine = LLMEngine.from_engine_args(EngineArgs(**self._arguments(folder, read_config(folder))))
+        self._engine.collective_rpc("prime_install")
+
+    def _resume(self) -> None:
+        """After a failure, finished rows are kept, and the others start again from their prompts."""
+        if self._folder is None:
+            raise PrimeError("The engine has no model. Load one first.")
+        if self._engine is None:
+            with self._stopping_on_failure(f"loading {self._folder}"):
+                self._start(self._folder)
+                self._request(self._roster.unfinished.values())
+
+    def _memory_share(self, config: Mapping[str, Any]) -> float:
+        """vLLM takes only a share. What it must leave is in bytes: CUDA's own, the noise, the proofs and a reload."""
+        if self.device_class != "cuda":
+            return _CPU_MEMORY_SHARE
+        total = min(torch.cuda.get_device_properties(device).total_memory for device in self._devices)
+        headroom = RUNTIME_BYTES["cuda"] + engine_headroom_bytes(Shape.from_config(config), self.batch_rows)
+        return float(max(1 - (headroom + self._failures * _BYTES_PER_FAILURE) / total, _LEAST_MEMORY_SHARE))
 
     def _arguments(self, folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
         return {
@@ -109,11 +170,11 @@ class VllmEngine:
             "dtype": "bfloat16",
             "max_model_len": self._max_sequence_tokens,
             "max_num_seqs": self.batch_rows,
-            "gpu_memory_utilization": 0.85,  # the rest is for the noise, the proofs and a reload
+            "gpu_memory_utilization": self._memory_share(config),
             "device_ids": [device.index for device in self._devices if device.type == "cuda"] or None,
             "tensor_parallel_size": len(self._devices),
             "enable_prefix_caching": True,
-            "async_scheduling": False,  # a step still in flight would outlive its batch, and block a reload
+            "async_scheduling": False,  # a step still in flight would outlive its rows, and block a reload
             "logits_processors": [f"{__name__}:{NoiseProcessor.__name__}"],
             "worker_extension_cls": f"{Capture.__module__}.{Capture.__name__}",
             "disable_log_stats": True,
@@ -128,12 +189,9 @@ class VllmEngine:
         if max(sampling.prompt_tokens) >= model.get_vocab_size():
             raise PrimeError(f"A prompt has a token outside the model's {model.get_vocab_size()} ids.")
 
-    def _decode(self, rows: Sequence[tuple[Sampling, int]], cancel: threading.Event | None) -> list[tuple[int, ...]]:
-        engine, call = self._engine, next(self._calls)
-        names = [f"{call}.{number}" for number in range(len(rows))]
-        engine.collective_rpc("prime_start", args=(len(rows),))
-        for number, (sampling, index) in enumerate(rows):
-            ours = [number, completion_key(sampling.seed, index), len(sampling.prompt_tokens), sampling.temperature]
+    def _request(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            sampling = row.sampling
             parameters = SamplingParams(
                 temperature=0,
                 max_tokens=sampling.max_tokens,
@@ -141,29 +199,32 @@ class VllmEngine:
                 ignore_eos=True,
                 detokenize=False,
                 output_kind=RequestOutputKind.FINAL_ONLY,
-                extra_args={REQUEST: ours},
+                extra_args={REQUEST: [row.number, row.key, len(sampling.prompt_tokens), sampling.temperature]},
             )
-            engine.add_request(names[number], tokens_input(list(sampling.prompt_tokens)), parameters)
-        tokens: dict[str, tuple[int, ...]] = {}
-        while engine.has_unfinished_requests():
-            if cancel is not None and cancel.is_set():
-                engine.abort_request([name for name in names if name not in tokens])
-                engine.collective_rpc("prime_start", args=(0,))
-                raise Cancelled("Generation was cancelled.")
-            for output in engine.step():
-                (result,) = output.outputs
-                if result.finish_reason not in ("stop", "length"):
-                    raise RuntimeError(f"a completion ended with {result.finish_reason!r}")
-                tokens[output.request_id] = tuple(result.token_ids)
-        return [tokens[name] for name in names]
+            self._engine.add_request(str(row.number), tokens_input(list(sampling.prompt_tokens)), parameters)
+
+    def _advance(self) -> list[Row]:
+        """One step of vLLM's. Gives the rows that ended in it."""
+        rows = []
+        for output in self._engine.step():
+            (result,) = output.outputs
+            if result.finish_reason not in ("stop", "length"):
+                raise RuntimeError(f"a completion ended with {result.finish_reason!r}")
+            rows.append(self._roster.unfinished[int(output.request_id)])
+            rows[-1].tokens = list(result.token_ids)
+        if rows:
+            tops = self._engine.collective_rpc("prime_finish", args=({row.number: len(row.tokens) for row in rows},))[0]
+            if isinstance(tops, str):
+                raise RuntimeError(tops)
+            for row, own in zip(rows, tops, strict=True):
+                row.tops = own
+        return rows
 
     @contextmanager
     def _stopping_on_failure(self, activity: str) -> Iterator[None]:
         """After a failure vLLM's state is unknown, so the next call starts it afresh."""
         try:
             yield
-        except Cancelled:
-            raise
         except Exception as error:  # vLLM raises many kinds, and a worker process's errors arrive as text
             cause = f"{type(error).__name__}: {error}"
             error.__traceback__ = None  # its frames hold the model

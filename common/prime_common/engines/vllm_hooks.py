@@ -1,6 +1,6 @@
 """What runs inside vLLM's workers: the seeded noise, and the capture of hidden states.
 
-Both rely on the internals of the pinned release's model runner. Neither loops over rows or waits for the device.
+Both rely on the internals of the pinned release's model runner. Neither waits for the device, until a row ends.
 """
 
 from typing import Any
@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from prime_common.engines.recorder import ProofRecorder, RecordingError, to_device
 from prime_common.policy.noise import add_noise, row_keys
+from prime_common.policy.recorder import ProofRecorder, RecordingError, to_device
+from prime_common.toploc.proofs import Top
 
 # The key in a request's `extra_args` of [completion number, noise key, prompt length, temperature].
 REQUEST = "prime"
@@ -47,15 +48,14 @@ class Capture:
 
     model_runner: Any
     rank: int
-    _prime_recorder: ProofRecorder | None = None
 
     def prime_install(self) -> None:
-        runner = self.model_runner
+        runner, self._prime_recorder = self.model_runner, ProofRecorder()
         (noise,) = (processor for processor in runner.sampler.logits_processors if isinstance(processor, Noise))
         sample = runner.sample
 
         def recording_sample(hidden: Tensor, batch: Any, *rest: Any, **named: Any) -> Any:
-            if self._prime_recorder is not None:
+            if self.rank == 0:
                 # Without speculative decoding, the "upper bound" is the exact length.
                 slots, lengths = batch.idx_mapping_np, batch.seq_lens_cpu_upper_bound.numpy()[: batch.num_reqs]
                 completions, positions = noise.completions[slots], lengths - noise.prompt_lengths[slots]
@@ -67,16 +67,14 @@ class Capture:
 
         runner.sample = recording_sample
 
-    def prime_start(self, completions: int) -> None:
-        self._prime_recorder = None
-        if self.rank == 0 and completions:
-            runner = self.model_runner
-            self._prime_recorder = ProofRecorder(completions, runner.model_config.get_hidden_size(), runner.device)
-
-    def prime_finish(self, lengths: list[int]) -> list[list[bytes]] | str:
-        """The proofs, or why there are none. An exception would take down a worker process."""
-        recorder, self._prime_recorder = self._prime_recorder, None
+    def prime_finish(self, lengths: dict[int, int]) -> list[list[Top]] | str:
+        """These completions' top values, or why there are none. An exception would take down a worker process."""
         try:
-            return recorder.finish(lengths) if recorder else "nothing was recorded"
+            return [self._prime_recorder.tops(completion, length) for completion, length in lengths.items()]
         except RecordingError as error:
             return str(error)
+        finally:
+            self._prime_recorder.forget(lengths)
+
+    def prime_forget(self, completions: list[int]) -> None:
+        self._prime_recorder.forget(completions)

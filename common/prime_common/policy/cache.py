@@ -1,8 +1,9 @@
-"""The keys and values of a batch that decodes in step."""
+"""The keys and values of rows that join and leave at any step."""
 
 from bisect import bisect
-from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -12,78 +13,142 @@ from prime_common.policy.model import Policy
 from prime_common.policy.packing import Pack, Tokens
 from prime_common.policy.prefill import Prefill
 
-_MIN_GROWTH_TOKENS = 16
+_MIN_GROWTH_TOKENS = 32
+# Rows share a shelf while padding adds at most this share to their tokens, and this many: the cost of one more shelf.
+_PADDING_SHARE = 0.25
+_PADDING_TOKENS = {"cpu": 256, "cuda": 4096}
+
+
+@dataclass(eq=False)
+class _Shelf:
+    """Rows of similar lengths, which attend in one call. They are padded on the left, so all write the same column."""
+
+    layers: dict[int, Tensor]  # keys and values as [2, slots, heads, columns, size]
+    slots: dict[int, int]  # by row. The rows of a new group share one.
+    end: int  # the column that is written next
+    masks: dict[tuple[int | None, torch.device], Tensor] = field(default_factory=dict)
 
 
 class DecodeCache:
-    """Per layer, keys and values as [2, rows, heads, columns, size].
+    """Rows are known by their numbers. After an error it must be thrown away."""
 
-    Prompts are padded on the left, so every row writes the same column. Columns are added as they are needed.
-    """
-
-    def __init__(self, policy: Policy, prompts: Sequence[Tokens], group_sizes: Sequence[int], max_tokens: int) -> None:
+    def __init__(self, policy: Policy) -> None:
+        self.lengths: dict[int, int] = {}  # the tokens held of each row
         self._policy = policy
-        lengths = torch.tensor([len(prompt) for prompt in prompts], device=policy.device)
-        self._prompt_columns = self._length = max(map(len, prompts))
-        self._max_columns = self._length + max_tokens - 1
-        self._padding = (self._length - lengths).repeat_interleave(lengths.new_tensor(group_sizes))
-        self._layers: dict[int, Tensor] = {}
-        self._masks: dict[tuple[int | None, torch.device], Tensor] = {}
-        self._prompts, self._rows = prompts, [slice(*edges) for edges in pairwise(accumulate(group_sizes, initial=0))]
+        self._shelves: list[_Shelf] = []
 
-    def prefill(self, between_blocks: Callable[[], None]) -> Tensor:
-        """Computes each prompt once, copies it to its group's rows, and gives each prompt's last hidden state."""
-        pack = Pack(self._prompts, [0] * len(self._prompts), self._policy.device)
-        prefill, ends = Prefill(self._policy, pack), list(accumulate(map(len, self._prompts)))
+    def prefill(
+        self,
+        sequences: Sequence[Tokens],
+        shared: Sequence[int],
+        rows: Sequence[Sequence[int]],
+        between_blocks: Callable[[], None],
+    ) -> Tensor:
+        """Computes each sequence once for all its rows, and gives its last hidden state. `shared` is as in a Pack."""
+        pack = Pack(sequences, shared, self._policy.device)
+        prefill = Prefill(self._policy, pack)
+        ends = list(accumulate(len(sequence) - common for sequence, common in zip(sequences, shared, strict=True)))
         last_states: list[Tensor] = []
         for start, hidden in prefill.blocks():
             between_blocks()
             for index in range(len(last_states), bisect(ends, start + len(hidden))):
                 last_states.append(hidden[ends[index] - 1 - start])
-                # No prompt shares a node, so the block's keys are those of consecutive nodes.
-                length, stop = len(self._prompts[index]), ends[index] - int(prefill.seen[0])
-                for layer, (keys, values) in prefill.states.items():
-                    if layer not in self._layers:
-                        shape = (2, len(self._padding), keys.shape[1], self._columns(), keys.shape[3])
-                        self._layers[layer] = keys.new_zeros(shape)
-                    target = self._layers[layer][:, self._rows[index], :, self._length - length : self._length]
-                    target[0], target[1] = keys[:, :, stop - length : stop], values[:, :, stop - length : stop]
+                places, length = torch.searchsorted(prefill.seen, pack.paths[index]), len(sequences[index])
+                layers = {
+                    layer: torch.stack([part.index_select(2, places.to(part.device)) for part in pair])
+                    for layer, pair in prefill.states.items()
+                }
+                self._shelves.append(_Shelf(layers, dict.fromkeys(rows[index], 0), length))
+                self.lengths |= dict.fromkeys(rows[index], length)
         return torch.stack(last_states)
 
-    def step(self, tokens: Tensor) -> Tensor:
-        """Appends one token to each row, and gives the rows' final hidden states."""
-        positions = self._length - self._padding
-        self._length += 1
-        self._masks.clear()
-        return self._policy.forward(tokens[:, None], positions[:, None], self)[:, 0]
+    def remove(self, rows: Collection[int]) -> None:
+        """Their places are filled or freed at the next step. Rows that it does not hold are ignored."""
+        for row in rows:
+            self.lengths.pop(row, None)
+            for shelf in self._shelves:
+                shelf.slots.pop(row, None)
+        self._shelves = [shelf for shelf in self._shelves if shelf.slots]
 
-    def keep(self, rows: Sequence[int]) -> None:
-        """Row i becomes what row `rows[i]` was. Only the rows that move are copied."""
-        moved = [row for row, source in enumerate(rows) if row != source]
-        targets, sources = (self._padding.new_tensor(part) for part in (moved, [rows[row] for row in moved]))
-        for layer, states in self._layers.items():
-            if moved:
-                states[:, targets.to(states.device)] = states[:, sources.to(states.device)]
-            self._layers[layer] = states[:, : len(rows)]
-        self._padding = self._padding[list(rows)]
+    def step(self, last_token: Callable[[int], int]) -> tuple[list[int], Tensor]:
+        """Appends one token to each row. Gives the rows in an order of its own, and their final hidden states."""
+        self._shelves = [self._arrange(run) for run in self._runs()]
+        rows = [row for shelf in self._shelves for row in shelf.slots]
+        inputs = [[[last_token(row)] for row in rows], [[self.lengths[row]] for row in rows]]
+        tokens, positions = torch.tensor(inputs, device=self._policy.device)
+        self._sizes = [len(shelf.slots) for shelf in self._shelves]
+        self._positions = positions.split(self._sizes)
+        self._widths = [self._longest(shelf.slots) + 1 for shelf in self._shelves]
+        hidden = self._policy.forward(tokens, positions, self)[:, 0]
+        for shelf in self._shelves:
+            shelf.end += 1
+            shelf.masks.clear()
+        self.lengths = {row: length + 1 for row, length in self.lengths.items()}
+        return rows, hidden
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, kernel: Kernel) -> Tensor:
-        states, length, window = self._layers[kernel.layer], self._length, kernel.window
-        if states.shape[3] < length:
-            grown = states.new_empty((*states.shape[:3], self._columns(), states.shape[4]))
-            grown[:, :, :, : length - 1] = states
-            states = self._layers[kernel.layer] = grown
-        all_keys, all_values = states[:, :, :, :length]
-        all_keys[:, :, -1:], all_values[:, :, -1:] = keys, values
-        if (window, queries.device) not in self._masks:
-            first = self._padding.clamp(min=0 if window is None else length - window)
-            visible = torch.arange(length, device=first.device) >= first[:, None, None, None]
-            self._masks[window, queries.device] = additive_mask(visible, queries)
         # Query heads that share a key head pose as its tokens, so its keys are read once.
-        folded = queries.reshape(*keys.shape[:2], -1, keys.shape[3])
-        output = kernel(folded, all_keys, all_values, self._masks[window, queries.device])
-        return output.reshape(len(queries), 1, -1, values.shape[3])
+        folded = queries.reshape(*keys.shape[:2], -1, keys.shape[3]).split(self._sizes)
+        news, kind, outputs = torch.stack([keys, values]).split(self._sizes, 1), (kernel.window, keys.device), []
+        for shelf, own, new, positions, width in zip(
+            self._shelves, folded, news, self._positions, self._widths, strict=True
+        ):
+            states = shelf.layers[kernel.layer][:, : len(own), :, shelf.end + 1 - width : shelf.end + 1]
+            states[:, :, :, -1:] = new
+            if kind not in shelf.masks:
+                reach = positions.clamp(max=kernel.window - 1) if kernel.window else positions
+                ages = torch.arange(width - 1, -1, -1, device=reach.device)
+                shelf.masks[kind] = additive_mask(ages <= reach[:, None, None], own)
+            outputs.append(kernel(own, states[0], states[1], shelf.masks[kind]))
+        return torch.cat(outputs).reshape(len(queries), 1, -1, values.shape[3])
 
-    def _columns(self) -> int:
-        growth = max(_MIN_GROWTH_TOKENS, (self._length - self._prompt_columns) // 2, self._length // 4)
-        return min(self._length + growth, self._max_columns)
+    def _longest(self, rows: Iterable[int]) -> int:
+        return max(self.lengths[row] for row in rows)
+
+    def _runs(self) -> list[list[_Shelf]]:
+        """The shelves, longest first, in runs that are cheaper as one. Rows grow alike, so none need ever part."""
+        runs: list[list[_Shelf]] = []
+        width = rows = tokens = 0
+        for shelf in sorted(self._shelves, key=lambda shelf: -self._longest(shelf.slots)):
+            own = sum(self.lengths[row] for row in shelf.slots)
+            rows, tokens = rows + len(shelf.slots), tokens + own
+            if not runs or width * rows > tokens * (1 + _PADDING_SHARE) + _PADDING_TOKENS[self._policy.device_class]:
+                runs.append([])
+                width, rows, tokens = self._longest(shelf.slots), len(shelf.slots), own
+            runs[-1].append(shelf)
+        return runs
+
+    def _arrange(self, run: Sequence[_Shelf]) -> _Shelf:
+        """One shelf with a free column, whose rows have its first slots, in order."""
+        shelf = run[0]
+        _, slots, _, columns, _ = next(iter(shelf.layers.values())).shape
+        if len(run) > 1 or shelf.end == columns or 2 * len(shelf.slots) < slots:
+            return self._rebuild(run)
+        kept = {slot: row for row, slot in shelf.slots.items()}
+        if sources := [slot for slot in kept if slot >= len(kept)]:
+            gaps = [slot for slot in range(len(kept)) if slot not in kept]
+            for gap, source in zip(gaps, sources, strict=True):
+                kept[gap] = kept.pop(source)
+            moves = torch.tensor([gaps, sources], device=self._policy.device)
+            for states in shelf.layers.values():
+                to, away = moves.to(states.device)
+                states[:, to, :, : shelf.end] = states[:, away, :, : shelf.end]
+            shelf.slots = {kept[slot]: slot for slot in range(len(kept))}
+        return shelf
+
+    def _rebuild(self, run: Sequence[_Shelf]) -> _Shelf:
+        """A layer at a time, so that only one is ever held twice."""
+        rows = [row for shelf in run for row in shelf.slots]
+        end = self._longest(rows)
+        built = _Shelf({}, {row: slot for slot, row in enumerate(rows)}, end)
+        columns, widths = end + max(_MIN_GROWTH_TOKENS, end // 8), [self._longest(shelf.slots) for shelf in run]
+        slots = [torch.tensor([*shelf.slots.values()], device=self._policy.device) for shelf in run]
+        for layer in list(run[0].layers):
+            like = run[0].layers[layer]
+            # Zeros, because a masked value is still multiplied.
+            states = built.layers[layer] = like.new_zeros((2, len(rows), like.shape[2], columns, like.shape[4]))
+            targets = states.split([len(own) for own in slots], 1)
+            for shelf, own, width, target in zip(run, slots, widths, targets, strict=True):
+                source = shelf.layers.pop(layer)[:, :, :, shelf.end - width : shelf.end]
+                target[:, :, :, end - width : end] = source[:, own.to(source.device)]
+        return built

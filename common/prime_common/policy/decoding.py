@@ -1,32 +1,30 @@
-"""Seeded generation of several groups in one batch."""
+"""Seeded generation in PyTorch, as a stream."""
 
+import math
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import groupby, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from prime_common.errors import Cancelled
 from prime_common.policy.cache import DecodeCache
 from prime_common.policy.devices import reporting_memory
+from prime_common.policy.errors import OutOfMemory
 from prime_common.policy.model import Policy
-from prime_common.policy.noise import add_noise, best_tokens, completion_key, row_keys
-from prime_common.protocol.group import PROOF_CHUNK_TOKENS, PROOF_TOPK, Completion, Sampling
-from prime_common.toploc.proofs import Top, encode_proofs
-from prime_common.toploc.selection import select_top
+from prime_common.policy.noise import add_noise, best_tokens, row_keys
+from prime_common.policy.recorder import ProofRecorder
+from prime_common.policy.roster import Roster, Row
+from prime_common.policy.stream import Ended, generate_all
+from prime_common.protocol.group import Completion, Sampling
 
-
-@dataclass
-class _Row:
-    sampling: Sampling
-    key: int
-    tokens: list[int] = field(default_factory=list)
-    tops: list[Top] = field(default_factory=list)
-
-    def finished(self) -> bool:
-        return self.tokens[-1] in self.sampling.stop_tokens or len(self.tokens) == self.sampling.max_tokens
+# After running out of memory, the cache may hold this share of what it tried to. Each group that ends raises that
+# again, since whatever took the memory may have gone.
+_SHARE_AFTER_FAILURE = 0.7
+_RECOVERY = 1.004
+_ROOM_TO_START_TOKENS = 32  # for each row to grow, so that a row is not started only to be preempted
 
 
 def generate(
@@ -37,73 +35,125 @@ def generate(
     greedy: bool = False,
     cancel: threading.Event | None = None,
 ) -> list[list[Completion]]:
-    """Each sampling's group. `greedy` ignores the seed and the temperature. Raises OutOfMemory or Cancelled."""
-    if not samplings:
-        return []
-    for sampling in samplings:
-        policy.check_tokens(sampling.prompt_tokens)
-    rows = [_Row(s, completion_key(s.seed, index)) for s in samplings for index in range(s.group_size)]
-    with reporting_memory(f"generating {len(rows)} completions at once", "Use a smaller batch."):
-        _decode(policy, samplings, rows, proofs, greedy, cancel)
-    encoded = iter(encode_proofs([top for row in rows for top in row.tops], PROOF_TOPK))
-    completions = (Completion(tokens=tuple(row.tokens), proofs=tuple(islice(encoded, len(row.tops)))) for row in rows)
-    return [list(islice(completions, sampling.group_size)) for sampling in samplings]
+    """Each sampling's group, with as many rows at once as memory holds. Raises OutOfMemory or Cancelled."""
+    rows = sum(sampling.group_size for sampling in samplings)
+    return generate_all(Decoding(policy, rows, proofs=proofs, greedy=greedy), samplings, cancel)
 
 
-@torch.inference_mode()
-def _decode(
-    policy: Policy,
-    samplings: Sequence[Sampling],
-    rows: list[_Row],
-    proofs: bool,
-    greedy: bool,
-    cancel: threading.Event | None,
-) -> None:
-    def check_cancelled() -> None:
-        if cancel is not None and cancel.is_set():
-            raise Cancelled("Generation was cancelled.")
+class Decoding:
+    """A Stream over a policy, whose weights must not change while it has rows. `greedy` ignores seed and temperature.
 
-    device, sizes = policy.device, [sampling.group_size for sampling in samplings]
-    cache = DecodeCache(policy, [s.prompt_tokens for s in samplings], sizes, max(s.max_tokens for s in samplings))
-    hidden = cache.prefill(check_cancelled)
-    repeats = torch.tensor(sizes, device=device)
-    logits, hidden = policy.logits(hidden).repeat_interleave(repeats, 0), hidden.repeat_interleave(repeats, 0)
-    keys = torch.tensor([row.key for row in rows], device=device)
-    temperatures = torch.tensor([[row.sampling.temperature] for row in rows], device=device)
-    # The hidden states of each row's current proof chunk.
-    chunks = hidden.new_empty((len(rows), PROOF_CHUNK_TOKENS, policy.hidden_size), dtype=torch.bfloat16)
+    A preempted row keeps its tokens and its proofs' states. Only its keys and values are computed again.
+    """
 
-    for position in count():
-        if not greedy:
-            add_noise(logits.div_(temperatures), row_keys(keys, position))
-        tokens = best_tokens(logits)
-        for row, token in zip(rows, tokens.tolist(), strict=True):
+    def __init__(self, policy: Policy, batch_rows: int, *, proofs: bool = True, greedy: bool = False) -> None:
+        self.batch_rows, self.memory_failures = batch_rows, 0
+        self.cache_tokens = math.inf  # the youngest rows are preempted to stay within it
+        self.policy, self._greedy = policy, greedy
+        self._roster, self._cache = Roster(), DecodeCache(policy)
+        self._recorder = ProofRecorder() if proofs else None
+
+    @property
+    def rows(self) -> int:
+        return len(self._roster.unfinished)
+
+    @property
+    def waiting_rows(self) -> int:
+        return self.rows - len(self._cache.lengths)
+
+    def add(self, sampling: Sampling) -> int:
+        self.policy.check_tokens(sampling.prompt_tokens)
+        return self._roster.add(sampling)[0].ticket
+
+    def drop(self, ticket: int) -> None:
+        self._free(self._roster.drop(ticket))
+
+    def step(self, cancel: threading.Event | None = None) -> Ended:
+        while self.rows:
+            _check_cancelled(cancel)
+            running, joining = self._schedule()
+            try:
+                with reporting_memory("generating a single completion", "Free some memory, or add GPUs with --gpus."):
+                    return self._advance(joining, cancel)
+            except BaseException as error:
+                self._cache = DecodeCache(self.policy)
+                if not isinstance(error, OutOfMemory) or len(running) + len(joining) == 1:
+                    raise
+                self.cache_tokens = _SHARE_AFTER_FAILURE * sum(row.length for row in running + joining)
+                self.memory_failures += 1
+        return {}
+
+    def _schedule(self) -> tuple[list[Row], list[Row]]:
+        """Preempts what no longer fits. Gives the rows that go on, and those that start. The oldest always runs."""
+        running = [row for row in self._roster.unfinished.values() if row.number in self._cache.lengths]
+        room = self.cache_tokens - sum(row.length for row in running)
+        while room < 0 and len(running) > 1:
+            room += running[-1].length
+            self._cache.remove([running.pop().number])
+        room -= _ROOM_TO_START_TOKENS * len(running)
+        joining: list[Row] = []
+        waiting = (row for row in self._roster.unfinished.values() if row.number not in self._cache.lengths)
+        for _, siblings in groupby(waiting, lambda row: row.ticket):
+            group = list(siblings)
+            # A group starts whole where it can, so that its prompt is computed once.
+            if (running or joining) and len(running) + len(joining) + len(group) > self.batch_rows:
+                break
+            for row in group:
+                room -= row.length + _ROOM_TO_START_TOKENS
+                if room < 0 and (running or joining):
+                    return running, joining
+                joining.append(row)
+        return running, joining
+
+    @torch.inference_mode()
+    def _advance(self, joining: Sequence[Row], cancel: threading.Event | None) -> Ended:
+        """No row changes until everything has been allocated, so a step that fails can be repeated."""
+        rows, hidden, logits = self._forward(joining, cancel)
+        positions = [len(row.tokens) for row in rows]
+        if not self._greedy:
+            temperatures = logits.new_tensor([[row.sampling.temperature] for row in rows])
+            keys = row_keys(*torch.tensor([[row.key for row in rows], positions]))
+            add_noise(logits.div_(temperatures), keys.to(logits.device))
+        tokens = best_tokens(logits).tolist()
+        ending = [row for row, token in zip(rows, tokens, strict=True) if row.ends_with(token)]
+        if self._recorder:
+            self._recorder.record(np.array([row.number for row in rows]), np.array(positions), hidden)
+            for row in ending:
+                row.tops = self._recorder.tops(row.number, len(row.tokens) + 1)
+        for row, token in zip(rows, tokens, strict=True):
             row.tokens.append(token)
-        finished = [row.finished() for row in rows]
-        if proofs:
-            filled = position % PROOF_CHUNK_TOKENS + 1
-            chunks[:, filled - 1] = hidden
-            _close_chunks(rows, chunks[:, :filled], [done or filled == PROOF_CHUNK_TOKENS for done in finished])
-        if all(finished):
-            return
-        if any(finished):
-            kept = _fill_gaps(finished)
-            cache.keep(kept)
-            rows = [rows[index] for index in kept]
-            tokens, keys, temperatures, chunks = tokens[kept], keys[kept], temperatures[kept], chunks[kept]
-        check_cancelled()
-        hidden = cache.step(tokens)
-        logits = policy.logits(hidden)
+        self._free([row.number for row in ending])
+        ended = self._roster.finish(ending)
+        self.cache_tokens *= _RECOVERY ** len(ended)
+        return ended
+
+    def _forward(self, joining: Sequence[Row], cancel: threading.Event | None) -> tuple[list[Row], Tensor, Tensor]:
+        """Every row that runs, with the hidden state and the logits for its next token."""
+        unfinished, rows, parts = self._roster.unfinished, [], []
+        if self._cache.lengths:
+            numbers, hidden = self._cache.step(lambda number: unfinished[number].tokens[-1])
+            rows, parts = [unfinished[number] for number in numbers], [hidden]
+        if not joining:
+            return rows, hidden, self.policy.logits(hidden)
+        # A new group's rows are one sequence. Preempted ones still share their prompt.
+        alike = [list(own) for _, own in groupby(joining, lambda row: row.number if row.tokens else -1 - row.ticket)]
+        firsts = [own[0] for own in alike]
+        shared = [0] + [
+            len(row.sampling.prompt_tokens) if row.tokens and row.ticket == before.ticket else 0
+            for before, row in pairwise(firsts)
+        ]
+        sequences = [(*row.sampling.prompt_tokens, *row.tokens) for row in firsts]
+        owners = [[row.number for row in own] for own in alike]
+        hidden = torch.cat([*parts, self._cache.prefill(sequences, shared, owners, lambda: _check_cancelled(cancel))])
+        sources = [*range(len(rows)), *(len(rows) + index for index, own in enumerate(alike) for _ in own)]
+        return [*rows, *joining], hidden[sources], self.policy.logits(hidden)[sources]
+
+    def _free(self, numbers: Sequence[int]) -> None:
+        self._cache.remove(numbers)
+        if self._recorder:
+            self._recorder.forget(numbers)
 
 
-def _close_chunks(rows: Sequence[_Row], chunks: Tensor, due: Sequence[bool]) -> None:
-    if indices := [index for index, closing in enumerate(due) if closing]:
-        for index, top in zip(indices, select_top(chunks[indices].flatten(1), PROOF_TOPK).cpu().numpy(), strict=True):
-            rows[index].tops.append(top)
-
-
-def _fill_gaps(finished: Sequence[bool]) -> list[int]:
-    """The unfinished rows, with the last ones moved into the places of finished ones."""
-    remaining = finished.count(False)
-    spare = (index for index in range(remaining, len(finished)) if not finished[index])
-    return [next(spare) if finished[index] else index for index in range(remaining)]
+def _check_cancelled(cancel: threading.Event | None) -> None:
+    if cancel is not None and cancel.is_set():
+        raise Cancelled("Generation was cancelled.")

@@ -6,6 +6,7 @@ the protocol: honest work of other releases would be refused.
 """
 
 import hashlib
+import warnings
 from functools import cache
 
 import numpy as np
@@ -22,6 +23,7 @@ _CELL_SHIFT = 13
 # The temporaries stay in a CPU's cache, and within the memory that vLLM leaves free on a GPU.
 _CPU_TILE_VALUES = 2**17
 _GPU_TILE_VALUES = 2**24
+_CHECKED_ROWS = 16
 
 
 def completion_key(seed: str, completion: int) -> int:
@@ -42,12 +44,40 @@ def gumbel(keys: Tensor, vocabulary_size: int) -> Tensor:
 
 
 def add_noise(scores: Tensor, keys: Tensor) -> Tensor:
-    """Adds each row's noise to [rows, vocabulary] float32 scores, in place. Nothing waits for the device."""
+    """Adds each row's noise to [rows, vocabulary] float32 scores, in place.
+
+    Only the first call for a vocabulary waits for the device.
+    """
+    if scores.is_cuda and scores.stride(1) == 1 and fuses_exactly(scores.shape[1], scores.device):
+        return add_fused_noise(scores, keys)
     tokens = _token_keys(scores.shape[1], scores.device)
     rows = max(1, (_CPU_TILE_VALUES if scores.is_cpu else _GPU_TILE_VALUES) // len(tokens))
     for tile, low, high in zip(*(part.split(rows) for part in (scores, *_halves(keys))), strict=True):
         tile += _noise(_draws(low, high, tokens))
     return scores
+
+
+def add_fused_noise(scores: Tensor, keys: Tensor) -> Tensor:
+    from prime_common.policy.noise_kernel import add_fused
+
+    tokens = _token_keys(scores.shape[1], scores.device)
+    add_fused(scores, keys.contiguous(), tokens, _table(scores.device), _FINAL_MIXER, _CELL_SHIFT)
+    return scores
+
+
+@cache
+def fuses_exactly(vocabulary_size: int, device: torch.device) -> bool:
+    """Whether the Triton kernel runs on this device and gives the CPU's bits. Warns if not."""
+    keys = row_keys(torch.arange(_CHECKED_ROWS, device="cpu"), 0)
+    scores = gumbel(keys.flip(0), vocabulary_size) / 3
+    try:
+        fused = add_fused_noise(scores.to(device, copy=True), keys.to(device)).cpu()
+        fault = None if torch.equal(fused, scores + gumbel(keys, vocabulary_size)) else "its bits differ from the CPU's"
+    except Exception as error:  # no Triton, no C compiler, or a GPU that it cannot compile for
+        fault = f"{type(error).__name__}: {error!s:.300}"
+    if fault:
+        warnings.warn(f"The fused sampling noise is not used on {device}, so sampling is slower: {fault}", stacklevel=1)
+    return fault is None
 
 
 def best_tokens(scores: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from prime_common.engines import Engine
 from prime_common.engines.torch_engine import TorchEngine
 from prime_common.policy import choose_devices
 from prime_common.policy.reference import is_reference_check
+from prime_common.policy.stream import Ended
 from prime_common.protocol.group import Completion, Sampling
 from prime_common.protocol.payload import encode_payload
 from prime_common.protocol.work import SignedAssignment
@@ -21,17 +23,36 @@ class CheatingEngine(TorchEngine):
         super().__init__(devices)
         self._kind = kind
         self._cheat: Cheat | None = None
+        self._cheated: dict[int, Sampling] = {}  # by tickets that no honest group has
+        self._tickets = count(-1, -1)
+
+    @property
+    def rows(self) -> int:
+        return super().rows + sum(sampling.group_size for sampling in self._cheated.values())
 
     def load(self, folder: Path) -> None:
         super().load(folder)
         self._cheat = self._cheat or Cheat(self._kind, self.policy)
         self._cheat.load(folder)
 
-    def generate(self, samplings: Sequence[Sampling], cancel: threading.Event | None = None) -> list[list[Completion]]:
+    def add(self, sampling: Sampling) -> int:
         # The daemon's self-check must pass.
-        if self._cheat is None or is_reference_check(samplings[0]):
-            return super().generate(samplings, cancel)
-        return self._cheat.generate(samplings)
+        if is_reference_check(sampling):
+            return super().add(sampling)
+        self._cheated[ticket := next(self._tickets)] = sampling
+        return ticket
+
+    def drop(self, ticket: int) -> None:
+        self._cheated.pop(ticket, None)
+        super().drop(ticket)
+
+    def step(self, cancel: threading.Event | None = None) -> Ended:
+        """Makes all its dishonest groups in one step."""
+        if not (self._cheat and self._cheated):
+            return super().step(cancel)
+        ended = dict(zip(self._cheated, self._cheat.generate([*self._cheated.values()]), strict=True))
+        self._cheated = {}
+        return ended
 
 
 def make_engine(kind: str, name: str, gpus: Sequence[int] | None = None, **_: object) -> Engine:

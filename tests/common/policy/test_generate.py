@@ -119,7 +119,7 @@ def test_a_failed_allocation_is_reported_and_the_policy_still_works(policy, monk
     before = generate(policy, [random_sampling(1)])
     with monkeypatch.context() as patch:
         patch.setattr(policy, "logits", lambda _: torch.empty(2**60, dtype=torch.uint8))
-        with pytest.raises(OutOfMemory, match="4 completions"):
+        with pytest.raises(OutOfMemory, match="a single completion"):
             generate(policy, [random_sampling(1)])
     assert generate(policy, [random_sampling(1)]) == before
 

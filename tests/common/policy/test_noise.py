@@ -60,6 +60,15 @@ def test_adding_in_tiles_equals_adding_at_once():
     assert torch.equal(add_noise(scores.clone(), own), scores + gumbel(own, 50_000))
 
 
+@pytest.mark.parametrize(
+    ("kernel", "message"), [(lambda scores, _: scores, "bits differ"), (lambda *_: 1 / 0, "ZeroDivisionError")]
+)
+def test_a_fused_kernel_that_is_wrong_or_cannot_run_is_not_used(monkeypatch, kernel, message):
+    monkeypatch.setattr(noise, "add_fused_noise", kernel)
+    with pytest.warns(UserWarning, match=message):
+        assert not noise.fuses_exactly.__wrapped__(100, torch.device("cpu"))
+
+
 @pytest.mark.parametrize("temperature", [0.6, 1.0])
 def test_tokens_follow_the_softmax(temperature):
     logits, draws = torch.linspace(0, 3, 200) / temperature, 100_000

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from prime_common.errors import PrimeError
-from prime_common.policy import Policy, ReferenceMismatch, check_reference, decoding, generate, make_reference
+from prime_common.policy import Policy, ReferenceMismatch, check_reference, generate, make_reference, roster
 from prime_common.policy.folder import EMBEDDINGS, HEAD
 from prime_common.policy.prefill import completion_states
 from prime_common.policy.reference import MAX_MEAN_GAP, is_reference_check, measure_mean_gap
@@ -66,7 +66,7 @@ def test_a_wrong_head_is_found(policy, prompt, with_head):
 
 @pytest.mark.parametrize("noise", ["other", "none"])
 def test_wrong_noise_is_found(policy, prompt, monkeypatch, noise):
-    monkeypatch.setattr(decoding, "completion_key", lambda _, index: index)
+    monkeypatch.setattr(roster, "completion_key", lambda _, index: index)
     with pytest.raises(ReferenceMismatch, match="LM head or its sampling noise"):
         check_reference(make_reference(policy, prompt), partial(generate, policy, greedy=noise == "none"))
 

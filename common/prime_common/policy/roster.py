@@ -1,0 +1,58 @@
+"""The groups in a stream, from their samplings to their completions."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import count, islice
+
+from prime_common.policy.noise import completion_key
+from prime_common.policy.stream import Ended
+from prime_common.protocol.group import PROOF_TOPK, Completion, Sampling
+from prime_common.toploc.proofs import Top, encode_proofs
+
+
+@dataclass(eq=False)
+class Row:
+    number: int  # never used again in its stream
+    ticket: int
+    sampling: Sampling
+    key: int
+    tokens: list[int] = field(default_factory=list)
+    tops: list[Top] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.sampling.prompt_tokens) + len(self.tokens)
+
+    def ends_with(self, token: int) -> bool:
+        """Whether this next token is its last."""
+        return token in self.sampling.stop_tokens or len(self.tokens) + 1 == self.sampling.max_tokens
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.unfinished: dict[int, Row] = {}  # by number, oldest first
+        self._groups: dict[int, list[Row]] = {}
+        self._tickets, self._numbers = count(), count()
+
+    def add(self, sampling: Sampling) -> list[Row]:
+        ticket, keys = next(self._tickets), (completion_key(sampling.seed, i) for i in range(sampling.group_size))
+        rows = self._groups[ticket] = [Row(next(self._numbers), ticket, sampling, key) for key in keys]
+        self.unfinished |= {row.number: row for row in rows}
+        return rows
+
+    def drop(self, ticket: int) -> list[int]:
+        """Gives the numbers of its rows that were unfinished."""
+        return [row.number for row in self._groups.pop(ticket, ()) if self.unfinished.pop(row.number, None)]
+
+    def finish(self, rows: Iterable[Row]) -> Ended:
+        """Takes rows that have all their tokens and tops, and gives the groups that they complete."""
+        tickets = sorted({self.unfinished.pop(row.number).ticket for row in rows})
+        done = [ticket for ticket in tickets if not any(row.number in self.unfinished for row in self._groups[ticket])]
+        if not done:
+            return {}
+        groups = {ticket: self._groups.pop(ticket) for ticket in done}
+        proofs = iter(encode_proofs([top for own in groups.values() for row in own for top in row.tops], PROOF_TOPK))
+        return {
+            ticket: [Completion(tokens=tuple(row.tokens), proofs=tuple(islice(proofs, len(row.tops)))) for row in own]
+            for ticket, own in groups.items()
+        }
