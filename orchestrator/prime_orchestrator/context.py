@@ -16,10 +16,12 @@ from prime_contracts.client import Chain
 from prime_orchestrator.members.appeals import Appeals
 from prime_orchestrator.members.bans import Bans
 from prime_orchestrator.members.membership import Members
+from prime_orchestrator.members.news import News
 from prime_orchestrator.members.presence import Presence
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.database import Database, get_fact
 from prime_orchestrator.store.groups import GroupFiles
+from prime_orchestrator.store.tables import ResultRow
 
 VALIDATOR_SILENCE_SECONDS = 5 * PULSE_SECONDS
 
@@ -83,6 +85,8 @@ class Context:
         self.run, self.database, self.chain, self.clock = run, database, chain, clock
         self.members = Members(chain, run.pool_id, run.settings.chain_seconds)
         self.nodes = Presence(run.settings.silence_seconds, clock, staked=len(self.members.view.nodes))
+        self.news = News(self.nodes, run.settings.silence_seconds)
+        database.on_new_row(lambda row: self.news.tell(row.node) if isinstance(row, ResultRow) else None)
         self.validators = Presence(VALIDATOR_SILENCE_SECONDS, clock)
         self.appeals = Appeals(chain, run.key)
         self.read_orders()

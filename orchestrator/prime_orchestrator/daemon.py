@@ -84,7 +84,8 @@ def orchestrate(config: Path, key: Key, stop: threading.Event) -> None:
         api = make_api(context, duties.watcher, duties.monitor)
         api_port = stack.enter_context(serve_api(api, settings.api_host, settings.api_port, tls))
         watch_disk(plan.dir)
-        for duty in map(duties.monitor.rounds.watch, (*duties.all(), vitals.measure, vitals.read_gas)):
+        others = router.policy.call_nodes, vitals.measure, vitals.read_gas
+        for duty in map(duties.monitor.rounds.watch, (*duties.all(), *others)):
             stack.enter_context(Chore(duty.__name__, duty, settings.chain_seconds, _FAILURES.labels(duty.__name__).inc))
         listening = {"endpoints": server.endpoints, "admin": admin.endpoints, "api_port": api_port}
         log.info("serving", pool=context.run.pool_id, **listening)

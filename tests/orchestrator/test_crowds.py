@@ -12,7 +12,7 @@ from prime_common.protocol.reasons import Outcome
 from prime_contracts.errors import ChainUnavailable
 from prime_contracts.records import NodeStatus
 from prime_orchestrator.leasing.demand import Demand
-from prime_orchestrator.leasing.turns import Turns
+from prime_orchestrator.leasing.turns import ANSWER_SECONDS, Turns
 from prime_orchestrator.members import roster
 from prime_orchestrator.members.reputation import read_record
 from prime_orchestrator.store.database import Database, get_fact, set_fact
@@ -57,6 +57,18 @@ def test_a_line_is_dealt_like_cards_and_keeps_no_place_for_the_silent():
     assert [share("a", 9, 0), share("c", 9, 10), share("b", 9, 6), share("a", 9, 3)] == [0, 4, 3, 3]
     assert [share("c", 1, 0), share("b", 1, 0), share("a", 9, 10)] == [0, 0, 8]
     assert [share("a", 9, 1, now) for now in (4, 6)] == [0, 1]
+
+
+def test_a_thousand_deaf_nodes_are_passed_in_a_few_rounds_and_absent_ones_at_once():
+    def rounds_until_called(is_present):
+        turns = Turns()
+        for node in [*map(str, range(1000)), "honest"]:
+            turns.share(node, False, 1, Demand(), 0)
+        rounds = (turns.call(Demand(for_anyone=2), number * (ANSWER_SECONDS + 1), is_present) for number in range(500))
+        return next(number for number, called in enumerate(rounds, 1) if "honest" in called)
+
+    assert rounds_until_called(lambda node: True) == 9
+    assert rounds_until_called(lambda node: node == "honest") == 1
 
 
 @one_database

@@ -63,7 +63,7 @@ def test_a_restart_waits_for_the_slowest_pace_that_could_have_been_given(make_po
 def test_a_node_on_a_slow_pace_keeps_no_silent_one_present(wait):
     clock = SimpleNamespace(ahead_seconds=0)
     nodes = Presence(30, lambda: clock.ahead_seconds)
-    nodes.hear("slow", 100)
+    nodes.hear("slow", 300)
     nodes.hear("quick", 1)
     wait(clock, 31)
     assert (nodes.present(), "quick" in nodes) == ({"slow"}, False)

@@ -16,7 +16,7 @@ from prime_common.p2p.background import first_cause, in_background
 from prime_common.p2p.frames import MAX_FRAME_BYTES, OtherProtocols, Refused, pack, unpack_reply
 from prime_common.p2p.server import IDLE_SECONDS, Server
 from prime_common.protocol.base import Address
-from prime_common.protocol.messages import PROTOCOLS, ReplyT, Request
+from prime_common.protocol.messages import MAX_HOLD_SECONDS, PROTOCOLS, ReplyT, Request
 from prime_common.protocol.signing import Key
 from prime_common.runtime.retrying import wait_for
 
@@ -39,7 +39,7 @@ class _Session:
     idle: list[tuple[transport.Channel, float]] = field(default_factory=list)
     broken: bool = False
 
-    async def exchange(self, frame: bytes) -> tuple[transport.Channel, bytes]:
+    async def exchange(self, frame: bytes, reply_seconds: float) -> tuple[transport.Channel, bytes]:
         channel = await self._take_channel()
         reply: bytes | None = None
         waiting = trio.CancelScope()
@@ -47,7 +47,7 @@ class _Session:
         async def send() -> None:
             try:
                 await channel.send(frame)
-                waiting.deadline = trio.current_time() + _REPLY_SECONDS
+                waiting.deadline = trio.current_time() + reply_seconds
             except transport.TransportError:
                 waiting.deadline = trio.current_time() + 1
 
@@ -106,8 +106,9 @@ class Link:
         return self._call(session, request, shared)
 
     def _call(self, session: _Session, request: Request[ReplyT], version: int) -> ReplyT:
+        frame, seconds = pack(request, version), _REPLY_SECONDS + MAX_HOLD_SECONDS * request.may_be_held
         try:
-            channel, frame = trio.from_thread.run(session.exchange, pack(request, version), trio_token=session.token)
+            channel, frame = trio.from_thread.run(session.exchange, frame, seconds, trio_token=session.token)
         except transport.TransportError as error:
             self._hang_up(session)
             raise Unreachable(f"Lost the orchestrator: {error}.") from None

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
+from typing import TypeVar
 
 import trio
 
 from prime_common.runtime.threads import start_thread
+
+T = TypeVar("T")
 
 
 class Lane:
@@ -16,10 +19,10 @@ class Lane:
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         start_thread("lane", self._work)
 
-    async def run(self, call: Callable[[], bytes]) -> bytes:
+    async def run(self, call: Callable[[], T]) -> T:
         """Waits for the call to end, even if the calling task is cancelled."""
         token, done = trio.lowlevel.current_trio_token(), trio.Event()
-        result: Future[bytes] = Future()
+        result: Future[T] = Future()
 
         def run_and_tell() -> None:
             try:

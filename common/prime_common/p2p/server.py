@@ -8,6 +8,7 @@ from typing import Any, Self
 from prime_common.p2p import transport
 from prime_common.p2p.background import in_background
 from prime_common.p2p.frames import MAX_FRAME_BYTES, Refused, kind_of, pack, unpack_request, version_of
+from prime_common.p2p.hold import Hold
 from prime_common.p2p.lane import Lane
 from prime_common.protocol.base import Address
 from prime_common.protocol.messages import (
@@ -33,7 +34,8 @@ BACKLOG_BYTES = 2**28
 _SAME_LANE = (Heartbeat, RequestWork, Submit)
 _SAME_LANE_BYTES = 2**16  # a larger one takes long enough to hold up the heartbeats behind it
 
-Handler = Callable[[Address, Request[Any]], Message]
+Handler = Callable[[Address, Request[Any]], Message | Hold]
+_Answer = Callable[[], Message | Hold]
 
 
 class Server:
@@ -81,7 +83,7 @@ class Server:
                 self._admit(peer)
                 if length > OPEN_FRAME_BYTES and length > (limit := self._max_bytes(peer)):
                     raise Refused(RefusalCode.TOO_LARGE, f"The request has {length} bytes; the limit is {limit}.")
-                await channel.send(await self._answer_in_turn(peer, await channel.receive(length)))
+                await channel.send(await self._reply(peer, await channel.receive(length)))
         except Refused as refused:
             # The frame was not read, so the stream cannot go on.
             await channel.send(_refusal(refused.code, refused.detail, closing=True))
@@ -95,7 +97,14 @@ class Server:
             limits = f"{REQUESTS_PER_SECOND} requests a second on {STREAMS_PER_PEER} streams"
             raise Refused(RefusalCode.RATE_LIMITED, f"A peer may send {limits}.")
 
-    async def _answer_in_turn(self, peer: Address, frame: bytes) -> bytes:
+    async def _reply(self, peer: Address, frame: bytes) -> bytes:
+        reply = await self._answer_in_turn(peer, frame, lambda: self._handler(peer, unpack_request(frame, PROTOCOLS)))
+        while isinstance(reply, Hold):
+            await reply.wait()
+            reply = await self._answer_in_turn(peer, frame, reply.answer)
+        return reply
+
+    async def _answer_in_turn(self, peer: Address, frame: bytes, answer: _Answer) -> bytes | Hold:
         member = self._is_member(peer)
         if self._backlog_requests[member] >= BACKLOG_REQUESTS or self._backlog_bytes[member] >= BACKLOG_BYTES:
             return _refusal(RefusalCode.UNAVAILABLE, "The orchestrator is busy. Try again.")
@@ -104,19 +113,21 @@ class Server:
         try:
             kind = kind_of(frame)
             lane = self._lanes[member, _SAME_LANE if kind in _SAME_LANE and len(frame) <= _SAME_LANE_BYTES else kind]
-            return await lane.run(lambda: self._answer(peer, frame))
+            return await lane.run(lambda: _packed(peer, frame, answer))
         finally:
             self._backlog_requests[member] -= 1
             self._backlog_bytes[member] -= len(frame)
 
-    def _answer(self, peer: Address, frame: bytes) -> bytes:
-        try:
-            return pack(self._handler(peer, unpack_request(frame, PROTOCOLS)), version_of(frame))
-        except Refused as refused:
-            return _refusal(refused.code, refused.detail)
-        except Exception:
-            warn_sparingly("request failed", peer=peer, exc_info=True)
-            return _refusal(RefusalCode.UNAVAILABLE, "The orchestrator had a fault. Try again.")
+
+def _packed(peer: Address, frame: bytes, answer: _Answer) -> bytes | Hold:
+    try:
+        reply = answer()
+        return reply if isinstance(reply, Hold) else pack(reply, version_of(frame))
+    except Refused as refused:
+        return _refusal(refused.code, refused.detail)
+    except Exception:
+        warn_sparingly("request failed", peer=peer, exc_info=True)
+        return _refusal(RefusalCode.UNAVAILABLE, "The orchestrator had a fault. Try again.")
 
 
 def _refusal(code: RefusalCode, detail: str, closing: bool = False) -> bytes:

@@ -17,6 +17,7 @@ from prime_common.protocol.work import Receipt, SignedAssignment, Submission
 # The oldest and the newest version that this release speaks. Two peers use the newest that they share.
 PROTOCOLS = (1, 1)
 PULSE_SECONDS = 2
+MAX_HOLD_SECONDS = 120  # NAT routers forget a connection that is quiet for much longer
 MAX_GAPS = 64
 
 
@@ -31,6 +32,11 @@ ReplyT = TypeVar("ReplyT", bound=Message)
 
 class Request(Message, Generic[ReplyT]):
     """Its class name is its kind on the wire, and its type argument is its reply."""
+
+    @property
+    def may_be_held(self) -> bool:
+        """Whether the reply may take MAX_HOLD_SECONDS more than others."""
+        return False
 
 
 class Done(Message):
@@ -91,21 +97,35 @@ class Gap(Message):
     until: float
 
 
+NewsTag = Annotated[str, Field(max_length=64)]
+
+
 class NodeReport(Message):
+    """With `news`, send the next heartbeat at once, and ask for work if there is room: this may be the node's call."""
+
     policy: PolicyVersion | None
     finished: bool
     results: tuple[Result, ...]  # at most 100, oldest first
     earned: Amount  # this node's accepted work, settled or not
     epoch_seconds: float  # accepted work is settled within about this long
-    next_seconds: float = 0  # a large pool asks for fewer heartbeats
+    next_seconds: float = 0  # a large pool asks for fewer heartbeats, if they are not held
+    news: NewsTag | None = added_field()
     gaps: Annotated[tuple[Gap, ...], Field(max_length=MAX_GAPS)] | None = added_field()  # those after `filled_until`
 
 
 class Heartbeat(Request[NodeReport]):
-    """Send one at least every 10 seconds, also while generating: a silent node's work is given to others."""
+    """Send them all the time, also while generating: a silent node's work is given to others.
+
+    One that repeats the last report's `news` is held until there is more. Release 0.1.0 holds none, and gives no tag.
+    """
 
     results_after: Count = 0
     filled_until: float | None = added_field()  # the end of the last gap whose work this node has reclaimed
+    news: NewsTag | None = added_field()  # empty at first
+
+    @property
+    def may_be_held(self) -> bool:
+        return bool(self.news)
 
 
 class Work(Message):

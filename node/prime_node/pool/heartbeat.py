@@ -23,7 +23,8 @@ from prime_node.state.ledger import Ledger
 
 log = structlog.get_logger()
 
-HEARTBEAT_SECONDS = 3
+HEARTBEAT_SECONDS = 3  # with an orchestrator that holds none
+_BETWEEN_HOLDS_SECONDS = 0.1
 _FULL_PAGE = 100
 _POLICIES_KEPT = 16
 _MAX_GROUP_TOKENS = 2**32
@@ -73,6 +74,8 @@ class Reports:
     ) -> None:
         """After `final_seconds`, nobody can take a settled accept back: old pay would then cover for new debts."""
         self.finished = False
+        self.called = threading.Event()  # the pool may have work for this node. The work loop clears it.
+        self._news = ""
         self.gaps: tuple[Gap, ...] = ()
         self.epoch_seconds: float | None = None
         self._link, self._ledger, self._terms, self._policies = link, ledger, terms, policies
@@ -80,8 +83,9 @@ class Reports:
 
     def beat(self) -> float:
         """Returns the seconds until the next beat."""
-        before = self._ledger.totals().sequence
-        report = self._link.call(Heartbeat(results_after=before, filled_until=self._ledger.filled_until()))
+        before, news = self._ledger.totals().sequence, self._news
+        self._news = ""  # after a failure, the next one is answered at once
+        report = self._link.call(Heartbeat(results_after=before, filled_until=self._ledger.filled_until(), news=news))
         self.finished, self.gaps = report.finished, report.gaps or ()
         self._policies.learn(report.policy)
         for result in report.results:
@@ -91,6 +95,10 @@ class Reports:
         self.epoch_seconds = max(report.epoch_seconds, 0)
         totals = self._ledger.totals()
         metrics.EARNED.set(totals.owed / TOKEN)
+        if report.news is not None:
+            self._news = report.news
+            self.called.set()
+            return _BETWEEN_HOLDS_SECONDS
         if len(report.results) >= _FULL_PAGE and totals.sequence > before:
             return 0
         return max(min(report.next_seconds, MAX_PACE_SECONDS), HEARTBEAT_SECONDS)

@@ -52,6 +52,7 @@ class WorkLoop:
     def run(self) -> None:
         backoff = Backoff()
         while not self.stop.is_set():
+            self.reports.called.clear()
             obstacle = self._obstacle()
             try:
                 pause_seconds = self._stand_by(*obstacle) if obstacle else self._work()
@@ -164,10 +165,10 @@ class WorkLoop:
             log.exception("the engine did not close")
 
     def _rest(self, seconds: float, obstacle: tuple[State, str] | None) -> None:
-        """The pool may ask for minutes. A stop ends the wait, and so does a change of obstacle, such as a new case."""
+        """The pool may ask for minutes. Its call ends the wait, as does a stop, or an obstacle that comes or goes."""
         until = time.monotonic() + seconds
-        while (left := until - time.monotonic()) > 0 and self._obstacle() == obstacle:
-            if self.stop.wait(min(left, OBSTACLE_SECONDS)):
+        while (left := until - time.monotonic()) > 0 and self._obstacle() == obstacle and not self.stop.is_set():
+            if self.reports.called.wait(min(left, OBSTACLE_SECONDS)):
                 return
 
 

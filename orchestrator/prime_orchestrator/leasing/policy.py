@@ -1,4 +1,4 @@
-"""Answers a node that asks for work: with its share of the leases, or with the reason why it gets none."""
+"""Gives a node its share of the leases or the reason why it gets none, and calls a waiting node when its turn comes."""
 
 from collections import Counter
 
@@ -6,7 +6,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from prime_common.protocol.base import Address
-from prime_common.protocol.messages import RequestWork, Work
+from prime_common.protocol.messages import MAX_HOLD_SECONDS, RequestWork, Work
 from prime_common.protocol.work import SignedAssignment
 from prime_contracts.records import Node
 from prime_orchestrator.context import Context
@@ -19,10 +19,11 @@ from prime_orchestrator.members.reputation import Record, held_leases
 from prime_orchestrator.store.database import count_rows, get_fact
 from prime_orchestrator.store.memory import remembered
 from prime_orchestrator.store.tables import UNRESOLVED, AccusationRow, LeaseRow, SubmissionRow
-from prime_orchestrator.training.batches import Progress
+from prime_orchestrator.training.batches import Progress, read_progress
 from prime_orchestrator.verdicts.states import IN_QUEUE
 
 _IDLE_POLLS_PER_SECOND = 50  # of all nodes together
+_TOLD_AT_ONCE = 32  # of a new policy, or as many as a step has groups. A large pool's other nodes are in no hurry.
 _WINDOW_IS_FULL = "This node holds all the leases that it may. The limit grows as its work is accepted."
 _HALTED = {
     "paused": "The operator has paused the pool. Leased work is still paid.",
@@ -32,11 +33,27 @@ _QUEUE = select(SubmissionRow.node, SubmissionRow.suspect).where(IN_QUEUE)
 
 
 class LeasePolicy:
-    """Not thread-safe: use it inside a transaction."""
+    """Only a transaction guards its state."""
 
     def __init__(self, context: Context, prompts: Prompts) -> None:
         self._context, self._prompts, self._turns = context, prompts, Turns()
         self._asking: set[Address] = set()
+        self._told: object = None
+
+    def call_nodes(self) -> float:
+        """A duty. Returns the seconds until its next round."""
+        context, run = self._context, self._context.run
+        with context.database.transaction() as db:
+            progress = read_progress(db, run)
+            halted = self._why_halted(db, progress)
+            if (state := (progress.policy, progress.finished, halted)) != self._told:
+                self._told, at_once = state, max(_TOLD_AT_ONCE, run.plan.groups_per_step)
+                context.news.tell_all(self._turns.first(at_once), at_once)
+            if not halted and self._turns.first(1):
+                wanted = read_demand(db, context, progress)
+                for node in self._turns.call(wanted, context.clock(), context.nodes.__contains__):
+                    context.news.tell(node)
+        return run.settings.poll_seconds
 
     def give_work(self, db: Session, node: Node, record: Record, request: RequestWork, progress: Progress) -> Work:
         context, run, now = self._context, self._context.run, self._context.clock()
@@ -50,9 +67,12 @@ class LeasePolicy:
         banned = context.bans.why_banned(node.address, node.owner)
         unfit = banned or context.members.why_no_work(node, now) or _why_benched(db, record, now)
         halted = self._why_halted(db, progress)
+        # Whatever makes work for a node, or room in its window, is news. The end of a ban or a pause is not.
+        if is_told := node.address in context.news.listeners and not unfit:
+            retry_seconds = 2 * MAX_HOLD_SECONDS
         if waits := not unfit and appetite > 0:
             wanted = Demand() if halted else read_demand(db, context, progress)
-            until = now + 2 * retry_seconds + 1
+            until = None if is_told else now + 2 * retry_seconds + 1
             proven = wanted.is_proven(node.address, record.window, record.turnaround_seconds)
             for _ in range(self._turns.share(node.address, proven, appetite, wanted, now, until)):
                 assert progress.policy is not None

@@ -3,11 +3,13 @@
 import math
 from bisect import bisect_left, insort
 from collections import OrderedDict
+from collections.abc import Callable
 from itertools import count
-from typing import NamedTuple
 
 from prime_common.protocol.base import Address
 from prime_orchestrator.leasing.demand import Demand
+
+ANSWER_SECONDS = 3
 
 
 class Turns:
@@ -17,49 +19,92 @@ class Turns:
         self._everyone, self._proven = _TurnLine(), _TurnLine()
         self._tickets: dict[Address, int] = {}
         self._numbers = count()
+        # When a place is lost, soonest first. A node in neither waits to be called.
+        self._polling: OrderedDict[Address, float] = OrderedDict()
+        self._called: OrderedDict[Address, float] = OrderedDict()
+        self._missed = 0  # calls, since all the work was last taken
 
-    def share(self, node: Address, proven: bool, appetite: int, demand: Demand, now: float, until: float) -> int:
-        """How many leases are the node's. With none it stays in line, if it asks again by `until`."""
+    def share(
+        self, node: Address, proven: bool, appetite: int, demand: Demand, now: float, until: float | None = None
+    ) -> int:
+        """How many leases are the node's. With none it stays in line: until it is called, or if it asks by `until`."""
         if node not in self._tickets:
-            self._tickets[node] = next(self._numbers)
+            self._send_back(node)
         self.leave(node)
-        place = _PlaceInLine(self._tickets[node], appetite, until)
-        share = self._everyone.join(node, place, demand.for_anyone, now)
+        self._drop_the_late(now)
+        share = self._everyone.join(node, self._tickets[node], appetite, demand.for_anyone)
         if proven:
-            share += self._proven.join(node, place, demand.for_proven, now)
+            share += self._proven.join(node, self._tickets[node], appetite, demand.for_proven)
         if share:
-            self.leave(node)
-            self._tickets[node] = next(self._numbers)
+            self._send_back(node)
+        elif until is not None:
+            self._polling[node] = until
         return min(share, appetite)
+
+    def call(self, demand: Demand, now: float, is_present: Callable[[Address], bool]) -> list[Address]:
+        """The waiting nodes whose turn has come. A call is no lease, so a node that has died takes no work with it.
+
+        Each missed call adds one to the next round, so that a long stretch of deaf nodes is soon passed.
+        """
+        self._drop_the_late(now)
+        if not demand.for_anyone and not demand.for_proven:
+            self._missed = 0
+        called = []
+        for line, supply in ((self._everyone, demand.for_anyone), (self._proven, demand.for_proven)):
+            reach = supply and supply + self._missed
+            while absent := [node for node in line.first(reach) if not (node in self._polling or is_present(node))]:
+                for node in absent:
+                    self.leave(node)
+            for node in line.first(reach):
+                if node not in self._polling and node not in self._called:
+                    self._called[node] = now + ANSWER_SECONDS
+                    called.append(node)
+        return called
+
+    def first(self, count: int) -> list[Address]:
+        return self._everyone.first(count)
 
     def leave(self, node: Address) -> None:
         self._everyone.leave(node)
         self._proven.leave(node)
+        self._polling.pop(node, None)
+        self._called.pop(node, None)
+
+    def _send_back(self, node: Address) -> None:
+        self.leave(node)
+        self._tickets[node] = next(self._numbers)
+
+    def _drop_the_late(self, now: float) -> None:
+        while node := _first_late(self._polling, now):
+            self.leave(node)
+        while node := _first_late(self._called, now):
+            self._send_back(node)  # or it could hold up every round
+            self._missed += 1
 
 
-class _PlaceInLine(NamedTuple):
-    ticket: int
-    appetite: int
-    until: float
+def _first_late(deadlines: OrderedDict[Address, float], now: float) -> Address | None:
+    node = next(iter(deadlines), None)
+    return node if node and deadlines[node] < now else None
 
 
 class _TurnLine:
     def __init__(self) -> None:
-        self._places: OrderedDict[Address, _PlaceInLine] = OrderedDict()  # longest silent first
-        self._tickets: list[int] = []  # sorted
+        self._places: dict[Address, tuple[int, int]] = {}  # the ticket and the appetite
+        self._order: list[tuple[int, Address]] = []
         self._appetite = 0
 
-    def join(self, node: Address, place: _PlaceInLine, supply: int, now: float) -> int:
+    def join(self, node: Address, ticket: int, appetite: int, supply: int) -> int:
         """The node's share if `supply` is dealt round the line like cards, or what the others leave if that is more."""
-        while self._places and self._places[quietest := next(iter(self._places))].until < now:
-            self.leave(quietest)
-        ahead, left_over = bisect_left(self._tickets, place.ticket), supply - self._appetite
-        self._places[node] = place
-        insort(self._tickets, place.ticket)
-        self._appetite += place.appetite
-        return max(math.ceil((supply - ahead) / len(self._tickets)), left_over, 0)
+        ahead, left_over = bisect_left(self._order, (ticket, node)), supply - self._appetite
+        self._places[node] = ticket, appetite
+        insort(self._order, (ticket, node))
+        self._appetite += appetite
+        return max(math.ceil((supply - ahead) / len(self._order)), left_over, 0)
+
+    def first(self, count: int) -> list[Address]:
+        return [node for _, node in self._order[:count]]
 
     def leave(self, node: Address) -> None:
         if place := self._places.pop(node, None):
-            del self._tickets[bisect_left(self._tickets, place.ticket)]
-            self._appetite -= place.appetite
+            del self._order[bisect_left(self._order, (place[0], node))]
+            self._appetite -= place[1]

@@ -30,7 +30,7 @@ class _Heard(NamedTuple):
 
 
 class Presence:
-    """A peer is silent after `silence_seconds`, or after three of the heartbeats that it was asked for, if later."""
+    """A peer is silent after `silence_seconds`, or later if its heartbeat is held or it was asked for fewer."""
 
     def __init__(self, silence_seconds: float, clock: Callable[[], float], staked: int = 0) -> None:
         self._silence_seconds, self._clock = silence_seconds, clock
@@ -42,16 +42,22 @@ class Presence:
         self._saved_at = 0.0
         self._lock = threading.Lock()
 
-    def hear(self, peer: Address, next_seconds: float | None = None) -> None:
-        """`next_seconds` is what the reply to a heartbeat asks for. Other requests leave that pace in force."""
+    def hear(self, peer: Address, within_seconds: float | None = None) -> None:
+        """With `within_seconds`, it must call again that soon. Without, what it was last allowed stays in force."""
         with self._lock:
             now, moment, last = self._clock(), time.monotonic(), self._heard.get(peer, self._at_start)
-            allowed = last.silent_at - moment if next_seconds is None else BEATS_TO_MISS * next_seconds
+            allowed = last.silent_at - moment if within_seconds is None else within_seconds
             patience_seconds = max(self._silence_seconds, allowed)
             self._heard[peer] = _Heard(now, patience_seconds, moment + patience_seconds)
             self._heard.move_to_end(peer)
             online_seconds = now - last.at if 0 < now - last.at <= last.patience_seconds else 0
             self._unsaved[peer] = (now, self._unsaved.get(peer, (0, 0))[1] + online_seconds)
+
+    def expect(self, peer: Address, within_seconds: float) -> None:
+        """It has no reason to stay quiet for longer, whatever it was allowed."""
+        with self._lock:
+            if heard := self._heard.get(peer):
+                self._heard[peer] = heard._replace(silent_at=min(heard.silent_at, time.monotonic() + within_seconds))
 
     def __contains__(self, peer: Address) -> bool:
         return (heard := self._heard.get(peer)) is not None and heard.silent_at >= time.monotonic()

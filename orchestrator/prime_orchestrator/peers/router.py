@@ -5,6 +5,7 @@ from typing import Any
 from prometheus_client import Histogram
 
 from prime_common.p2p.frames import Refused
+from prime_common.p2p.hold import Hold
 from prime_common.p2p.server import OPEN_FRAME_BYTES
 from prime_common.protocol.base import Address
 from prime_common.protocol.messages import GetRules, Message, RefusalCode, Request, RulesReply
@@ -21,7 +22,7 @@ _REFUSALS = counter_by("prime_orchestrator_refusals", "Requests refused.", "code
 
 class Router:
     def __init__(self, context: Context, prompts: Prompts) -> None:
-        self._context, self._prompts, self._policy = context, prompts, LeasePolicy(context, prompts)
+        self._context, self._prompts, self.policy = context, prompts, LeasePolicy(context, prompts)
 
     def max_bytes(self, peer: Address) -> int:
         """A member may send the largest group that the rules allow, as JSON, with room to spare."""
@@ -30,7 +31,7 @@ class Router:
             return 2**19 + 32 * (run.rules.max_prompt_tokens + run.lease_tokens) + 2048 * run.rules.group_size
         return OPEN_FRAME_BYTES
 
-    def handle(self, peer: Address, request: Request[Any]) -> Message:
+    def handle(self, peer: Address, request: Request[Any]) -> Message | Hold:
         with _SECONDS.labels(type(request).__name__).time():
             try:
                 return self._route(peer, request)
@@ -38,13 +39,15 @@ class Router:
                 _REFUSALS.labels(refused.code).inc()
                 raise
 
-    def _route(self, peer: Address, request: Request[Any]) -> Message:
+    def _route(self, peer: Address, request: Request[Any]) -> Message | Hold:
         if isinstance(request, GetRules):
             return RulesReply(rules=self._context.run.rules, time=self._context.clock())
         if isinstance(request, worker.Requests):
-            return worker.answer(self._context, self._policy, self._prompts, peer, request)
+            return worker.answer(self._context, self.policy, self._prompts, peer, request)
         if isinstance(request, validator.Requests):
             return validator.answer(self._context, peer, request)
         if isinstance(request, trainer.Requests):
-            return trainer.answer(self._context, self._prompts.conversation, peer, request)
+            reply = trainer.answer(self._context, self._prompts.conversation, peer, request)
+            self.policy.call_nodes()  # a new batch or policy makes work, which need not wait for the duty's next round
+            return reply
         raise Refused(RefusalCode.INVALID, "This is the endpoint for peers. Orders go to [orchestrator] admin_listen.")

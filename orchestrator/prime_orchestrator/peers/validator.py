@@ -4,7 +4,6 @@ from prime_common.protocol.base import Address
 from prime_common.protocol.messages import Done, Message, Pulse, ReportVerdict, RequestJob, ReturnCheck, ValidatorJob
 from prime_orchestrator.cases.accusations import next_accusation
 from prime_orchestrator.context import Context
-from prime_orchestrator.members.presence import BEATS_TO_MISS
 from prime_orchestrator.training.batches import read_progress
 from prime_orchestrator.verdicts.queue import next_checks, read_panel, return_check, take_verdict
 
@@ -19,7 +18,7 @@ def answer(context: Context, peer: Address, request: Requests) -> Message:
         return Done()
     if isinstance(request, RequestJob):
         # A validator of release 0.1.0 says nothing until it has a verdict.
-        context.validators.hear(peer, 0 if request.pulses else context.run.settings.check_seconds / BEATS_TO_MISS)
+        context.validators.hear(peer, 0 if request.pulses else context.run.settings.check_seconds)
     else:
         context.validators.hear(peer)
     with context.database.transaction() as db:

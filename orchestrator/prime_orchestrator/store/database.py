@@ -1,7 +1,7 @@
 """Opens and migrates the database, and hands out one transaction at a time."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -83,6 +83,10 @@ class Database:
             raise PrimeError(f"The database {where} was written by a newer release. Upgrade prime-swarm.") from None
         except DatabaseError as error:
             raise PrimeError(f"Cannot open the database {where}: {str(error.orig).splitlines()[0]}") from None
+
+    def on_new_row(self, listener: Callable[[object], None]) -> None:
+        """It is called within the transaction, which may yet be rolled back."""
+        event.listen(self._sessions, "transient_to_pending", lambda _, row: listener(row))
 
     @contextmanager
     def transaction(self) -> Iterator[Session]:
