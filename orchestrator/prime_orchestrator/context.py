@@ -21,6 +21,7 @@ from prime_orchestrator.members.presence import Presence
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.database import Database, get_fact
 from prime_orchestrator.store.groups import GroupFiles
+from prime_orchestrator.store.origin import OriginWeights
 from prime_orchestrator.store.tables import ResultRow
 
 VALIDATOR_SILENCE_SECONDS = 5 * PULSE_SECONDS
@@ -89,6 +90,7 @@ class Context:
         database.on_new_row(lambda row: self.news.tell(row.node) if isinstance(row, ResultRow) else None)
         self.validators = Presence(VALIDATOR_SILENCE_SECONDS, clock)
         self.appeals = Appeals(chain, run.key)
+        self.weights = OriginWeights(run.plan, run.rules, run.settings.trainer_url)
         self.read_orders()
         with database.transaction() as db:
             self.gaps = read_gaps(db)

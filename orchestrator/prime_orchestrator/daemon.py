@@ -74,6 +74,7 @@ def orchestrate(config: Path, key: Key, stop: threading.Event) -> None:
             context = wait_for("the chain", open_context, ChainUnavailable, stop, settings.chain_seconds)
         except Cancelled:
             return
+        stack.callback(context.weights.close)
         announce_spot_checks(context.run)
         origin.put_document(rules.encode())
         restore_pay_rolls(database, origin)

@@ -39,7 +39,7 @@ class Duties:
         self._context.members.refresh()
 
     def keep_time(self) -> None:
-        context, versions = self._context, self._origin.versions()
+        context, versions = self._context, self._context.weights.versions()
         with context.database.transaction() as db:
             context.nodes.save_uptime(db)
             expire_leases(db, context.run, context.clock())

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, Secret
 from prime_common.errors import PrimeError
 from prime_common.protocol.filtering import DEFAULT_GIVE_UP_FACTOR, GiveUpFactor
 from prime_common.runtime.config import ConfigPath, Settings
+from prime_common.shardcast.transfer import parse_url
 from prime_contracts.rpc.urls import public_part
 
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -22,6 +23,7 @@ class OrchestratorSettings(Settings):
     tls_key: ConfigPath | None = None
     origin_host: str = "127.0.0.1"
     origin_port: Port = 8001
+    trainer_url: str | None = None  # where a trainer with a folder of its own serves its weights
     database_url: SecretStr | None = None  # SQLite in the run's folder if unset
 
     min_nodes: PositiveInt = 1  # the first lease waits for this many
@@ -43,6 +45,14 @@ class OrchestratorSettings(Settings):
 
     def spot_check_completions(self, group_size: int) -> int:
         return math.ceil(self.spot_check_share * group_size)
+
+    @field_validator("trainer_url")
+    @classmethod
+    def _check_trainer_url(cls, url: str | None) -> str | None:
+        try:
+            return url and parse_url(url).geturl()
+        except PrimeError:
+            raise ValueError("it must look like http://HOST:PORT, with no password or query") from None
 
     @field_validator("webhook_urls", mode="before")
     @classmethod

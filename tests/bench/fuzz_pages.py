@@ -15,7 +15,7 @@ from prime_common.p2p.frames import unpack_reply
 from prime_trainer.learning.shares import read_samples
 from prime_trainer.supply.pool import read_pages
 from tests.support.batches import make_groups
-from tests.support.pages import packed, read_frames, write_frames
+from tests.support.pages import packed, read_frames, routed, write_frames
 
 
 def read(data):
@@ -27,7 +27,7 @@ if __name__ == "__main__":
     for function in (unpack_reply, read_pages, read_samples):
         atheris.instrument_func(function)
     whole, first, second = make_groups(3)
-    groups = (whole, packed(first, sample=(0, 2)), packed(second, mask=b"\1" * sum(second.lengths)))
+    groups = (whole, routed(packed(first, sample=(0, 2)), 2, 2), packed(second, mask=b"\1" * sum(second.lengths)))
     with tempfile.TemporaryDirectory() as corpus:
         for size in (1, 3):
             (Path(corpus) / str(size)).write_bytes(b"\0".join(write_frames(groups, size)))

@@ -109,8 +109,12 @@ def test_a_file_that_is_lost_from_a_batch_is_never_trained_on(pool, damage):
     rollouts = pool.call(pool.trainer, messages.RequestRollouts(step=1)).groups
     assert [group.submission_hash for group in rollouts] == [kept]
     shutil.rmtree(pool.plan.dir / "orchestrator/groups")
-    with pytest.raises(Refused, match="files are lost"):
-        fetch(pool)
+    assert fetch(pool)[0] == messages.Batch(task_reward=0.5, files_lost=True)
+    with pytest.raises(Refused, match="files of step 1's batch are lost"):
+        pool.batch(1)
+    pool.announce(1)
+    later = [pool.accepted(node), pool.accepted(node)]
+    assert [group.submission_hash for group in fetch(pool, 2)[0].groups] == later
 
 
 def test_a_start_without_the_folder_is_refused_before_it_can_reject_any_work(pool, tmp_path):

@@ -4,7 +4,8 @@ import struct
 from types import SimpleNamespace
 
 from prime_common.p2p.frames import pack, unpack_reply
-from prime_common.protocol.messages import Batch, TrainingGroup
+from prime_common.protocol.messages import Batch, ExpertRoutes, TrainingGroup
+from prime_common.protocol.payload import unpack_tokens
 from prime_trainer.learning.shares import read_samples
 from prime_trainer.supply.pool import read_pages
 
@@ -14,6 +15,13 @@ VOCABULARY_SIZE = 24
 def packed(group, **changes):
     tokens = tuple(struct.pack(f"<{len(each)}I", *each) for each in group.completions)
     return TrainingGroup.decode(group.model_copy(update={"completions": (), "packed": tokens} | changes).encode())
+
+
+def routed(group, layers, layer_bytes):
+    """Each byte of a packed group's routes is its token plus its layer."""
+    tokens = (*group.prompt_tokens, *unpack_tokens(b"".join(group.packed)))
+    choices = b"".join(bytes([token + layer]) * layer_bytes for token in tokens for layer in range(layers))
+    return group.model_copy(update={"routes": ExpertRoutes(layers=layers, layer_bytes=layer_bytes, choices=choices)})
 
 
 def write_frames(groups, size):
@@ -42,5 +50,8 @@ def read_frames(frames):
             assert sample.prompt and all(0 <= token < VOCABULARY_SIZE for token in (*sample.prompt, *sample.completion))
             assert 0 < sample.trained_tokens <= len(sample.completion) == len(sample.sampler_logprobs)
             assert sample.mask is None or len(sample.mask) == len(sample.completion)
+            if sample.routes is not None:
+                assert (len(sample.prompt_routes), len(sample.routes)) == (len(sample.prompt), len(sample.completion))
+                assert sample.routes.shape[1:] == sample.prompt_routes.shape[1:]
             assert abs(sample.advantage) < len(samples)
     return groups

@@ -12,6 +12,7 @@ from prime_common.environments import Dataset, Grader, Prompter, penalize_length
 from prime_common.policy import Policy, generate, replay
 from prime_common.protocol.group import Sampling
 from prime_common.protocol.messages import (
+    Announced,
     AnnouncePolicy,
     Batch,
     Done,
@@ -92,7 +93,7 @@ class Swarm:
         if isinstance(request, AnnouncePolicy):
             assert self.policies.setdefault(request.policy.version, request.policy) == request.policy
             self.checkpoint_step = max(self.checkpoint_step, request.checkpoint_step)
-            return Done()
+            return Announced()
         if isinstance(request, ReportEvaluation):
             self.evaluations[request.stage] = request
             return Done()

@@ -2,13 +2,18 @@
 
 import shutil
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
+from structlog.testing import capture_logs
 
-from prime_common.errors import FatalError, PrimeError, TooNew
+from prime_common.errors import PrimeError, TooNew
 from prime_common.p2p.frames import Refused
-from prime_common.protocol.messages import AnnouncePolicy, RefusalCode, RequestBatch, RequestRollouts
+from prime_common.policy import generate, read_weights
+from prime_common.policy.reference import check_reference
+from prime_common.protocol.messages import Announced, AnnouncePolicy, RefusalCode, RequestBatch, RequestRollouts
 from prime_common.shardcast import Store
 from prime_trainer.learning.checkpoints import Checkpoints
 from prime_trainer.origin import Origin
@@ -117,34 +122,34 @@ def test_a_store_that_lacks_the_version_of_a_damaged_checkpoint_is_refused(recor
         train(job, swarm)
 
 
-def test_with_both_damaged_the_message_names_two_remedies_that_work(recorded, short_config, tmp_path):
-    job, swarm, folder = stopped_after(4, recorded, short_config(tmp_path))
-    shutil.copytree(folder / "step-2", tmp_path / "backup")
-    zero_some(folder / "step-4/__0_0.distcp")
-    (folder / "step-2/.metadata").unlink()
-    with pytest.raises(FatalError) as caught:
-        train(job, swarm)
-    for words in ("step-4 is damaged: __0_0.distcp does", "step-2 is damaged: .metadata is missing", "from a backup"):
-        assert words in str(caught.value)
-    assert "version 4 is still published: save it with `prime-trainer export" in str(caught.value)
-    assert Origin(job.run).export(4, tmp_path / "saved").content_hash == recorded.policies[4].hash
-    shutil.copytree(tmp_path / "backup", folder / "step-2", dirs_exist_ok=True)
-    assert train(job, swarm)
-    assert swarm.policies == recorded.policies
-
-
-def test_lost_checkpoints_whose_batches_are_gone_get_the_same_message(recorded, short_config, tmp_path):
+@pytest.mark.parametrize("loss", ["both damaged", "the trainer's whole folder"])
+def test_with_no_checkpoint_the_run_goes_on_from_the_published_weights(recorded, short_config, tmp_path, loss):
     def refuse(request):
         if isinstance(request, RequestBatch) and request.step <= swarm.checkpoint_step:
             raise Refused(RefusalCode.INVALID, "That batch was dropped.")
-        assert not isinstance(request, AnnouncePolicy) or request.policy.version == 5
+        if isinstance(request, AnnouncePolicy) and request.policy.version == 4:
+            assert request.policy.hash == recorded.policies[4].hash
+            check_reference(request.policy.reference, partial(generate, swarm.policy(4)))
+            return Announced()
+        return None
 
-    shutil.copytree(recorded.job.run.dir, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
-    job = prepare_job(short_config(tmp_path, run={"steps": 6}))
-    swarm = Swarm(job, hook=refuse)
-    swarm.checkpoint_step = recorded.checkpoint_step
-    with pytest.raises(FatalError, match=r"must repeat step 1.*was dropped\. Copy one of the last two checkpoints"):
-        train(job, swarm)
+    job, swarm, folder = stopped_after(4, recorded, short_config(tmp_path))
+    swarm.hook, swarm.checkpoint_step = refuse, 2
+    if loss == "both damaged":
+        zero_some(folder / "step-4/__0_0.distcp")
+        (folder / "step-2/.metadata").unlink()
+    else:
+        shutil.rmtree(folder.parent)
+    with capture_logs() as logs:
+        assert train(job, swarm).steps == 5
+    (told,) = (line for line in logs if line["event"] == "going on from the published weights")
+    assert (told["log_level"], told["to_step"], swarm.asked) == ("error", 4, [5])
+    found = open_checkpoints(folder)
+    assert (found.step, found.fallback_step, found.damage) == (5, 4, {})
+    Origin(job.run).export(4, tmp_path / "4")
+    folders = (job.run.base_model_path, tmp_path / "4", job.run.dir / "final-model")
+    base, before, after = (dict(read_weights(each))["model.layers.0.mlp.up_proj.weight"].float() for each in folders)
+    assert 0 < torch.dist(after, before) < torch.dist(after, base) / 2
 
 
 def test_a_run_with_no_step_left_needs_no_checkpoint(recorded, short_config, tmp_path):

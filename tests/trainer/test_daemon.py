@@ -3,7 +3,7 @@ import math
 import shutil
 import struct
 import threading
-from functools import partial
+from functools import partial, partialmethod
 from xml.etree import ElementTree
 
 import pytest
@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from prime_common.errors import PrimeError
 from prime_common.policy import Policy, generate, make_reference
 from prime_common.policy.reference import MAX_MEAN_GAP, measure_mean_gap
-from prime_common.protocol.messages import AnnouncePolicy, Batch, RequestBatch, RequestRollouts
+from prime_common.protocol.messages import Announced, AnnouncePolicy, Batch, RequestBatch, RequestRollouts
 from prime_common.shardcast import Store, content_hash
 from prime_trainer.daemon import Trainer
 from prime_trainer.origin import Origin
@@ -147,6 +147,32 @@ def test_a_step_that_is_not_finite_republishes_the_same_weights(recorded, short_
     assert train(job, swarm)
     assert swarm.policies[1].hash == swarm.policies[2].hash != swarm.policies[3].hash
     assert [line["skipped_updates"] for line in read_metrics(job)] == [0, 2, 0]
+
+
+def test_a_batch_whose_files_are_lost_republishes_the_same_weights(recorded, short_config, tmp_path):
+    job = prepare_job(short_config(tmp_path, run={"steps": 3}))
+    swarm = Swarm(job, batches=recorded.batches | {2: Batch(task_reward=0.5, files_lost=True)})
+    assert train(job, swarm).steps == 3
+    assert swarm.policies[1].hash == swarm.policies[2].hash != swarm.policies[3].hash
+    assert [line["updates"] for line in read_metrics(job)] == [2, 0, 2]
+    shutil.rmtree(job.run.dir / "trainer/checkpoints")
+    swarm.batches[1], swarm.asked, swarm.checkpoint_step = swarm.batches[2], [], 0
+    assert train(prepare_job(short_config(tmp_path, run={"steps": 4})), swarm).steps == 4
+    assert swarm.asked == [1, 4], "a step that must be repeated is skipped, since its version is out"
+
+
+def test_the_store_is_pruned_only_once_the_orchestrator_has_its_own_copy(recorded, short_config, tmp_path, monkeypatch):
+    monkeypatch.setattr(Store, "publish", partialmethod(Store.publish, full_every=2))
+    job, kept = prepare_job(short_config(tmp_path)), {}
+
+    def copy_some(request):
+        if isinstance(request, AnnouncePolicy):
+            kept[request.policy.version] = Store(job.run.store_path).versions()
+            return Announced(copied=request.policy.version == 3)
+        return None
+
+    assert train(job, Swarm(job, batches=recorded.batches, hook=copy_some))
+    assert (kept[3], kept[5]) == ([0, 1, 2, 3], [2, 3, 4, 5])
 
 
 def test_a_trainer_that_never_learns_stops_taking_batches(recorded, short_config, tmp_path):

@@ -18,7 +18,7 @@ from prime_trainer.learning.learner import Learner
 from prime_trainer.learning.shares import deal_shares, read_samples
 from prime_trainer.settings import TrainerSettings
 from tests.support.batches import ALONE, TEMPERATURE, make_groups, make_model
-from tests.support.pages import VOCABULARY_SIZE, packed, read_frames, write_frames
+from tests.support.pages import VOCABULARY_SIZE, packed, read_frames, routed, write_frames
 
 
 def learn(folder, groups, loss):
@@ -81,6 +81,36 @@ def test_any_page_is_read_whole_or_refused_by_name(tokens, length, mask, fitting
     assert sum(each.trained_tokens for each in samples) == (length if mask is None else length - mask.count(0))
 
 
+def test_routes_reach_only_the_rank_that_trains_on_their_completion():
+    long = {"completions": tuple((place,) * 1000 for place in range(4)), "logprobs": bytes(16_000)}
+    groups = [routed(packed(group.model_copy(update=long)), 8, 4) for group in make_groups(4)]
+    shares = deal_shares(groups, TrainerSettings(optimizer_steps=2, row_tokens=1024), 8, VOCABULARY_SIZE)
+    for own in map(pickle.dumps, shares):
+        assert len(own) < 1.2 * 16 * 1000 * (8 + 32) / 8
+        samples = [each for part in pickle.loads(own) for row in part.rows for each in row]
+        assert len(samples) == 2
+        for each in samples:
+            assert_own_routes(each, 8, 4)
+
+
+def assert_own_routes(sample, layers, layer_bytes):
+    for tokens, routes in ((sample.prompt, sample.prompt_routes), (sample.completion, sample.routes)):
+        assert routes.tolist() == [[[token + layer] * layer_bytes for layer in range(layers)] for token in tokens]
+
+
+@given(st.integers(1, 4), st.integers(1, 3), st.integers(-12, 12), st.integers(1, 3))
+def test_each_token_keeps_its_routes_and_any_other_length_is_refused(layers, layer_bytes, surplus, size):
+    groups = [routed(packed(group), layers, layer_bytes) for group in make_groups(3)]
+    for samples in read_frames(write_frames(groups, size)):
+        for sample in samples:
+            assert_own_routes(sample, layers, layer_bytes)
+    choices = groups[0].routes.choices
+    wrong = choices[:surplus] if surplus < 0 else choices + bytes(surplus + 1)
+    groups[0] = groups[0].model_copy(update={"routes": groups[0].routes.model_copy(update={"choices": wrong})})
+    with pytest.raises(PrimeError, match=f"{groups[0].submission_hash} has expert routes that do not fit"):
+        read_frames(write_frames(groups, size))
+
+
 TOKENS = st.integers(0, VOCABULARY_SIZE - 1)
 # A completion: for each token, its id, its log-probability and whether it is trained on.
 COMPLETIONS = st.lists(st.tuples(TOKENS, st.floats(-30, 0, width=32), st.booleans()), min_size=1, max_size=5).filter(
@@ -116,7 +146,7 @@ def test_each_token_keeps_its_log_probability_and_mask_however_the_pages_are_cut
 @settings(max_examples=300)
 @given(st.data())
 def test_a_damaged_frame_is_refused_or_is_still_fit_to_train_on(data):
-    frames = write_frames([packed(group) for group in make_groups(2)], 1)
+    frames = write_frames([routed(packed(group), 2, 1) for group in make_groups(2)], 1)
     place = data.draw(st.integers(0, 1))
     start = data.draw(st.integers(0, len(frames[place])))
     cut, put = data.draw(st.integers(0, 4)), data.draw(st.text('019AQ_-e.,"', max_size=4))

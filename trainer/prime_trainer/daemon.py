@@ -15,10 +15,9 @@ import torch
 
 from prime_common.environments import Prompter
 from prime_common.errors import FatalError, PrimeError
-from prime_common.p2p.frames import Refused
 from prime_common.policy import Cancelled
 from prime_common.policy.base_model import read_stop_tokens
-from prime_common.protocol.messages import Batch, Evaluation, RefusalCode
+from prime_common.protocol.messages import Batch, Evaluation
 from prime_common.runtime.files import write_atomically
 from prime_trainer.evaluation import Examiner, SavedEvaluation, Trial, summarize_trials
 from prime_trainer.job import Job
@@ -79,9 +78,13 @@ class Trainer:
     def _begin(self) -> Evaluation:
         checkpoints = self._checkpoints
         if checkpoints.damage and self._supply.version < self._job.run.steps:
-            # Until there is a second checkpoint, the base model is what the first falls back on.
-            if not checkpoints.step and len(checkpoints.damage) > 1:
-                raise self._cannot_resume("No other checkpoint is left.")
+            # A pool has published weights to go on from. Without one, only the first checkpoint falls back on the base.
+            if not checkpoints.step and len(checkpoints.damage) > 1 and not self._job.run.rules_path.exists():
+                raise FatalError(
+                    f"The trainer cannot resume. {self._describe_damage()} Copy one of the last two checkpoints from "
+                    f"a backup into {self._folder / 'checkpoints'}, and start again. If there is no backup, delete "
+                    "that folder, and the run is repeated from its first step."
+                )
             if self._ranks.leads:
                 log.warning("falling back", to_step=checkpoints.step, cause=self._describe_damage())
         base = cache(lambda: self._examiner(self._job.run.base_model_path))
@@ -95,20 +98,6 @@ class Trainer:
     def _describe_damage(self) -> str:
         damage = self._checkpoints.damage.items()
         return " ".join(f"Checkpoint step-{step} is damaged: {fault}." for step, fault in damage)
-
-    def _cannot_resume(self, cause: str) -> FatalError:
-        folder = self._folder / "checkpoints"
-        last_resort = "delete that folder, and the run is repeated from its first step"
-        if self._job.run.rules_path.exists():  # a pool's run, whose early batches are gone
-            last_resort = (
-                f"version {self._supply.version} is still published: save it with `prime-trainer export FOLDER`, "
-                "and start a new run with that folder as [run] model"
-            )
-        finding = f"{self._describe_damage()} {cause}".strip()
-        return FatalError(
-            f"The trainer cannot resume. {finding} Copy one of the last two checkpoints from a backup into {folder}, "
-            f"and start again. If there is no backup, {last_resort}."
-        )
 
     def _train(self) -> str:
         run, checkpoints, learner, stop_reason = self._job.run, self._checkpoints, None, ""
@@ -134,18 +123,20 @@ class Trainer:
         fruitless_steps = 0
         while (step := learner.step + 1) <= self._job.run.steps:
             began = time.monotonic()
-            batch = self._next_batch(learner)
-            if batch.lost:
+            batch = self._supply.next_batch(learner)
+            if batch.lost or (batch.files_lost and step <= self._supply.version):
                 self._skip_to_published(learner)
                 continue
             self._keep_rollouts(step)
-            if not batch.groups:
+            if batch.files_lost:
+                log.error("the orchestrator has lost this step's groups, so the weights stay as they are", step=step)
+            elif not batch.groups:
                 log.warning("the run ends early", steps=learner.step, reason=batch.stop_reason)
                 return batch.stop_reason
             received = time.monotonic()
             metrics = learner.learn(batch.groups, before_update=self._checkpoints.wait)
             learned = time.monotonic()
-            fruitless_steps = 0 if metrics["updates"] else fruitless_steps + 1
+            fruitless_steps = 0 if metrics["updates"] else fruitless_steps + bool(batch.groups)
             if metrics["skipped_updates"]:
                 log.warning("skipped updates that were not finite", step=step, updates=metrics["skipped_updates"])
             if fruitless_steps >= _MAX_FRUITLESS_STEPS:
@@ -166,23 +157,13 @@ class Trainer:
                 self._checkpoints.save(learner)
         return ""
 
-    def _next_batch(self, learner: Learner) -> Batch:
-        try:
-            return self._supply.next_batch(learner)
-        except Refused as refused:
-            if refused.code is not RefusalCode.INVALID or learner.step >= self._supply.version:
-                raise
-            cause = f"It must repeat step {learner.step + 1}, and the orchestrator says: {refused.detail}"
-            raise self._cannot_resume(cause) from None
-
     def _skip_to_published(self, learner: Learner) -> None:
         """The steps since the checkpoint cannot be repeated, so what they added to the optimiser's moments is lost."""
         version, folder = self._supply.version, self._folder / "published"
         if version <= learner.step:
-            raise PrimeError(
-                f"The orchestrator knows a later version than {version}. Check that it uses this [run] dir."
-            )
-        log.warning("going on from the published weights", from_step=learner.step, to_step=version)
+            raise PrimeError(f"The orchestrator knows a later version than {version}. Is another trainer at work?")
+        optimiser = "is that of the checkpoint" if learner.updates else "starts afresh, with its warm-up"
+        log.error("going on from the published weights", from_step=learner.step, to_step=version, optimiser=optimiser)
         self._checkpoints.wait()
         self._supply.export(folder, learner)
         learner.take_weights(folder, version)
@@ -263,6 +244,8 @@ class Trainer:
 
 
 def _describe(batch: Batch, step: int) -> dict[str, float]:
+    if not batch.groups:
+        return {"task_reward": batch.task_reward}
     return {
         "task_reward": batch.task_reward,
         **{f"reward/{name}": value for name, value in batch.reward_parts.items()},

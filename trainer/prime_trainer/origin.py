@@ -1,4 +1,4 @@
-"""The run's SHARDCAST origin, seen from the trainer: publishing a version once, and getting one back as a folder."""
+"""The trainer's SHARDCAST store: publishing a version once, and getting one back as a folder."""
 
 import json
 import shutil
@@ -45,10 +45,14 @@ class Origin:
     def has_note(self, version: int) -> bool:
         return (self._notes / f"{version}.json").is_file()
 
+    def prune(self) -> None:
+        """Only for a store that is not the orchestrator's. What is left can still fill an empty origin."""
+        self._store.prune(1)
+
     def write_note(self, version: int, note: Note) -> None:
         write_atomically(self._notes / f"{version}.json", note.encode())
 
-    def announcement(self, checkpoint_step: int) -> AnnouncePolicy:
+    def announcement(self, checkpoint_step: int, data_digest: str) -> AnnouncePolicy:
         manifest = self.newest()
         path = self._notes / f"{manifest.version}.json"
         note = Note.decode(path.read_bytes(), str(path))
@@ -61,6 +65,8 @@ class Origin:
             seconds=note.seconds,
             weights_bytes_sent=manifest.update_bytes,
             weights_bytes_full=manifest.full_bytes,
+            store_id=manifest.store_id,
+            data_digest=data_digest,
         )
 
     def stage(self, weights: Iterable[tuple[str, "Tensor"]]) -> Path:

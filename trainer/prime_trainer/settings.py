@@ -44,6 +44,9 @@ class TrainerSettings(Settings):
     gradient_checkpointing: bool = True
     checkpoint_every: PositiveInt = 10
 
+    origin_host: str = "127.0.0.1"
+    origin_port: Annotated[int, Field(ge=1, le=65535)] | None = None  # for an orchestrator with a folder of its own
+
     keep_rollouts: bool = True
     wandb_project: str | None = None
 

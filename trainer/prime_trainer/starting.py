@@ -12,6 +12,7 @@ from prime_common.runtime.metrics import serve_metrics
 from prime_common.runtime.retrying import wait_for
 from prime_common.runtime.run import RunSettings
 from prime_common.runtime.wallets import load_wallet
+from prime_common.shardcast import serve
 from prime_contracts.client import Chain
 from prime_contracts.deployment import load_deployment
 from prime_contracts.errors import ChainUnavailable
@@ -23,11 +24,13 @@ from prime_trainer.preparing import read_prepared_rules
 from prime_trainer.records.metrics import open_metrics
 from prime_trainer.supply.pool import Leader, PoolSupply
 
+_ORIGIN_MBPS = 100_000  # its one client is the orchestrator, and the run waits for it
+
 
 def start_trainer(
     job: Job, wallet: Path, password_file: Path | None, metrics_port: int | None, stop: threading.Event
 ) -> None:
-    """Only rank 0 opens the wallet, the port and the network."""
+    """Only rank 0 opens the wallet, the ports and the network."""
     run = job.run
     with join_ranks(job.settings.device) as ranks, ExitStack() as stack:
         leader = metrics = None
@@ -36,6 +39,8 @@ def start_trainer(
             rules = read_prepared_rules(job, key)
             stack.enter_context(own_folder(run.dir / "trainer"))
             serve_metrics(metrics_port)
+            if port := job.settings.origin_port:
+                stack.enter_context(serve(run.store_path, job.settings.origin_host, port, _ORIGIN_MBPS))
             chain = stack.enter_context(Chain(load_deployment(run.deployment), run.rpc_urls))
             if pool := _find_pool(chain, run, rules, stop):
                 latest = chain.follow_pool(pool)

@@ -226,6 +226,14 @@ class ReturnCheck(Request[Done]):
 # The trainer
 
 
+class ExpertRoutes(Message):
+    """The experts that a mixture chose, in the same number of bytes for each token and layer."""
+
+    layers: Annotated[int, Field(ge=1, le=1024)]
+    layer_bytes: Annotated[int, Field(ge=1, le=256)]
+    choices: bytes  # by token and then by layer: the prompt's tokens once, and then each completion's
+
+
 class TrainingGroup(Message):
     submission_hash: Hash
     policy_version: Count
@@ -237,9 +245,9 @@ class TrainingGroup(Message):
     target_tokens: Count | None = None
     sample: tuple[Count, ...] | None = added_field()  # as in a verdict
     packed: tuple[bytes, ...] | None = added_field()  # each completion's tokens, as little-endian uint32
-    mask: bytes | None = (
-        added_field()
-    )  # a byte for each token, end to end: 0 if it is only context. None trains on all.
+    # A byte for each token of the completions, end to end: 0 if it is only context. None trains on all.
+    mask: bytes | None = added_field()
+    routes: ExpertRoutes | None = added_field()
 
     @property
     def lengths(self) -> list[int]:
@@ -267,6 +275,7 @@ class Batch(Message):
     # The next two follow a restore of the orchestrator's database.
     announce: bool | None = added_field()  # it lacks the newest version's announcement
     lost: bool | None = added_field()  # this step's version is published, and its batch is gone
+    files_lost: bool | None = added_field()  # no group of this step's batch can be read
 
 
 class RequestBatch(Request[Batch]):
@@ -307,14 +316,20 @@ class RequestRollouts(Request[RolloutPage]):
     offset: Count = 0
 
 
-class AnnouncePolicy(Request[Done]):
-    """Sent once a version is in the origin's store, version 0 included."""
+class Announced(Message):
+    copied: bool | None = added_field()  # the origin took this version from the trainer's store, which may be pruned
+
+
+class AnnouncePolicy(Request[Announced]):
+    """Sent once a version is in the trainer's store, version 0 included. It is refused until the origin has it."""
 
     policy: PolicyVersion
     checkpoint_step: Count = 0  # batches up to this step will not be asked for again
     seconds: float = 0  # since the version before
     weights_bytes_sent: Count = 0  # what a client that holds the version before downloads
     weights_bytes_full: Count = 0
+    store_id: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = added_field()  # as in its manifest
+    data_digest: Annotated[str, Field(max_length=128)] | None = added_field()  # of its problems, `[data]` and seed
 
 
 class Evaluation(Message):

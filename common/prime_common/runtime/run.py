@@ -40,7 +40,7 @@ class RunSettings(Settings):
 
     @property
     def store_path(self) -> Path:
-        """The SHARDCAST origin. The trainer publishes here, and the orchestrator serves and prunes it."""
+        """The trainer publishes here. The orchestrator serves and prunes the same folder, or a copy of its own."""
         return self.dir / "origin"
 
     @property

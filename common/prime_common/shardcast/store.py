@@ -89,10 +89,18 @@ class Store:
                 delta=delta,
             ).signed_by(key)
             write_atomically(draft / "manifest.json", manifest.encode())
-            with self._changing():
-                draft.rename(self.path / "versions" / str(version))
-                sync_folder(self.path / "versions")
+            self.add_version(version, draft)
         return manifest
+
+    def add_version(self, version: int, draft: Path) -> None:
+        """Moves in a folder of this store that holds the manifest and every shard, all synced."""
+        folder = self.path / "versions" / str(version)
+        with self._changing():
+            folder.parent.mkdir(exist_ok=True)
+            if not (folder / "manifest.json").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+            draft.rename(folder)
+            sync_folder(folder.parent)
 
     def prune(self, keep_last: int, needed: Collection[int] = ()) -> list[int]:
         """Keeps the last versions, the needed ones, and all that those are rebuilt from. Returns what it removed."""

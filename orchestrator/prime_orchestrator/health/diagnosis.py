@@ -11,6 +11,7 @@ from prime_common.protocol.messages import Cause, Health
 from prime_contracts.records import PoolStatus
 from prime_contracts.units import format_time
 from prime_orchestrator.health.facts import Books, Facts, FailingDuty
+from prime_orchestrator.store.origin import Holdup
 
 
 class RunState(StrEnum):
@@ -37,6 +38,7 @@ class Code(StrEnum):
     REWARD_FAILED = "reward-failed"
     STOPPED_EARLY = "stopped-early"
     NO_POLICY = "no-policy"
+    WEIGHTS_MISSING = "weights-missing"
     NO_VALIDATORS = "no-validators"
     CHECKS_RETURNED = "checks-returned"
     WORK_STRANDED = "work-stranded"
@@ -171,7 +173,12 @@ def _halts(facts: Facts, books: Books) -> Iterator[Cause]:
         yield Cause(code=Code.REWARD_FAILED, stops=True, text=text, advice=progress.stop_reason)
     elif progress.stop_reason:
         yield Cause(code=Code.STOPPED_EARLY, stops=False, text=progress.stop_reason)
-    if progress.policy is None:
+    if facts.holdup:
+        text = f"The origin lacks the trainer's newest weights: {facts.holdup}."
+        stops = facts.holdup is not Holdup.COPYING or progress.policy is None
+        advice = 'Search the trainer\'s log for "waiting for the orchestrator".'
+        yield Cause(code=Code.WEIGHTS_MISSING, stops=stops, text=text, advice=advice)
+    elif progress.policy is None:
         yield Cause(code=Code.NO_POLICY, stops=True, text="The trainer has not published the first policy yet.")
 
 

@@ -12,6 +12,7 @@ from prime_orchestrator.context import Context
 from prime_orchestrator.leasing.demand import read_demand
 from prime_orchestrator.pay.outstanding import read_outstanding
 from prime_orchestrator.store.database import count_rows, get_fact
+from prime_orchestrator.store.origin import Holdup
 from prime_orchestrator.store.tables import UNRESOLVED, AccusationRow, BatchRow, NodeRow, SubmissionRow
 from prime_orchestrator.training.batches import Progress, read_progress
 from prime_orchestrator.verdicts.queue import count_stranded, read_panel, voters
@@ -56,6 +57,7 @@ class Facts:
     mode: Mode
     pool_status: PoolStatus
     chain_readable: bool
+    holdup: Holdup | None
     working_since: float  # the start of the process, or the end of the last pause
     failing_duties: tuple[FailingDuty, ...]
     books: Books | None  # None while the database cannot be read

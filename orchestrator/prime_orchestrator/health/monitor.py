@@ -61,6 +61,7 @@ class Monitor:
             mode=context.mode,
             pool_status=context.members.view.pool.status,
             chain_readable=not context.members.stale,
+            holdup=context.weights.holdup,
             working_since=self._working_since,
             failing_duties=self.rounds.failing(now),
             books=last.books,

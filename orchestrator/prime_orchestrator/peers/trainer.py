@@ -5,30 +5,53 @@ from prime_common.protocol import messages
 from prime_common.protocol.base import Address
 from prime_orchestrator.context import Context
 from prime_orchestrator.pay.closing import stop_if_closed
+from prime_orchestrator.store.database import get_fact
 from prime_orchestrator.training.batches import announce_policy, get_batch, record_evaluation
 from prime_orchestrator.training.pages import Outline, read_page
 from prime_orchestrator.training.rollouts import Conversation, read_rollouts
 
 Requests = messages.RequestBatch | messages.RequestRollouts | messages.AnnouncePolicy | messages.ReportEvaluation
+# Workers would train on the problems that the trainer holds out.
+_OTHER_DATA = "The trainer's problems, [data] or [run] seed are not the orchestrator's. Give both hosts the same."
 
 
 def answer(context: Context, conversation: Conversation, peer: Address, request: Requests) -> messages.Message:
     if peer != context.run.rules.publisher:
         raise Refused(messages.RefusalCode.INVALID, "Only the publisher that the rules name may train.")
     if isinstance(request, messages.RequestBatch):
-        with context.database.transaction() as db:
-            stop_if_closed(db, context)
-            batch = get_batch(db, context.run, request.step, context.clock())
-        if isinstance(batch, Outline):
-            return read_page(context.run.groups, batch, request.offset)
-        if batch.lost and request.offset is None:  # a trainer of release 0.1.0 would ask for ever
-            raise Refused(messages.RefusalCode.INVALID, f"A restore lost the batch of step {request.step}. Upgrade.")
-        return batch
+        return _give_batch(context, request)
+    if isinstance(request, messages.AnnouncePolicy):
+        return _take_policy(context, request)
     with context.database.transaction() as db:
         if isinstance(request, messages.RequestRollouts):
             return read_rollouts(db, context.run, conversation, request)
-        if isinstance(request, messages.AnnouncePolicy):
-            announce_policy(db, context.run, request, context.clock())
-        else:
-            record_evaluation(db, request)
+        record_evaluation(db, request)
         return messages.Done()
+
+
+def _give_batch(context: Context, request: messages.RequestBatch) -> messages.Batch:
+    with context.database.transaction() as db:
+        stop_if_closed(db, context)
+        batch = get_batch(db, context.run, request, context.clock())
+    if isinstance(batch, Outline):
+        batch = read_page(context.run.groups, batch, request.offset)
+    if request.offset is None:  # a trainer of release 0.1.0 would ask for ever
+        if batch.lost:
+            raise Refused(messages.RefusalCode.INVALID, f"A restore lost the batch of step {request.step}. Upgrade.")
+        if batch.files_lost:
+            raise Refused(messages.RefusalCode.INVALID, f"The files of step {request.step}'s batch are lost. Upgrade.")
+    return batch
+
+
+def _take_policy(context: Context, request: messages.AnnouncePolicy) -> messages.Announced:
+    """A version is leased from the moment that the database has it, so the origin must have it first."""
+    apart, copied = bool(context.run.settings.trainer_url), False
+    if apart:
+        with context.database.transaction() as db:
+            if request.data_digest not in (None, get_fact(db, "data")):
+                raise Refused(messages.RefusalCode.INVALID, _OTHER_DATA)
+    if apart or request.store_id:  # a trainer of release 0.1.0 names no store, and always shares the folder
+        copied = context.weights.require(request.policy, request.store_id)
+    with context.database.transaction() as db:
+        announce_policy(db, context.run, request, context.clock())
+    return messages.Announced(copied=copied or None)

@@ -3,7 +3,6 @@
 import structlog
 from sqlalchemy.orm import Session
 
-from prime_common import shardcast
 from prime_common.p2p.frames import Refused
 from prime_common.protocol.base import Address
 from prime_common.protocol.messages import Reclaim, RefusalCode
@@ -63,7 +62,7 @@ def reclaim(context: Context, prompts: Prompts, node: Node, request: Reclaim) ->
         if (signed.verdict.submission_hash, signed.verdict.outcome) == (work.hash, Outcome.ACCEPT)
         and (signer := signed.signer(run.domain))
     }
-    stranded = (SubmissionRow.hash == work.hash) & lacks_weights(shardcast.Store(run.plan.store_path).versions())
+    stranded = (SubmissionRow.hash == work.hash) & lacks_weights(context.weights.versions())
     with context.database.transaction() as db:
         if (row := db.get(SubmissionRow, work.hash)) is None:
             row = _receive_again(db, context, prompts, node, work, receipt.received_at)

@@ -13,7 +13,14 @@ from prime_common.p2p.frames import Refused
 from prime_common.protocol.base import Hash
 from prime_common.protocol.filtering import has_signal, should_give_up
 from prime_common.protocol.group import PolicyVersion
-from prime_common.protocol.messages import AnnouncePolicy, Batch, RefusalCode, ReportEvaluation, TrainingGroup
+from prime_common.protocol.messages import (
+    AnnouncePolicy,
+    Batch,
+    RefusalCode,
+    ReportEvaluation,
+    RequestBatch,
+    TrainingGroup,
+)
 from prime_common.protocol.work import SignedAssignment
 from prime_common.runtime.metrics import counter_by, reading
 from prime_orchestrator.context import Run
@@ -138,7 +145,8 @@ def stop_early(db: Session, run: Run, step: int, reason: str) -> None:
     set_fact(db, "gave_up", {"step": step, "factor": run.settings.give_up_factor, "reason": reason})
 
 
-def get_batch(db: Session, run: Run, step: int, now: float) -> Batch | Outline:
+def get_batch(db: Session, run: Run, request: RequestBatch, now: float) -> Batch | Outline:
+    step = request.step
     if (row := db.get(BatchRow, step)) is not None:
         if row.outline is not None:
             return Outline.decode(row.outline)
@@ -150,6 +158,9 @@ def get_batch(db: Session, run: Run, step: int, now: float) -> Batch | Outline:
     progress = read_progress(db, run)
     if step > run.plan.steps:
         return Batch(stop_reason=f"The orchestrator's run has {run.plan.steps} steps.")
+    if step > progress.next_step and request.offset is not None:
+        # After a restore, the origin may be behind the trainer too. The announcement mends both, or is refused.
+        return Batch(retry_seconds=run.settings.poll_seconds, announce=True)
     if step != progress.next_step:
         raise Refused(RefusalCode.INVALID, f"The next step is {progress.next_step}, not {step}.")
     if progress.ungraded:

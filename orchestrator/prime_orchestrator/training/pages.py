@@ -2,9 +2,8 @@
 
 import structlog
 
-from prime_common.p2p.frames import Refused
 from prime_common.protocol.base import Document, Hash
-from prime_common.protocol.messages import Batch, RefusalCode, TrainingGroup
+from prime_common.protocol.messages import Batch, TrainingGroup
 from prime_common.protocol.payload import read_packed_tokens, unpack_tokens
 from prime_orchestrator.store.groups import GroupFiles, LostFile
 
@@ -40,9 +39,8 @@ def read_page(files: GroupFiles, outline: Outline, offset: int | None) -> Batch:
         groups.append(entry.group.model_copy(update={"logprobs": logprobs, **tokens}))
         size += 2 * len(logprobs)
     if not groups and not offset:
-        raise Refused(
-            RefusalCode.INVALID, "All of that batch's files are lost. Restore orchestrator/groups/ in [run] dir."
-        )
+        log.error("all of a batch's files are lost, so its step teaches nothing", groups=len(outline.groups))
+        return Batch(task_reward=outline.task_reward, files_lost=True)
     more = place if place < len(outline.groups) else None
     return Batch(
         groups=tuple(groups), task_reward=outline.task_reward, reward_parts=outline.reward_parts, next_offset=more

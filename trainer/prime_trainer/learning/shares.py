@@ -81,7 +81,17 @@ def read_samples(group: TrainingGroup, loss: str, vocabulary_size: int) -> list[
 
     masks = [None] * len(lengths) if group.mask is None else split(np.frombuffer(group.mask, np.uint8) != 0)
     logprobs, advantages = split(np.frombuffer(group.logprobs, "<f4")), group_advantages(group.rewards, loss)
-    members = zip(completions, advantages, logprobs, replayed, masks, strict=True)
+    routes: Sequence[torch.Tensor | None] = [None] * len(lengths)
+    prompt_routes = None
+    if group.routes:
+        prompt, layers, layer_bytes = len(group.prompt_tokens), group.routes.layers, group.routes.layer_bytes
+        if len(group.routes.choices) != (prompt + sum(lengths)) * layers * layer_bytes:
+            raise _unusable(group, "has expert routes that do not fit its tokens")
+        choices = np.frombuffer(group.routes.choices, np.uint8).reshape(-1, layers, layer_bytes)
+        prompt_routes, routes = torch.from_numpy(choices[:prompt].copy()), split(choices[prompt:])
+    members = zip(
+        completions, advantages, logprobs, replayed, masks, routes, [prompt_routes] * len(lengths), strict=True
+    )
     samples = [TrainingSample(group.prompt_tokens, *member) for member in members]
     if not all(sample.trained_tokens for sample in samples):
         raise _unusable(group)

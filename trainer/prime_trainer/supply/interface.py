@@ -21,7 +21,7 @@ class Supply(Protocol):
     def begin(self, checkpoint_step: int, base_policy: Callable[[], Policy]) -> None: ...
 
     def next_batch(self, learner: Learner) -> Batch:
-        """The batch of the learner's next step. It has groups, or else a `stop_reason`, or it is `lost`.
+        """The batch of the learner's next step. It has groups, or else a `stop_reason`, `lost` or `files_lost`.
 
         Only the leader's groups need have their tokens.
         """

@@ -28,7 +28,7 @@ _RUN_SETTINGS = {"model", "groups_per_step", "group_size", "temperature", "max_p
 # These may change in mid-run, since they decide only how it is computed or watched.
 _FREE_SETTINGS = {
     *("device", "row_tokens", "loss_chunk_tokens", "gradient_checkpointing", "checkpoint_every"),
-    *("keep_rollouts", "wandb_project", "eval_every", "eval_batch_rows"),
+    *("keep_rollouts", "wandb_project", "eval_every", "eval_batch_rows", "origin_host", "origin_port"),
 }
 
 

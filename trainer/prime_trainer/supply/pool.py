@@ -1,5 +1,6 @@
 """A pool: verified batches from its orchestrator, and signed weights back to its workers."""
 
+import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from prime_common.environments import Grader, Prompter
 from prime_common.errors import FatalError, PrimeError
 from prime_common.p2p.frames import Refused
 from prime_common.policy import Cancelled, Policy, make_reference
+from prime_common.protocol.group import Reference
 from prime_common.protocol.messages import (
     Batch,
     Evaluation,
@@ -81,6 +83,7 @@ class PoolSupply:
         self._origin = Origin(job.run)
         self._prompter = Prompter.for_data(job.run.base_model_path, job.data)
         self._reference_prompt = self._prompter.encode(job.dataset.draw(0).problem)[:_REFERENCE_TOKENS]
+        self._data_digest = job.dataset.digest if leader else ""
         self._has_rollouts = True
         self._checkpoint_step = 0  # as last announced
         self.run_hash = job.rules.hash()
@@ -92,13 +95,25 @@ class PoolSupply:
             raise PrimeError(
                 f"{self._job.run.store_path} is older than the checkpoint. Restore the whole of [run] dir."
             )
-        if self._leader and not self._origin.has_note(0):
-            self._origin.write_note(0, Note(reference=make_reference(base_policy(), self._reference_prompt)))
+        if self._leader and not self._origin.has_note(self.version):
+            self._origin.write_note(self.version, Note(reference=self._remake_reference(base_policy)))
         self.announce(checkpoint_step)
+
+    def _remake_reference(self, base_policy: Callable[[], Policy]) -> Reference:
+        """A later version lacks its note if the store was copied back from the orchestrator."""
+        if not self.version:
+            return make_reference(base_policy(), self._reference_prompt)
+        folder = self._job.run.dir / "trainer" / "published"
+        self._origin.export(self.version, folder, replace=True)
+        reference = make_reference(Policy(folder, (str(self._ranks.device),)), self._reference_prompt)
+        shutil.rmtree(folder)
+        return reference
 
     def next_batch(self, learner: Learner) -> Batch:
         step, max_lag = learner.step + 1, self._job.rules.max_lag
-        while not (batch := self._take_batch(step)).groups and not (batch.stop_reason or batch.lost):
+        while not (batch := self._take_batch(step)).groups and not (
+            batch.stop_reason or batch.lost or batch.files_lost
+        ):
             if batch.announce:
                 self.announce(self._checkpoint_step)
             if self._leader:
@@ -109,14 +124,21 @@ class PoolSupply:
         if not all(0 <= lag <= max_lag for lag in lags):
             raise PrimeError(
                 f"The batch of step {step} has lags from {min(lags)} to {max(lags)}, and the rules allow 0 to "
-                f"{max_lag}. Check that the orchestrator runs on this [run] dir."
+                f"{max_lag}. Check that the orchestrator serves this run."
             )
         return batch
 
     def _take_batch(self, step: int) -> Batch:
         """Only the leader's groups have their tokens. The learner sends the other ranks their shares."""
-        batch = read_pages(self._leader.orchestrator, step, self._stop) if self._leader else None
-        bare = {"completions": (), "packed": None, "logprobs": b"", "mask": None}
+        batch = None
+        try:
+            batch = read_pages(self._leader.orchestrator, step, self._stop) if self._leader else None
+        except Refused as refused:
+            if refused.code is not RefusalCode.INVALID or step > self.version:
+                raise
+            log.error("a step cannot be repeated", step=step, cause=refused.detail)
+            batch = Batch(lost=True)
+        bare = {"prompt_tokens": (), "completions": (), "packed": None, "logprobs": b"", "mask": None, "routes": None}
         outline = batch and batch.model_copy(update={"groups": [each.model_copy(update=bare) for each in batch.groups]})
         if (outline := self._ranks.share(outline)) is None:
             raise Cancelled("The trainer was stopped.")
@@ -157,7 +179,9 @@ class PoolSupply:
     def announce(self, checkpoint_step: int) -> None:
         self._checkpoint_step = checkpoint_step
         POLICY_VERSION.set(self.version)
-        self._ask(self._origin.announcement(checkpoint_step) if self._leader else None)
+        request = self._origin.announcement(checkpoint_step, self._data_digest) if self._leader else None
+        if self._ask(request).copied and self._leader:
+            self._origin.prune()
 
     def export(self, folder: Path, learner: Learner | None) -> None:
         if self._leader:
