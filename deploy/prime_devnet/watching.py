@@ -44,11 +44,9 @@ class Watch:
     validators: tuple[ValidatorPay, ...] = ()
     events: list[Event] = field(default_factory=list)
     next_block: int = 0
-    _fresh: bool = False
 
     def update(self) -> bool:
-        """False while the orchestrator or the chain is down, or the API repeats old answers. The last figures stay."""
-        self._fresh = True
+        """False while the orchestrator or the chain is down. The last figures stay."""
         try:
             self.status = RunStatus.model_validate(self._get("status"))
             while steps := self._get("steps", offset=self.steps[-1].step if self.steps else 0):
@@ -61,7 +59,7 @@ class Watch:
         except (httpx.HTTPError, ChainUnavailable):
             return False
         self.events += [event for event in events if event.kind in TRANSACTION_KINDS]
-        return self._fresh
+        return True
 
     def earned(self, payee: Address) -> int:
         """By the orchestrator's books, as an owner and as a validator."""
@@ -73,9 +71,7 @@ class Watch:
         self.events, self.next_block = [], 0
 
     def _get(self, route: str, **query: int) -> Any:
-        reply = self.api.get(f"/v1/{route}", params=query, headers={"Cache-Control": "no-cache"}).raise_for_status()
-        self._fresh &= "Age" not in reply.headers
-        return reply.json()
+        return self.api.get(f"/v1/{route}", params=query).raise_for_status().json()
 
     def _pages(self, route: str, offset: int = 0) -> list[Any]:
         items: list[Any] = self._get(route, offset=offset)

@@ -24,8 +24,8 @@ from prime_contracts.client import Chain
 from prime_contracts.deployment import load_deployment
 from prime_contracts.errors import ChainUnavailable
 from prime_orchestrator.admin.orders import serve_admin
-from prime_orchestrator.api.routes import make_api
-from prime_orchestrator.api.server import serve_api
+from prime_orchestrator.api.feed import Feed
+from prime_orchestrator.api.process import serve_api
 from prime_orchestrator.context import Context, Run, database_url, group_files
 from prime_orchestrator.duties import Duties
 from prime_orchestrator.leasing.prompts import Prompts
@@ -49,7 +49,7 @@ def orchestrate(config: Path, key: Key, stop: threading.Event) -> None:
     plan = load_section(config, "run", RunSettings)
     data = load_section(config, "data", DataSettings)
     settings = load_section(config, "orchestrator", OrchestratorSettings)
-    tls = server_tls(settings.tls_cert, settings.tls_key)
+    server_tls(settings.tls_cert, settings.tls_key)  # only to refuse a bad pair now: the API's process loads its own
     rules = plan.read_rules()
     check_plug_ins(rules.grading)
     if bool(data.rewards) != bool(rules.grading and rules.grading.rewards):
@@ -82,8 +82,8 @@ def orchestrate(config: Path, key: Key, stop: threading.Event) -> None:
         router, duties, vitals = Router(context, prompts), Duties(context, origin), Vitals(context)
         server = stack.enter_context(Server(key, settings.listen, router.handle, router.max_bytes))
         admin = stack.enter_context(serve_admin(context, duties.monitor))
-        api = make_api(context, duties.watcher, duties.monitor)
-        api_port = stack.enter_context(serve_api(api, settings.api_host, settings.api_port, tls))
+        feed = Feed(context, duties.watcher, duties.monitor)
+        api_port = stack.enter_context(serve_api(feed, settings.api_host, settings.api_port))
         watch_disk(plan.dir)
         others = router.policy.call_nodes, vitals.measure, vitals.read_gas
         for duty in map(duties.monitor.rounds.watch, (*duties.all(), *others)):

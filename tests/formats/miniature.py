@@ -18,8 +18,8 @@ from prime_common.protocol.signing import Key, hash_bytes, unhex
 from prime_common.runtime.config import load_section
 from prime_node.cli import app as worker_app
 from prime_orchestrator.admin.orders import Admin
-from prime_orchestrator.api.routes import make_api
-from prime_orchestrator.api.server import serve_api
+from prime_orchestrator.api.feed import Feed
+from prime_orchestrator.api.process import serve_api
 from prime_orchestrator.context import Context, group_files
 from prime_orchestrator.daemon import claim_database, read_run
 from prime_orchestrator.duties import Duties
@@ -104,8 +104,8 @@ class Pool:
     def get(self, paths):
         self.duties.watcher.read_cases()
         with (
-            serve_api(make_api(self.context, self.duties.watcher, self.duties.monitor), "127.0.0.1", 0) as port,
-            httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as api,
+            serve_api(Feed(self.context, self.duties.watcher, self.duties.monitor), "127.0.0.1", 0) as port,
+            httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as api,
         ):
             return {path: api.get(path).raise_for_status().json() for path in paths}
 

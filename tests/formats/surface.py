@@ -154,7 +154,7 @@ def _variables():
 
 def _routes():
     """From the OpenAPI document: each route's parameters, and the type of each field of its reply."""
-    document = make_api(MagicMock(), MagicMock(), MagicMock()).openapi()
+    document = make_api(*[MagicMock()] * 5).openapi()
 
     def fields(path, schema):
         schema = document["components"]["schemas"][schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema

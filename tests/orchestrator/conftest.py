@@ -26,7 +26,8 @@ from prime_common.protocol.work import sign_submission
 from prime_common.runtime.run import RunSettings
 from prime_contracts.units import TOKEN
 from prime_orchestrator.admin.orders import Admin
-from prime_orchestrator.api.reports import Filter, Page, node_summaries, run_status
+from prime_orchestrator.api.feed import Feed, run_status
+from prime_orchestrator.api.reports import Filter, Page, node_summaries
 from prime_orchestrator.context import Context
 from prime_orchestrator.daemon import claim_database, read_run
 from prime_orchestrator.duties import Duties
@@ -116,6 +117,7 @@ class Pool:
         self.context = Context(run, self.database, self.dev.chain, lambda: time.time() + self.ahead_seconds)
         self.router = Router(self.context, self.prompts)
         self.duties = Duties(self.context, self.origin)
+        self.feed = Feed(self.context, self.duties.watcher, self.duties.monitor)
 
     def follow_cases(self):
         self.duties.watcher.read_cases()
@@ -143,7 +145,7 @@ class Pool:
 
     def summary(self, node):
         with self.database.transaction() as db:
-            (summary,) = node_summaries(db, self.context, Filter(node=node.address), "first_seen", Page(0, 2))
+            (summary,) = node_summaries(db, self.feed.view(), Filter(node=node.address), "first_seen", Page(0, 2))
         return summary
 
     def add_node(self, owner=None):

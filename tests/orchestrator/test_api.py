@@ -1,10 +1,22 @@
 import jsonschema
 import pytest
-from sqlalchemy import event, select
+from sqlalchemy import Pool, delete, event, select
+from sqlalchemy.exc import DBAPIError
 
 from prime_common.protocol.merkle import Leaves
-from prime_orchestrator.store.tables import LeaseRow, NodeRow
-from tests.support.api import GROUP_PAY, MARKUP, add_history, api_of, every_route, new_pool, numbered, play
+from prime_orchestrator.api.reader import open_read_only
+from prime_orchestrator.store.tables import Fact, LeaseRow, NodeRow
+from tests.support.api import (
+    GROUP_PAY,
+    MARKUP,
+    add_history,
+    api_of,
+    api_process_of,
+    every_route,
+    new_pool,
+    numbered,
+    play,
+)
 from tests.support.chain import new_key
 
 
@@ -13,7 +25,7 @@ def scene(request, tmp_path_factory, tiny_model):
     url = request.getfixturevalue("new_postgres_url")() if request.param == "postgresql" else None
     with new_pool(tmp_path_factory.mktemp("pool"), tiny_model, url) as pool:
         scene = play(pool)
-        with api_of(pool) as scene.api:
+        with api_process_of(pool) as scene.api:
             scene.get = lambda route, **query: scene.api.get(f"/v1/{route}", params=query).raise_for_status().json()
             yield scene
 
@@ -50,6 +62,10 @@ def test_nodes_are_filtered_sorted_and_joined_with_the_chain(scene):
     assert column(scene.get("nodes", owner=scene.rival.address.lower()), "address") == [scene.cheater.address]
     assert column(scene.get("nodes", sort="earned", offset=2), "address") == [scene.gpu.address]
     assert column(scene.get("nodes", sort="-first_seen", limit=1), "address") == [scene.cheater.address]
+    assert column(scene.get("nodes", sort="acceptance"), "address") == column((cpu, cheater, gpu), "address")
+    for sort in ("uptime", "-uptime", "tokens_per_second", "-tokens_per_second"):
+        figures = column(scene.get("nodes", sort=sort), sort.lstrip("-"))
+        assert len(figures) == 3 and figures == sorted(figures, reverse=sort.startswith("-"))
 
 
 def test_every_payment_on_chain_is_explained_by_its_submissions(scene):
@@ -137,6 +153,13 @@ def test_a_reader_neither_waits_for_a_writer_nor_sees_half_its_work(scene):
         db.rollback()
 
 
+def test_the_connection_of_the_api_cannot_write(scene):
+    engine = open_read_only(scene.pool.url)
+    with pytest.raises(DBAPIError, match=r"read-?only"), engine.begin() as connection:
+        connection.execute(delete(Fact))
+    engine.dispose()
+
+
 def test_a_case_is_followed_to_its_end(scene):
     (case,) = scene.get("cases", owner=scene.rival.address)
     assert (case["node"], case["status"], case["submission"]) == (scene.cheater.address, "open", scene.fraud)
@@ -144,11 +167,11 @@ def test_a_case_is_followed_to_its_end(scene):
     scene.pool.dev.advance(scene.pool.dev.chain.parameters().appeal_window + 1)
     scene.pool.follow_cases()
     for _ in range(2):
-        scene.api.cases.read_cases()
+        scene.pool.duties.watcher.read_cases()
         assert column(scene.get("cases"), "status") == ["executed"]
 
 
-def test_a_long_history_is_paged_whole_and_costs_no_more(tmp_path, tiny_model):
+def test_a_long_history_is_paged_whole_and_costs_no_more(tmp_path, tiny_model, request):
     instructions = []
 
     def count_on(connection, *_):
@@ -160,9 +183,11 @@ def test_a_long_history_is_paged_whole_and_costs_no_more(tmp_path, tiny_model):
         return len(instructions)
 
     with new_pool(tmp_path, tiny_model) as pool, api_of(pool) as api:
-        event.listen(pool.database.engine, "checkout", count_on)
+        event.listen(Pool, "checkout", count_on)
+        request.addfinalizer(lambda: event.remove(Pool, "checkout", count_on))
         add_history(pool, 8, range(1, 3), 100, steps_per_epoch=2)
         early = {route: cost(route) for route in every_route()}
+        assert early["status"] and early["pool"]
         add_history(pool, 4, range(3, 5), 2000, steps_per_epoch=2)  # buries the work of nodes 4 to 7
         # SQLite's instructions, for 20 times the submissions.
         assert [route for route in early if cost(route) > 2 * early[route] + 10] == []

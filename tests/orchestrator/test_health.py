@@ -240,18 +240,25 @@ def test_status_still_reads_an_orchestrator_that_knows_nothing_of_health(make_po
         assert run("status", wallet=None).startswith("The mode is running.\nOpen leases: 0.")
 
 
-@one_database
-def test_the_daemon_is_not_ready_while_a_damaged_row_fails_settlement(make_pool, tmp_path):
-    pool, port, stop = make_pool(epoch_seconds=1e-6), free_port(), threading.Event()
-    pool.accepted(pool.add_node())
-    pool.duties.settle()
+def daemon_config(pool):
+    """The file with which a daemon serves the pool, and the port of its API."""
+    folder, port = pool.plan.dir, free_port()
     pool.plan.base_model_path.symlink_to(pool.model)
-    (config := tmp_path / "run.toml").write_text(
-        f'[run]\nmodel = "test"\ndir = "{tmp_path}"\npool = {pool.on_chain.id}\n'
+    (config := folder / "run.toml").write_text(
+        f'[run]\nmodel = "test"\ndir = "{folder}"\npool = {pool.on_chain.id}\n'
         f'deployment = "{pool.dev.deployment_path}"\nrpc_urls = ["{pool.dev.url}"]\n[data]\nsources = ["{PROBLEMS}"]\n'
         f'[orchestrator]\nlisten = "/ip4/127.0.0.1/tcp/0"\nadmin_listen = "/ip4/127.0.0.1/tcp/0"\norigin_port = 0\n'
         f'api_port = {port}\nchain_seconds = 0.5\ndatabase_url = "{pool.url}"\n'
     )
+    return config, port
+
+
+@one_database
+def test_the_daemon_is_not_ready_while_a_damaged_row_fails_settlement(make_pool):
+    pool, stop = make_pool(epoch_seconds=1e-6), threading.Event()
+    pool.accepted(pool.add_node())
+    pool.duties.settle()
+    config, port = daemon_config(pool)
 
     def readiness():
         with suppress(httpx.TransportError):

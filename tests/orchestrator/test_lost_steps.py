@@ -37,7 +37,7 @@ def test_the_trainer_goes_on_after_its_last_step_and_gets_no_group_twice(make_po
     fresh, _ = take_step(pool, node, 4)
     assert not {*fresh} & {*trained, *names}
     with pool.database.transaction() as db:
-        steps = step_reports(db, pool.context, Page(0, 10))
+        steps = step_reports(db, Page(0, 10))
     assert [(step.step, {*step.groups}) for step in steps] == [(1, {*trained[:2]}), (4, {*fresh})]
 
 

@@ -44,7 +44,7 @@ def pay_roll(pool):
 
 def read(pool, report, *arguments):
     with pool.database.transaction() as db:
-        return report(db, pool.context, *arguments)
+        return report(db, pool.feed.terms if report is epoch_reports else pool.feed.view(), *arguments)
 
 
 def earned(pool):

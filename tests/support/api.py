@@ -1,20 +1,24 @@
 """The API of an orchestrator on a real chain, and pools with a history to show."""
 
+import asyncio
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import httpx
+import psutil
 from sqlalchemy import func, insert, literal, select
 
 from prime_common.protocol.group import PolicyVersion
 from prime_common.protocol.reasons import Outcome
 from prime_common.protocol.signing import checksum_address, hash_bytes
 from prime_contracts.records import Hardware, Node, NodeStatus
-from prime_orchestrator.api import reader as api_reader
-from prime_orchestrator.api.routes import make_api
-from prime_orchestrator.api.server import serve_api
+from prime_orchestrator.api.process import serve_api
+from prime_orchestrator.api.server import serve
 from prime_orchestrator.store import tables
 from tests.orchestrator.conftest import Pool, Stage
 from tests.support.chain import embedded_chain, new_key
@@ -25,30 +29,58 @@ BEGAN = 1_700_000_000
 
 
 @contextmanager
-def api_of(pool, port=0, tls=None, time_share=1e9, **options):
-    """Yields a client. Cases and health have been read once. By default no answer is a repeat, however slow it is."""
-    cases = pool.duties.watcher
-    cases.read_cases()
+def api_of(pool, port=0):
+    """Yields a client. The server runs on a thread here, which saves a process's start, and lets a test patch it."""
+    pool.duties.watcher.read_cases()
     pool.duties.monitor.observe()
-    with patch.object(api_reader, "TIME_SHARE", time_share):
-        app = make_api(pool.context, cases, pool.duties.monitor)
-    with (
-        serve_api(app, "127.0.0.1", port, tls) as port,
-        httpx.Client(
-            base_url=f"{'https' if tls else 'http'}://127.0.0.1:{port}", trust_env=False, timeout=60, **options
-        ) as client,
-    ):
-        client.cases = cases
-        yield client
+    listener, stop = socket.create_server(("127.0.0.1", port)), threading.Event()
+    with client_of(listener.getsockname()[1]) as client, pool.feed.lines() as lines, ThreadPoolExecutor(1) as thread:
+        served = thread.submit(
+            asyncio.run, serve(pool.feed.setup(), listener, lines, partial(asyncio.to_thread, stop.wait))
+        )
+        try:
+            yield client
+        finally:
+            client.close()
+            stop.set()
+            served.result()
+            for line in lines:
+                line.shutdown(socket.SHUT_RDWR)
 
 
 @contextmanager
-def new_pool(folder, model, url=None):
+def api_process_of(pool):
+    """Yields a client of the API in its own process, as the daemon runs it."""
+    pool.duties.watcher.read_cases()
+    pool.duties.monitor.observe()
+    with serve_api(pool.feed, "127.0.0.1", 0) as port, client_of(port) as client:
+        yield client
+
+
+def client_of(port, scheme="http", verify=False):
+    return httpx.Client(base_url=f"{scheme}://127.0.0.1:{port}", trust_env=False, timeout=60, verify=verify)
+
+
+def api_child(writer=None):
+    """The one API process that the writer, by default this process, has."""
+    (child,) = (it for it in psutil.Process(writer).children() if "prime_orchestrator.api" in it.cmdline())
+    return child
+
+
+@contextmanager
+def new_pool(folder, model, url=None, **settings):
     """Each call of `duties.settle` closes an epoch."""
     with embedded_chain(folder) as dev:
         url = url or f"sqlite:///{folder}/store.sqlite"
         pool = Pool(
-            Stage(dev), folder, model, url, run={"groups_per_step": 1}, epoch_seconds=1e-6, silence_seconds=3600
+            Stage(dev),
+            folder,
+            model,
+            url,
+            run={"groups_per_step": 1},
+            epoch_seconds=1e-6,
+            silence_seconds=3600,
+            **settings,
         )
         try:
             yield pool

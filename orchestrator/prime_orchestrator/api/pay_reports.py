@@ -11,7 +11,7 @@ from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.verdict import SignedVerdict
 from prime_contracts.records import PoolStatus
 from prime_orchestrator.api.reports import PAGE, Filter, Page, Report
-from prime_orchestrator.context import Context
+from prime_orchestrator.api.view import RunTerms, WriterView
 from prime_orchestrator.store.tables import (
     EpochRow,
     NodeRow,
@@ -22,9 +22,7 @@ from prime_orchestrator.store.tables import (
     VoteRow,
     WageRow,
 )
-from prime_orchestrator.verdicts.queue import read_panel
 from prime_orchestrator.verdicts.states import Life, life_of
-from prime_orchestrator.verdicts.wages import read_wages
 
 EXPLORERS = {84532: "https://sepolia.basescan.org"}
 _RECENT = 10
@@ -169,8 +167,8 @@ class AddressReport(Report):
     """The last 10 submissions."""
 
 
-def pool_report(db: Session, context: Context) -> PoolReport:
-    view, rules, deployment = context.members.view, context.run.rules, context.chain.deployment
+def pool_report(db: Session, view: WriterView) -> PoolReport:
+    terms, rules = view.terms, view.terms.rules
     nodes, earned = db.execute(select(func.count(), func.sum(NodeRow.accepted_tokens))).one()
     settled = db.scalar(select(func.sum(EpochRow.tokens)).where(EpochRow.posted))
     return PoolReport.of(
@@ -178,50 +176,48 @@ def pool_report(db: Session, context: Context) -> PoolReport:
         model=rules.model.name,
         max_lag=rules.max_lag,
         price_per_token=rules.price_per_token,
-        validator_price_per_token=context.run.wage(1),
-        chain_id=deployment.chain_id,
-        chain_readable=not context.members.stale,
-        explorer_url=EXPLORERS.get(deployment.chain_id),
-        staking_contract=deployment.staking,
-        rewards_contract=deployment.rewards,
+        validator_price_per_token=terms.wage(1),
+        chain_id=terms.chain_id,
+        chain_readable=view.chain_readable,
+        explorer_url=EXPLORERS.get(terms.chain_id),
+        staking_contract=terms.staking_contract,
+        rewards_contract=terms.rewards_contract,
         nodes_seen=nodes,
-        nodes_present=len(context.nodes.present()),
-        validators=len(view.validators),
-        validators_present=len(read_panel(context).present),
+        nodes_present=len(view.present),
+        validators=view.validators,
+        validators_present=view.validators_present,
         open_cases=sum(bool(node.open_case) for node in view.nodes.values()),
         funded=view.funded,
-        earned=context.run.pay(earned),
-        settled=context.run.pay(settled),
-        validators_earned=read_wages(db, context.run),
-        validators_settled=context.run.wage(db.scalar(_SETTLED_REPLAYS)),
-        validators_pay=tuple(_validator(db, context, row) for row in db.scalars(_VALIDATORS).all()),
-        time=context.clock(),
+        earned=terms.pay(earned),
+        settled=terms.pay(settled),
+        validators_earned=terms.wage(db.scalar(select(func.sum(ValidatorRow.replayed_tokens)))),
+        validators_settled=terms.wage(db.scalar(_SETTLED_REPLAYS)),
+        validators_pay=tuple(_validator(db, terms, row) for row in db.scalars(_VALIDATORS).all()),
+        time=view.time,
     )
 
 
-def epoch_reports(db: Session, context: Context, page: Page) -> list[EpochReport]:
+def epoch_reports(db: Session, terms: RunTerms, page: Page) -> list[EpochReport]:
     replayed = select(func.sum(WageRow.tokens)).where(WageRow.epoch == EpochRow.index).scalar_subquery()
     query = select(EpochRow, replayed).order_by(EpochRow.index.desc()).offset(page.offset).limit(page.limit)
     return [
-        EpochReport.of(
-            row, epoch=row.index, amount=context.run.pay(row.tokens), validators_amount=context.run.wage(tokens)
-        )
+        EpochReport.of(row, epoch=row.index, amount=terms.pay(row.tokens), validators_amount=terms.wage(tokens))
         for row, tokens in db.execute(query)
     ]
 
 
-def _validator(db: Session, context: Context, row: ValidatorRow) -> ValidatorPay:
-    wage, settled = context.run.wage, db.scalar(_SETTLED_REPLAYS.where(WageRow.validator == row.address))
+def _validator(db: Session, terms: RunTerms, row: ValidatorRow) -> ValidatorPay:
+    wage, settled = terms.wage, db.scalar(_SETTLED_REPLAYS.where(WageRow.validator == row.address))
     return ValidatorPay.of(
         row, earned=wage(row.replayed_tokens), settled=wage(settled), forfeited=wage(row.forfeited_tokens)
     )
 
 
-def payments(db: Session, context: Context, only: Filter, page: Page) -> list[Payment]:
+def payments(db: Session, terms: RunTerms, only: Filter, page: Page) -> list[Payment]:
     query = select(PaymentRow, EpochRow).join(EpochRow, EpochRow.index == PaymentRow.epoch)
     query = query.where(*only.on(owner=PaymentRow.owner, epoch=PaymentRow.epoch))
     query = query.order_by(PaymentRow.epoch.desc(), PaymentRow.tokens.desc(), PaymentRow.owner)
-    rows, pay = db.execute(query.offset(page.offset).limit(page.limit)), context.run.pay
+    rows, pay = db.execute(query.offset(page.offset).limit(page.limit)), terms.pay
     return [
         Payment.of(row, closed_at=it.closed_at, posted=it.posted, tx_hash=it.tx_hash, amount=pay(row.tokens))
         for row, it in rows
@@ -229,7 +225,7 @@ def payments(db: Session, context: Context, only: Filter, page: Page) -> list[Pa
 
 
 def submission_reports(
-    db: Session, context: Context, only: Filter, before: Hash | None, limit: int
+    db: Session, terms: RunTerms, only: Filter, before: Hash | None, limit: int
 ) -> list[SubmissionReport]:
     """Paged by position, not by offset, so that the millionth costs as little as the first."""
     if only.node:  # the index on nodes begins with the owner, so filter by both
@@ -244,11 +240,11 @@ def submission_reports(
             SubmissionRow.received_at <= at, (SubmissionRow.received_at < at) | (SubmissionRow.hash < before)
         )
     query = query.order_by(SubmissionRow.received_at.desc(), SubmissionRow.hash.desc()).limit(limit)
-    return [_submission(context, row) for row in db.scalars(query)]
+    return [_submission(terms, row) for row in db.scalars(query)]
 
 
-def submission_report(db: Session, context: Context, submission_hash: Hash) -> SubmissionReport:
-    return _submission(context, _submission_row(db, submission_hash))
+def submission_report(db: Session, terms: RunTerms, submission_hash: Hash) -> SubmissionReport:
+    return _submission(terms, _submission_row(db, submission_hash))
 
 
 def _submission_row(db: Session, submission_hash: Hash) -> SubmissionRow:
@@ -257,11 +253,11 @@ def _submission_row(db: Session, submission_hash: Hash) -> SubmissionRow:
     return row
 
 
-def _submission(context: Context, row: SubmissionRow) -> SubmissionReport:
+def _submission(terms: RunTerms, row: SubmissionRow) -> SubmissionReport:
     life = life_of(row)
     return SubmissionReport.of(
         row,
-        pay=context.run.pay(row.tokens) if Life.ACCEPTED in life else 0,
+        pay=terms.pay(row.tokens) if Life.ACCEPTED in life else 0,
         step=row.step if Life.USED in life else None,
         verdicts=() if life & Life.QUEUED else tuple(map(_verdict, row.votes)),
     )
@@ -271,8 +267,8 @@ def _verdict(vote: VoteRow) -> VerdictReport:
     return VerdictReport.of(SignedVerdict.decode(vote.document).verdict, validator=vote.validator, cast_at=vote.cast_at)
 
 
-def address_report(db: Session, context: Context, address: Address) -> AddressReport:
-    on_chain = context.members.view.nodes
+def address_report(db: Session, view: WriterView, address: Address) -> AddressReport:
+    terms, on_chain = view.terms, view.nodes
     if nodes := [node for node in on_chain.values() if node.owner == address]:
         only = Filter(owner=address)
     elif address in on_chain:
@@ -294,8 +290,8 @@ def address_report(db: Session, context: Context, address: Address) -> AddressRe
         accepted=sum(row.accepted for row in rows),
         rejected=sum(row.rejected for row in rows),
         fraud=sum(row.fraud for row in rows),
-        earned=context.run.pay(sum(row.accepted_tokens for row in rows)),
-        settled=context.run.pay(db.scalar(settled)) if only.owner else None,
-        validator=_validator(db, context, validator) if validator else None,
-        recent=tuple(submission_reports(db, context, only, None, _RECENT)),
+        earned=terms.pay(sum(row.accepted_tokens for row in rows)),
+        settled=terms.pay(db.scalar(settled)) if only.owner else None,
+        validator=_validator(db, terms, validator) if validator else None,
+        recent=tuple(submission_reports(db, terms, only, None, _RECENT)),
     )

@@ -1,10 +1,9 @@
 """What the HTTP API says: the run, its steps and its nodes."""
 
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import ConfigDict
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, Double, cast, func, select
 from sqlalchemy.orm import InstrumentedAttribute, Session
 from starlette.exceptions import HTTPException
 
@@ -13,17 +12,20 @@ from prime_common.protocol.base import Address, Amount, Hash
 from prime_common.protocol.messages import Evaluation, Message
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_contracts.records import CaseStatus, Hardware, NodeStatus
-from prime_orchestrator.cases.breaker import breaker_tripped, read_held
-from prime_orchestrator.cases.watcher import CaseWatcher
-from prime_orchestrator.context import Context
-from prime_orchestrator.pay.outstanding import read_outstanding
-from prime_orchestrator.store.database import count_rows, get_fact
-from prime_orchestrator.store.tables import UNRESOLVED, BatchRow, NodeRow, PolicyRow, ReasonRow, SubmissionRow
-from prime_orchestrator.training.batches import read_progress
+from prime_orchestrator.api.view import RunTerms, WriterView
+from prime_orchestrator.store.tables import BatchRow, NodeRow, PolicyRow, ReasonRow, SubmissionRow
 from prime_orchestrator.verdicts.states import trained_in
 
 PAGE = 500
 _CURVE_POINTS = 200
+_DECIDED = func.nullif(NodeRow.accepted + NodeRow.rejected + NodeRow.fraud, 0)
+_SORT_KEYS: dict[str, ColumnElement[Any] | InstrumentedAttribute[Any]] = {
+    "first_seen": NodeRow.first_seen,
+    "earned": NodeRow.accepted_tokens,
+    "tokens_per_second": NodeRow.tokens_per_second,
+    "acceptance": func.coalesce(cast(NodeRow.accepted, Double) / _DECIDED, 0),
+}
+_UPTIME_COLUMNS = NodeRow.address, NodeRow.first_seen, NodeRow.last_seen, NodeRow.online_seconds
 
 NodeOrder = Literal[
     "first_seen", "-first_seen", "earned", "-earned", "tokens_per_second", "-tokens_per_second",
@@ -154,34 +156,15 @@ class CaseReport(Report):
     accusers: tuple[Address, ...]
 
 
-def run_status(db: Session, context: Context) -> RunStatus:
-    run, progress = context.run, read_progress(db, context.run)
-    return RunStatus.of(
-        read_outstanding(db, context),
-        pool_id=run.pool_id,
-        run_hash=run.run_hash,
-        state=progress.state,
-        mode=context.mode,
-        stop_reason=progress.stop_reason,
-        policy_version=progress.policy.version if progress.policy else None,
-        steps=run.plan.steps,
-        before=get_fact(db, "evaluation.before"),
-        after=get_fact(db, "evaluation.after"),
-        accusations=count_rows(db, UNRESOLVED),
-        breaker_tripped=breaker_tripped(db, context.clock()),
-        held_nodes=len(read_held(db, run)),
-    )
-
-
-def case_reports(_: Session, context: Context, watcher: CaseWatcher, only: Filter, page: Page) -> list[CaseReport]:
-    if (cases := watcher.of_pool()) is None:
+def case_reports(view: WriterView, only: Filter, page: Page) -> list[CaseReport]:
+    if (cases := view.cases) is None:
         raise HTTPException(503, "The orchestrator has not read the cases from the chain yet.")
-    owners = {address: node.owner for address, node in context.members.view.nodes.items()}
+    owners = {address: node.owner for address, node in view.nodes.items()}
     cases = [it for it in reversed(cases) if only.node in (None, it.node) and only.owner in (None, owners.get(it.node))]
     return [CaseReport.of(case, submission=case.submission_hash) for case in cases[page.offset :][: page.limit]]
 
 
-def step_reports(db: Session, _: Context, page: Page) -> list[StepReport]:
+def step_reports(db: Session, page: Page) -> list[StepReport]:
     """Only steps whose weights are published."""
     query = select(BatchRow, PolicyRow).join(PolicyRow, PolicyRow.version == BatchRow.step)
     rows = db.execute(query.where(BatchRow.step > page.offset).order_by(BatchRow.step).limit(page.limit)).all()
@@ -203,10 +186,9 @@ def step_reports(db: Session, _: Context, page: Page) -> list[StepReport]:
     ]
 
 
-def curve(db: Session, context: Context) -> list[CurvePoint]:
-    run = context.run
+def curve(db: Session, terms: RunTerms) -> list[CurvePoint]:
     width = -(-(db.scalar(select(func.max(BatchRow.step))) or 1) // _CURVE_POINTS)
-    groups = run.plan.groups_per_step + BatchRow.no_signal + BatchRow.stale
+    groups = terms.groups_per_step + BatchRow.no_signal + BatchRow.stale
     query = select(
         func.max(BatchRow.step),
         func.max(BatchRow.made_at),
@@ -218,14 +200,14 @@ def curve(db: Session, context: Context) -> list[CurvePoint]:
     points: list[CurvePoint] = []
     for step, at, reward, length, lag, tokens in sorted(db.execute(query.group_by((BatchRow.step - 1) // width))):
         seconds = at - points[-1].time if points else 0
-        speed = tokens * run.rules.group_size / seconds if seconds > 0 else None
+        speed = tokens * terms.rules.group_size / seconds if seconds > 0 else None
         points.append(
             CurvePoint(step=step, time=at, task_reward=reward, mean_tokens=length, max_lag=lag, tokens_per_second=speed)
         )
     return points
 
 
-def reason_counts(db: Session, _: Context) -> list[ReasonCount]:
+def reason_counts(db: Session) -> list[ReasonCount]:
     counts = [
         ReasonCount(outcome=row.outcome, reason=row.reason or None, groups=row.groups)
         for row in db.scalars(select(ReasonRow))
@@ -235,36 +217,36 @@ def reason_counts(db: Session, _: Context) -> list[ReasonCount]:
     return sorted(counts, key=lambda count: (-count.groups, count.outcome, count.reason or ""))
 
 
-def node_summaries(db: Session, context: Context, only: Filter, sort: NodeOrder, page: Page) -> list[NodeSummary]:
-    query = select(NodeRow).where(*only.on(owner=NodeRow.owner, node=NodeRow.address))
-    rows = list(db.scalars(query.order_by(NodeRow.first_seen, NodeRow.address)))
-    now = context.clock()
-    keys: dict[str, Callable[[NodeRow], float]] = {
-        "first_seen": lambda row: row.first_seen,
-        "earned": lambda row: row.accepted_tokens,
-        "tokens_per_second": lambda row: row.tokens_per_second,
-        "uptime": lambda row: context.nodes.uptime(row, now),
-        "acceptance": lambda row: _acceptance(row) or 0,
-    }
-    rows.sort(key=keys[sort.removeprefix("-")], reverse=sort.startswith("-"))
-    return [_summary(context, row, now) for row in rows[page.offset :][: page.limit]]
+def node_summaries(db: Session, view: WriterView, only: Filter, sort: NodeOrder, page: Page) -> list[NodeSummary]:
+    chosen, by_age = only.on(owner=NodeRow.owner, node=NodeRow.address), (NodeRow.first_seen, NodeRow.address)
+    name, descending = sort.removeprefix("-"), sort.startswith("-")
+    if name == "uptime":  # it depends on who is present, which the database does not know
+        times = db.execute(select(*_UPTIME_COLUMNS).where(*chosen).order_by(*by_age))
+        ranked = sorted(times, key=lambda each: _uptime(view, *each), reverse=descending)
+        places = {each.address: place for place, each in enumerate(ranked[page.offset :][: page.limit])}
+        rows = sorted(db.scalars(select(NodeRow).where(NodeRow.address.in_(places))), key=lambda it: places[it.address])
+    else:
+        key = _SORT_KEYS[name]
+        query = select(NodeRow).where(*chosen).order_by(key.desc() if descending else key, *by_age)
+        rows = list(db.scalars(query.offset(page.offset).limit(page.limit)))
+    return [_summary(view, row) for row in rows]
 
 
-def _acceptance(row: NodeRow) -> float | None:
-    decided = row.accepted + row.rejected + row.fraud
-    return row.accepted / decided if decided else None
+def _uptime(view: WriterView, node: Address, first_seen: float, last_seen: float, online_seconds: float) -> float:
+    unsaved_seconds = min(view.time - last_seen, view.unsaved_seconds) if node in view.present else 0
+    return min(max(online_seconds + unsaved_seconds, 0) / max(view.time - first_seen, 1e-3), 1)
 
 
-def _summary(context: Context, row: NodeRow, now: float) -> NodeSummary:
-    staked = context.members.view.nodes.get(row.address)
+def _summary(view: WriterView, row: NodeRow) -> NodeSummary:
+    staked, decided = view.nodes.get(row.address), row.accepted + row.rejected + row.fraud
     return NodeSummary.of(
         row,
-        present=row.address in context.nodes,
-        banned=bool(context.bans.why_banned(row.address, row.owner)),
-        uptime=context.nodes.uptime(row, now),
-        acceptance=_acceptance(row),
+        present=row.address in view.present,
+        banned=row.address in view.banned or row.owner in view.banned,
+        uptime=_uptime(view, row.address, row.first_seen, row.last_seen, row.online_seconds),
+        acceptance=row.accepted / decided if decided else None,
         trained_groups=row.trained,
-        earned=context.run.pay(row.accepted_tokens),
+        earned=view.terms.pay(row.accepted_tokens),
         status=staked.status if staked else None,
         stake=staked.stake if staked else 0,
         open_case=(staked.open_case or None) if staked else None,

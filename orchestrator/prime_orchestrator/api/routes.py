@@ -1,25 +1,26 @@
 """The read-only HTTP API and the dashboard's files. The OpenAPI document is made from these routes."""
 
+import time
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import FastAPI, HTTPException, Query, Request
+from fastapi import FastAPI, Query, Request
 from fastapi import Path as Segment
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from fastapi.staticfiles import StaticFiles
 from pydantic import AfterValidator, BaseModel, Field
+from starlette.exceptions import HTTPException
 
-from prime_common.protocol.messages import Health
+from prime_common.protocol.messages import Cause, Health
 from prime_common.protocol.signing import checksum_address
 from prime_orchestrator.api import pay_reports, reports
-from prime_orchestrator.api.reader import Reader
+from prime_orchestrator.api.line import Line
+from prime_orchestrator.api.reader import Reader, as_json
 from prime_orchestrator.api.reports import PAGE, Filter, Page
-from prime_orchestrator.cases.watcher import CaseWatcher
-from prime_orchestrator.context import Context
-from prime_orchestrator.health.monitor import Monitor
+from prime_orchestrator.api.view import RunTerms, WriterView
 
 _DASHBOARD = Path(__file__).parent / "dashboard"
 _Endpoint = Callable[..., Awaitable[Response]]
@@ -37,7 +38,13 @@ class Error(BaseModel):
     detail: str
 
 
-def make_api(context: Context, watcher: CaseWatcher, monitor: Monitor) -> FastAPI:
+def make_api(
+    terms: RunTerms,
+    reader: Reader,
+    health_line: Line[Health],
+    status_line: Line[reports.RunStatus],
+    view_line: Line[WriterView],
+) -> FastAPI:
     app = FastAPI(
         title="prime-swarm orchestrator",
         description="Read-only. Amounts are decimal strings of base units, and times are Unix seconds.",
@@ -48,7 +55,16 @@ def make_api(context: Context, watcher: CaseWatcher, monitor: Monitor) -> FastAP
         generate_unique_id_function=lambda route: route.name,
         exception_handlers={RequestValidationError: _bad_request},
     )
-    answer = Reader(context).answer
+    answer, view = reader.answer, view_line.ask
+
+    async def ask_health() -> Health:
+        try:
+            return await health_line.ask()
+        except HTTPException as silence:
+            advice = "Its process is frozen or overloaded. Read its log, and restart it if this lasts."
+            cause = Cause(code="orchestrator-silent", stops=True, text=silence.detail, advice=advice)
+            summary = "The state of the run is unknown."
+            return Health(state="unknown", summary=summary, causes=(cause,), ready=False, time=time.time())
 
     def route(path: str, model: Any) -> Callable[[_Endpoint], _Endpoint]:
         errors = {"model": Error, "description": "400: a bad parameter. 404: no such thing. 503: ask again later."}
@@ -56,44 +72,44 @@ def make_api(context: Context, watcher: CaseWatcher, monitor: Monitor) -> FastAP
 
     @app.get("/healthz", response_class=PlainTextResponse)
     async def health() -> str:
-        """200 while the process lives."""
+        """200 while the orchestrator lives, and is not frozen."""
+        await health_line.ask()
         return "ok"
 
     @app.get("/readyz", response_class=PlainTextResponse, responses={503: {"description": "Not ready."}})
     async def readiness() -> Response:
         """200 while the orchestrator can read its database and the chain, and no duty keeps failing."""
-        if (found := monitor.answer()).ready:
+        if (found := await ask_health()).ready:
             return PlainTextResponse("ok")
         return PlainTextResponse("\n".join(cause.text for cause in found.causes), status_code=503)
 
     @route("/v1/health", Health)
     async def run_health() -> Response:
         """Whether the run is moving, and if not, why. It is answered even when the database cannot be read."""
-        return Response(monitor.answer().model_dump_json(), media_type="application/json")
+        return as_json(await ask_health())
 
     @route("/v1/status", reports.RunStatus)
-    async def status(request: Request) -> Response:
+    async def status() -> Response:
         """How far the run is, and what waits."""
-        return await answer(request, reports.run_status)
+        return as_json(await status_line.ask())
 
     @route("/v1/pool", pay_reports.PoolReport)
-    async def pool(request: Request) -> Response:
+    async def pool() -> Response:
         """The pool's terms, members and money."""
-        return await answer(request, pay_reports.pool_report)
+        return await answer(pay_reports.pool_report, await view())
 
     @route("/v1/steps", list[reports.StepReport])
-    async def steps(request: Request, offset: Offset = 0, limit: Limit = PAGE) -> Response:
+    async def steps(offset: Offset = 0, limit: Limit = PAGE) -> Response:
         """Steps whose weights are published, from step `offset` + 1 on. A restore may have lost some."""
-        return await answer(request, reports.step_reports, Page(offset, limit))
+        return await answer(reports.step_reports, Page(offset, limit))
 
     @route("/v1/curve", list[reports.CurvePoint])
-    async def curve(request: Request) -> Response:
+    async def curve() -> Response:
         """The whole run in at most 200 points. Each is the mean of the same number of steps, except the last."""
-        return await answer(request, reports.curve)
+        return await answer(reports.curve, terms)
 
     @route("/v1/nodes", list[reports.NodeSummary])
     async def nodes(
-        request: Request,
         owner: Owner = None,
         node: Node = None,
         sort: Annotated[reports.NodeOrder, Query(description="A leading minus puts the largest first.")] = "first_seen",
@@ -101,37 +117,32 @@ def make_api(context: Context, watcher: CaseWatcher, monitor: Monitor) -> FastAP
         limit: Limit = PAGE,
     ) -> Response:
         """Nodes that have ever connected."""
-        return await answer(request, reports.node_summaries, Filter(owner, node), sort, Page(offset, limit))
+        return await answer(reports.node_summaries, await view(), Filter(owner, node), sort, Page(offset, limit))
 
     @route("/v1/reasons", list[reports.ReasonCount])
-    async def reasons(request: Request) -> Response:
+    async def reasons() -> Response:
         """How many submissions ended in each outcome, for each reason. The most frequent comes first."""
-        return await answer(request, reports.reason_counts)
+        return await answer(reports.reason_counts)
 
     @route("/v1/cases", list[reports.CaseReport])
-    async def list_cases(
-        request: Request, owner: Owner = None, node: Node = None, offset: Offset = 0, limit: Limit = PAGE
-    ) -> Response:
+    async def list_cases(owner: Owner = None, node: Node = None, offset: Offset = 0, limit: Limit = PAGE) -> Response:
         """The pool's cases on chain, whoever opened them, newest first."""
-        return await answer(request, reports.case_reports, watcher, Filter(owner, node), Page(offset, limit))
+        return as_json(reports.case_reports(await view(), Filter(owner, node), Page(offset, limit)))
 
     @route("/v1/epochs", list[pay_reports.EpochReport])
-    async def epochs(request: Request, offset: Offset = 0, limit: Limit = PAGE) -> Response:
+    async def epochs(offset: Offset = 0, limit: Limit = PAGE) -> Response:
         """Settlements, newest first."""
-        return await answer(request, pay_reports.epoch_reports, Page(offset, limit))
+        return await answer(pay_reports.epoch_reports, terms, Page(offset, limit))
 
     @route("/v1/payments", list[pay_reports.Payment])
-    async def payments(
-        request: Request, owner: Owner = None, epoch: Epoch = None, offset: Offset = 0, limit: Limit = PAGE
-    ) -> Response:
+    async def payments(owner: Owner = None, epoch: Epoch = None, offset: Offset = 0, limit: Limit = PAGE) -> Response:
         """What each epoch added to each owner's pay, newest first. It needs `owner`, `epoch` or both."""
         if not (owner or epoch):
             raise HTTPException(400, "Give owner, epoch or both.")
-        return await answer(request, pay_reports.payments, Filter(owner, epoch=epoch), Page(offset, limit))
+        return await answer(pay_reports.payments, terms, Filter(owner, epoch=epoch), Page(offset, limit))
 
     @route("/v1/submissions", list[pay_reports.SubmissionReport])
     async def submissions(
-        request: Request,
         owner: Owner = None,
         node: Node = None,
         epoch: Epoch = None,
@@ -141,17 +152,17 @@ def make_api(context: Context, watcher: CaseWatcher, monitor: Monitor) -> FastAP
         """Submissions, newest first. With `owner` and `epoch`, they are the ones behind that payment."""
         if (owner and node) or (epoch and not owner):
             raise HTTPException(400, "Filter by node, by owner, or by owner and epoch.")
-        return await answer(request, pay_reports.submission_reports, Filter(owner, node, epoch), before, limit)
+        return await answer(pay_reports.submission_reports, terms, Filter(owner, node, epoch), before, limit)
 
     @route("/v1/submissions/{hash}", pay_reports.SubmissionReport)
-    async def submission(request: Request, hash: Annotated[AnyCaseHash, Segment()]) -> Response:
+    async def submission(hash: Annotated[AnyCaseHash, Segment()]) -> Response:
         """One submission."""
-        return await answer(request, pay_reports.submission_report, hash)
+        return await answer(pay_reports.submission_report, terms, hash)
 
     @route("/v1/addresses/{address}", pay_reports.AddressReport)
-    async def address(request: Request, address: Annotated[AnyCaseAddress, Segment()]) -> Response:
+    async def address(address: Annotated[AnyCaseAddress, Segment()]) -> Response:
         """An owner or a node of this pool."""
-        return await answer(request, pay_reports.address_report, address)
+        return await answer(pay_reports.address_report, await view(), address)
 
     app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))
     page = (_DASHBOARD / "index.html").read_bytes()

@@ -1,33 +1,25 @@
-"""Serves the API over HTTP or TLS. It shares a process with the workers' port, so connections and rates are limited."""
+"""Serves the API with Hypercorn, over HTTP or TLS, inside the API's own process."""
 
+import asyncio
 import socket
-from collections import Counter
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from functools import partial
+import ssl
+from collections.abc import Awaitable, Callable
 from typing import Any, cast
-from weakref import WeakValueDictionary
 
+import hypercorn.asyncio
 import structlog
-import trio
-from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
-from hypercorn.trio.tcp_server import TCPServer
-from hypercorn.trio.worker_context import WorkerContext
+from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from prime_common.errors import PrimeError
-from prime_common.p2p.background import in_background
-from prime_common.runtime.rates import RateLimit, warn_sparingly
-from prime_common.runtime.tls import HANDSHAKE_SECONDS, ServerTls
-from prime_common.shardcast.admission import LOCAL, TOO_MANY, client_of
+from prime_common.runtime.rates import warn_sparingly
+from prime_common.runtime.tls import HANDSHAKE_SECONDS, ServerTls, server_tls
+from prime_orchestrator.api.line import Line
+from prime_orchestrator.api.reader import BUSY, NO_DATABASE, Reader, open_read_only
+from prime_orchestrator.api.routes import make_api
+from prime_orchestrator.api.view import ApiSetup, apply_changes
 
-REQUESTS_PER_SECOND = 100  # of all remote clients together, and again of loopback
-CLIENT_REQUESTS_PER_SECOND = 20
-MAX_CONNECTIONS = 192  # of all remote clients together, and again of loopback
-MAX_CLIENT_CONNECTIONS = 24
-_BURST_SECONDS = 2
-_CHUNK_BYTES = 64 << 10  # each one of a reply, after the first, counts as a request
+MAX_REPORTS = 64  # being made or sent at once. One may hold megabytes.
 _STALL_SECONDS = 30
 _HEADERS = {
     "content-security-policy": (
@@ -42,122 +34,72 @@ _HEADERS = {
 log = structlog.get_logger()
 
 
-class _Connection(TCPServer):
-    async def _read_data(self) -> None:
-        """Hypercorn would keep a connection that its client has closed until the idle timer ends."""
-        await super()._read_data()
-        await self.context.terminated.set()
+async def serve(
+    setup: ApiSetup, listener: socket.socket, lines: list[socket.socket], until: Callable[[], Awaitable[object]]
+) -> None:
+    tls = server_tls(setup.tls_cert, setup.tls_key)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # ends a connection whose client has stopped reading
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALL_SECONDS * 1000)
+    config = _TlsConfig(tls) if tls else Config()
+    config.bind = [f"fd://{listener.detach()}"]
+    config.errorlog = None
+    config.include_server_header = False
+    config.ssl_handshake_timeout = HANDSHAKE_SECONDS
+    config.read_timeout = _STALL_SECONDS
+    config.h2_max_concurrent_streams = 1
+    asyncio.get_running_loop().set_exception_handler(
+        lambda _, it: warn_sparingly("a connection to the API failed", cause=type(it.get("exception")).__name__)
+    )
+    reader, (health, status, view) = Reader(open_read_only(setup.database_url)), lines
+    app = make_api(setup.terms, reader, Line(health), Line(status, NO_DATABASE), Line(view, merge=apply_changes))
+    await hypercorn.asyncio.serve(cast(Any, _Front(app)), config, shutdown_trigger=until, mode="asgi")
 
 
-class _Server:
-    """Hypercorn speaks HTTP on each connection. Its own accept loop would take any number of them."""
-
-    def __init__(self, app: ASGIApp, tls: ServerTls | None) -> None:
-        self._app = app
+class _TlsConfig(Config):
+    def __init__(self, tls: ServerTls) -> None:
         self._tls = tls
-        # Loopback has a share of its own, so that a flood from outside does not fail the health checks.
-        self._pace = RateLimit(REQUESTS_PER_SECOND, _BURST_SECONDS)
-        self._client_pace = RateLimit(CLIENT_REQUESTS_PER_SECOND, _BURST_SECONDS)
-        self._connections: Counter[str] = Counter()
-        self._turns: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
-        self._config = config = Config()
-        config.errorlog = None
-        config.include_server_header = False
-        config.ssl_handshake_timeout = HANDSHAKE_SECONDS
-        config.read_timeout = _STALL_SECONDS
-        config.h2_max_concurrent_streams = 1
 
-    async def accept(self, listener: trio.SocketListener, nursery: trio.Nursery) -> None:
-        while True:
-            try:
-                stream = await listener.accept()
-            except OSError as error:
-                log.warning("the API cannot accept a connection", cause=error.strerror)
-                await trio.sleep(1)
-                continue
-            try:
-                client = client_of(stream.socket.getpeername()[0])
-                remote = {client: MAX_CLIENT_CONNECTIONS, "all remote": MAX_CONNECTIONS}
-                limits = {LOCAL: MAX_CONNECTIONS} if client == LOCAL else remote
-                if all(self._connections[name] < limit for name, limit in limits.items()):
-                    self._connections.update(list(limits))
-                    nursery.start_soon(self._serve, stream, client, list(limits))
-                    continue
-                if not self._tls:  # an answer would need a handshake
-                    await stream.send_all(TOO_MANY)
-            except (OSError, trio.BrokenResourceError) as error:
-                warn_sparingly("a connection to the API failed", cause=type(error).__name__)
-            await stream.aclose()
-            await trio.sleep(0.002)
+    @property
+    def ssl_enabled(self) -> bool:
+        return True
 
-    async def _wait(self, client: str) -> None:
-        """A client over its rate is slowed, not refused. A refusal costs as much as an answer, and invites a retry."""
-        if client != LOCAL:
-            await trio.sleep(self._client_pace.book(key=client))
-        await trio.sleep(self._pace.book(key=client == LOCAL))
+    def create_ssl_context(self) -> ssl.SSLContext:
+        """Each handshake takes the newest certificate. OpenSSL calls back even if the client names no host."""
+        context = self._tls.context()
+        context.sni_callback = lambda connection, *_: setattr(connection, "context", self._tls.context())
+        return context
 
-    async def _serve(self, stream: trio.SocketStream, client: str, counted_in: list[str]) -> None:
-        # A remote client gets one request at a time, so that clients take turns at the database.
-        turn = self._turns.setdefault(client, trio.Semaphore(MAX_CONNECTIONS if client == LOCAL else 1))
-        try:
-            async with stream:
-                await self._wait(client)
-                if hasattr(socket, "TCP_USER_TIMEOUT"):  # ends a connection whose client has stopped reading
-                    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALL_SECONDS * 1000)
-                wire: Any = stream
-                if self._tls:
-                    wire = trio.SSLStream(stream, self._tls.context(), server_side=True, https_compatible=True)
-                app = ASGIWrapper(cast(Any, partial(self._answer, client, turn)))
-                await _Connection(app, self._config, WorkerContext(None), cast(Any, {}), wire).run()
-        except Exception as error:  # whatever one client causes ends only its connection
-            warn_sparingly("a connection to the API failed", cause=type(error).__name__)
-        finally:
-            self._connections -= Counter(counted_in)
 
-    async def _answer(self, client: str, turn: trio.Semaphore, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+class _Front:
+    """Adds the security headers to every reply, and refuses a report when too many are under way."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._reports = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        if scope["type"] == "websocket":
             return await send({"type": "websocket.close"})
         if scope["method"] == "HEAD":  # FastAPI has no route for it, and Hypercorn drops the body
             scope = {**scope, "method": "GET"}
-        reply: list[Message] = []
+        while (await receive()).get("more_body"):  # Hypercorn never closes a connection that has much of it unread
+            pass
 
-        async def keep(message: Message) -> None:
-            reply.append(message)
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = [(name.encode(), value.encode()) for name, value in _HEADERS.items()]
+                message = {**message, "headers": [*message["headers"], *headers]}
+            await send(message)
 
-        await self._wait(client)
-        async with turn:
-            try:
-                await self._app(scope, receive, keep)
-            except Exception:  # Starlette has answered 500
-                log.exception("an API request failed")
-        headers = [(name.encode(), value.encode()) for name, value in _HEADERS.items()]
-        await send({**reply[0], "headers": [*reply[0]["headers"], *headers]})
-        body = b"".join(part["body"] for part in reply[1:])
-        for start in range(0, len(body) or 1, _CHUNK_BYTES):
-            if start:
-                await self._wait(client)
-            end = start + _CHUNK_BYTES
-            await send({"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)})
-        return None
-
-
-@contextmanager
-def serve_api(app: ASGIApp, host: str, port: int, tls: ServerTls | None = None) -> Iterator[int]:
-    """Yields the port that it bound."""
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise PrimeError(f"Cannot serve the API on {host}:{port} ({error.strerror}). Change api_port.") from None
-    bound_port: int = listener.getsockname()[1]
-
-    @asynccontextmanager
-    async def running() -> AsyncIterator[None]:
-        async with (
-            trio.SocketListener(trio.socket.from_stdlib_socket(listener)) as incoming,
-            trio.open_nursery() as nursery,
-        ):
-            nursery.start_soon(_Server(app, tls).accept, incoming, nursery)
-            yield
-
-    with in_background(running):
-        yield bound_port
+        is_report = scope["path"].startswith("/v1/") and scope["path"] != "/v1/health"
+        if is_report and self._reports >= MAX_REPORTS:
+            return await JSONResponse({"detail": BUSY}, 503, {"Retry-After": "5"})(scope, receive, send_with_headers)
+        self._reports += is_report
+        try:
+            await self._app(scope, receive, send_with_headers)
+        except Exception:  # Starlette has answered 500
+            log.exception("an API request failed")
+        finally:
+            self._reports -= is_report

@@ -77,11 +77,10 @@ class Presence:
         with self._lock:
             return frozenset(peer for peer in self._heard if peer in self)
 
-    def uptime(self, row: NodeRow, now: float) -> float:
-        """The share of the time since the node's first request in which it was present."""
-        heard = self._heard.get(row.address) if row.address in self else None
-        unsaved_seconds = min(now - row.last_seen, _SAVE_SECONDS + heard.patience_seconds) if heard else 0
-        return min(max(row.online_seconds + unsaved_seconds, 0) / max(now - row.first_seen, 1e-3), 1)
+    def unsaved_seconds(self) -> float:
+        """How far the stored uptime of a present node may be behind."""
+        beat_seconds = pace_seconds(len(self._heard), HEARTBEATS_PER_SECOND)
+        return _SAVE_SECONDS + max(self._silence_seconds, BEATS_TO_MISS * beat_seconds)
 
     def save_uptime(self, db: Session) -> None:
         """Writes what has been counted, if the last write is old enough."""

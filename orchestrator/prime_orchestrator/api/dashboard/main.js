@@ -65,7 +65,7 @@ function mount(chosen) {
   return chosen;
 }
 
-/** One request at a time, which is how the API serves a client anyway. A newer round ends this one. */
+/** One request at a time, since the API makes one report at a time anyway. A newer round ends this one. */
 async function refresh() {
   const mine = ++round;
   clearTimeout(timer);
