@@ -228,6 +228,19 @@ def test_a_database_that_hangs_does_not_hold_up_the_answer(pool, monkeypatch):
 
 
 @one_database
+def test_a_transaction_that_hangs_makes_it_not_ready_and_a_run_of_short_ones_does_not(pool):
+    for _ in range(2):
+        pool.ahead_seconds += DATABASE_PATIENCE_SECONDS + 1
+        with pool.database.transaction():
+            assert pool.duties.monitor.answer_afresh().ready
+    with pool.database.transaction():
+        pool.duties.monitor.observe()
+        pool.ahead_seconds += DATABASE_PATIENCE_SECONDS + 1
+        assert "holds up all others" in pool.duties.monitor.answer_afresh().causes[0].text
+    assert pool.duties.monitor.answer().ready
+
+
+@one_database
 def test_status_still_reads_an_orchestrator_that_knows_nothing_of_health(make_pool, tmp_path, monkeypatch):
     def handle(admin, _, request):
         if isinstance(request, messages.GetHealth):

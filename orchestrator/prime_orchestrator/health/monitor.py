@@ -28,6 +28,7 @@ class Monitor:
         self._context = context
         self._lock = threading.Lock()
         self._reading_since: float | None = None
+        self._transaction: tuple[int | None, float] = (None, 0)  # under way, and when it was first seen
         self._working_since = context.run.started_at
         self._accepted: deque[tuple[float, int]] = deque()  # times, with the tokens accepted until then
         self.answer_afresh()
@@ -37,6 +38,8 @@ class Monitor:
         context = self._context
         with self._lock:
             self._reading_since = context.clock()
+            if (under_way := context.database.transaction_under_way()) != self._transaction[0]:
+                self._transaction = (under_way, self._reading_since)
             if is_resting(context.mode, context.members.view.pool.status):
                 self._working_since = self._reading_since
             try:
@@ -54,6 +57,9 @@ class Monitor:
         context, now, since = self._context, self._context.clock(), self._reading_since
         hangs = since is not None and now - since > DATABASE_PATIENCE_SECONDS
         last = _Reading(None, "it does not answer") if hangs else self._last
+        number, seen_at = self._transaction
+        if number and number == context.database.transaction_under_way() and now - seen_at > DATABASE_PATIENCE_SECONDS:
+            last = _Reading(None, "one transaction holds up all others")
         facts = Facts(
             time=now,
             steps=context.run.plan.steps,

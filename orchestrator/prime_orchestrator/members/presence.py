@@ -79,8 +79,8 @@ class Presence:
 
     def unsaved_seconds(self) -> float:
         """How far the stored uptime of a present node may be behind."""
-        beat_seconds = pace_seconds(len(self._heard), HEARTBEATS_PER_SECOND)
-        return _SAVE_SECONDS + max(self._silence_seconds, BEATS_TO_MISS * beat_seconds)
+        with self._lock:
+            return _SAVE_SECONDS + max((heard.patience_seconds for heard in self._heard.values()), default=0)
 
     def save_uptime(self, db: Session) -> None:
         """Writes what has been counted, if the last write is old enough."""

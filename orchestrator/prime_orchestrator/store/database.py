@@ -52,6 +52,7 @@ class Database:
         if sole_writer:
             claim_sole_writer(self.engine, self._stack)
         self._lock = threading.Lock()
+        self._begun = 0
         self._memory = Memory()
         self._sessions = sessionmaker(self.engine, expire_on_commit=False, info={Memory: self._memory})
         event.listen(self._sessions, "before_flush", self._memory.before_flush)
@@ -92,7 +93,7 @@ class Database:
     def transaction(self) -> Iterator[Session]:
         """Durable when the block ends. Never wait for the network inside it: every request takes this lock."""
         with self._lock, self._sessions() as session:
-            writes = self._memory.writes
+            writes, self._begun = self._memory.writes, self._begun + 1
             try:
                 with session.begin():
                     yield session
@@ -107,6 +108,10 @@ class Database:
         options = {"isolation_level": "REPEATABLE READ"} if self.engine.dialect.name == "postgresql" else {}
         with self._readers.connect() as connection, Session(connection.execution_options(**options)) as session:
             yield session
+
+    def transaction_under_way(self) -> int | None:
+        """Its number, by which one that hangs is told from the next."""
+        return self._begun if self._lock.locked() else None
 
     def close(self) -> None:
         self._stack.close()
