@@ -51,6 +51,7 @@ class Duties:
         settle(self._context, self._origin)
 
     def prune(self) -> None:
+        self._origin.mend()
         if (cases := self.watcher.of_pool()) is None:
             return  # any submission may be the evidence of a case that is not yet known
         run, in_cases = self._context.run, {case.submission_hash for case in cases if not case.closed}

@@ -7,7 +7,8 @@ however many ask; the others follow in the background. So a version flows down a
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -16,7 +17,8 @@ import structlog
 from prometheus_client import Counter, Gauge
 
 from prime_common.errors import Cancelled, PrimeError
-from prime_common.protocol.base import Address
+from prime_common.protocol.base import Address, Hash
+from prime_common.protocol.signing import hash_bytes
 from prime_common.runtime.files import own_folder
 from prime_common.runtime.retrying import Backoff
 from prime_common.runtime.threads import check_alive, start_thread
@@ -46,7 +48,9 @@ MAX_DOCUMENTS_BYTES = 4 << 30  # documents are unsigned, so an upstream could ot
 _PREFETCH_THREADS = 3
 _LONG_POLL_SECONDS = 10
 _POLL_SECONDS = 0.5  # for an upstream that answers a long poll at once, such as nginx
+_MEND_SECONDS = 5
 _PULL_WAIT_SECONDS = 60
+_TRUST_SECONDS = 60  # a failing disk changes no file's date, so a file in demand is hashed again this often
 
 _NEWEST = Gauge("prime_shardcast_newest_version", "The newest version that the relay lists.")
 _PENDING = Gauge("prime_shardcast_pending_shards", "Shards waiting to be mirrored or checked.")
@@ -67,6 +71,7 @@ class _Mirror:
         self._lock = threading.Lock()
         self._store_id: Digest | None = None
         self._shards: dict[int, dict[Digest, Shard]] = {}
+        self._checked: dict[int | None, dict[str, object]] = defaultdict(dict)  # each file's stamp, by version
         self._in_flight: WeakValueDictionary[Digest, threading.Semaphore] = WeakValueDictionary()
         self._wanted: queue.PriorityQueue[tuple[bool, int, int, Digest]] = queue.PriorityQueue()
         # What each upstream keeps: None until it has been asked, and nothing while it is down.
@@ -96,25 +101,45 @@ class _Mirror:
             thread.join()
         self._sources.close()
 
-    def pull(self, version: int, digest: Digest, recheck: bool = False) -> None:
-        if not (shard := self._shards.get(version, {}).get(digest)):
-            return
-        path = self._store.path / shard_path(version, digest)
+    def pull(self, version: int | None, name: str) -> None:
+        if version is None:
+            self._check_document(name)
+        elif shard := self._shards.get(version, {}).get(name):
+            self._pull_shard(version, shard)
+
+    def _check_document(self, name: Hash) -> None:
+        path = self._store.path / document_path(name)
+        if path.exists() and not self._is_whole(None, path, hash_bytes):
+            self._store.put_document(self._sources.document(name))
+
+    def _pull_shard(self, version: int, shard: Shard) -> None:
+        path = self._store.path / shard_path(version, shard.digest)
         with self._lock:
-            turn = self._in_flight.setdefault(digest, threading.Semaphore())
+            turn = self._in_flight.setdefault(shard.digest, threading.Semaphore())
         if not turn.acquire(timeout=_PULL_WAIT_SECONDS):
             raise Unavailable("The upstream is slow.")
         try:
-            if path.exists() and (not recheck or digest_of(path.read_bytes()) == digest):
+            if self._is_whole(version, path, digest_of):
                 return
             data = self._sources.shard(version, shard, memoryview(bytearray(shard.size)))
             # Not synced to disk: after a restart, every shard is checked again.
-            draft = path.with_name(f".{digest}.part")
+            draft = path.with_name(f".{shard.digest}.part")
             draft.write_bytes(data)
-            draft.replace(path)
+            self._checked[version][shard.digest] = _stamp(draft.replace(path))
             _MIRRORED.inc(shard.size)
         finally:
             turn.release()
+
+    def _is_whole(self, version: int | None, path: Path, hash_of: Callable[[bytes], str]) -> bool:
+        """Of a file that is named by its hash."""
+        checked = self._checked[version]
+        with suppress(FileNotFoundError):
+            if (stamp := _stamp(path)) == checked.get(path.name) or hash_of(path.read_bytes()) == path.name:
+                checked[path.name] = stamp
+                return True
+        if checked.pop(path.name, None) or path.exists():
+            log.warning("a file is damaged, and is fetched again", path=str(path))
+        return False
 
     def _spawn(self, work: Callable[..., None], *arguments: object) -> None:
         def run() -> None:
@@ -146,7 +171,7 @@ class _Mirror:
             except queue.Empty:
                 continue
             try:
-                self.pull(-item[1], item[3], recheck=True)
+                self.pull(-item[1], item[3])
             except (Unavailable, OSError) as error:
                 _FAILURES.inc()
                 if not failed:
@@ -160,14 +185,18 @@ class _Mirror:
             return open_index(bytes(reply.body)) if reply.status == 200 else None, reply.etag
 
         index, etag, failing, backoff = Index(), None, False, Backoff(limit_seconds=5)
+        mend_at = 0.0
         while True:
             asked = time.monotonic()
             headers = {"If-None-Match": etag, "Prefer": f"wait={_LONG_POLL_SECONDS}"} if etag else None
             try:
                 latest, new_etag = self._sources.ask(source, INDEX_PATH, MAX_INDEX_BYTES, read, headers=headers)
                 changed = latest not in (None, index)
+                if changed or not etag or time.monotonic() >= mend_at:
+                    self._mend()
+                    self._copy(source, latest or index)
+                    mend_at = time.monotonic() + _MEND_SECONDS
                 if latest:
-                    self._copy(source, latest)
                     index, etag = latest, new_etag
                 self._prune()
             except Cancelled:
@@ -183,6 +212,17 @@ class _Mirror:
             failing = False
             backoff.reset()
             self._sources.pause(0.01 if changed else max(0, asked + _POLL_SECONDS - time.monotonic()))
+
+    def _mend(self) -> None:
+        """A version whose folder has gone is forgotten, so that it is copied again."""
+        with self._lock:
+            self._store.mend()
+            self._forget(self._shards.keys() - set(self._store.versions()))
+
+    def _forget(self, versions: Iterable[int]) -> None:
+        for version in versions:
+            self._shards.pop(version, None)
+            self._checked.pop(version, None)
 
     def _copy(self, source: ScoredRelay, index: Index) -> None:
         self._kept[source.url] = set(index.versions)
@@ -224,8 +264,12 @@ class _Mirror:
             kept = {version for view in views for version in view or ()}
             if None in views or max(self._shards, default=-1) not in kept or kept.issuperset(self._shards):
                 return
-            for version in self._store.prune(1, kept):
-                self._shards.pop(version, None)
+            self._forget(self._store.prune(1, kept))
+
+
+def _stamp(path: Path) -> object:
+    stat = path.stat()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, time.monotonic() // _TRUST_SECONDS
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from prime_common.shardcast.manifest import BLOCK_BYTES, INDEX_PATH, digest_of
 from prime_common.shardcast.store import Store
 
 _ROUTE = re.compile(
-    r"/(?P<index>index\.json)|/documents/0x[0-9a-f]{64}"
+    r"/(?P<index>index\.json)|/documents/(?P<document>0x[0-9a-f]{64})"
     r"|/versions/(?P<version>0|[1-9][0-9]{0,18})/(?:(?P<manifest>manifest\.json)|(?P<shard>[0-9a-f]{64}))"
 )
 _MAX_WAIT_SECONDS = 30
@@ -37,8 +37,8 @@ _CLIENT_FAULTS = (ConnectionError, TimeoutError, ssl.SSLError)
 _SENT = Counter("prime_shardcast_sent_bytes", "Bytes of files sent.")
 _REQUESTS = Counter("prime_shardcast_requests", "Requests answered.", ["status"])
 
-# Given a version and a digest, puts that shard in the store if the version has it. Raises PrimeError if it cannot.
-Pull = Callable[[int, str], None]
+# Sees that the store has a version's shard whole, or with no version a document. Raises PrimeError if it cannot.
+Pull = Callable[[int | None, str], None]
 
 
 class StoreServer(socketserver.ThreadingTCPServer):
@@ -126,8 +126,8 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             if route["index"]:
                 return self._send_index(path)
-            if route["shard"] and self.server.pull and not path.exists():
-                self.server.pull(int(route["version"]), route["shard"])
+            if self.server.pull and (name := route["shard"] or route["document"]):
+                self.server.pull(int(route["version"]) if route["shard"] else None, name)
             file = path.open("rb")
         except FileNotFoundError:
             return self._answer(404)

@@ -7,13 +7,13 @@ import re
 import secrets
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import structlog
 from filelock import FileLock
 
-from prime_common.errors import PrimeError
+from prime_common.errors import PrimeError, TooNew
 from prime_common.protocol.base import Hash
 from prime_common.protocol.signing import Key, hash_bytes
 from prime_common.runtime.files import sync_folder, take_lock, write_atomically
@@ -32,6 +32,7 @@ from prime_common.shardcast.manifest import (
 from prime_common.shardcast.writer import Progress, VersionWriter
 
 FULL_EVERY = 10
+_SPARE = ".manifest.json"  # a second copy: no later version can be published or pruned without the manifest
 
 log = structlog.get_logger()
 
@@ -43,15 +44,32 @@ class Store:
         self.path = Path(path)
 
     def versions(self) -> list[int]:
-        names = (path.parent.name for path in self.path.glob("versions/*/manifest.json"))
+        names = {path.parent.name for path in self.path.glob("versions/*/*manifest.json")}
         return sorted(int(name) for name in names if re.fullmatch(r"0|[1-9][0-9]*", name))
 
     def manifest(self, version: int) -> Manifest | None:
         path = self.path / manifest_path(version)
         try:
             return Manifest.decode(path.read_bytes(), str(path))
-        except FileNotFoundError:
-            return None
+        except TooNew:
+            raise
+        except (PrimeError, FileNotFoundError) as error:
+            with suppress(PrimeError, FileNotFoundError):
+                return Manifest.decode(path.with_name(_SPARE).read_bytes())
+            if isinstance(error, FileNotFoundError):
+                return None
+            raise
+
+    def mend(self) -> None:
+        """Writes the index again if it is damaged, and each manifest's two copies if one of them is."""
+        with self._changing():
+            for version in self.versions():
+                path = self.path / manifest_path(version)
+                first, spare = _read(path), _read(path.with_name(_SPARE))
+                if first != spare and (manifest := self.manifest(version)):
+                    if first != manifest.encode():
+                        log.warning("mended a damaged manifest", path=str(path))
+                    _write_manifest(path.parent, manifest)
 
     def newest(self) -> Manifest | None:
         if not self.path.is_dir():
@@ -88,7 +106,7 @@ class Store:
                 full_version=full_version,
                 delta=delta,
             ).signed_by(key)
-            write_atomically(draft / "manifest.json", manifest.encode())
+            _write_manifest(draft, manifest)
             self.add_version(version, draft)
         return manifest
 
@@ -133,10 +151,7 @@ class Store:
         return document_hash
 
     def document(self, document_hash: Hash) -> bytes | None:
-        try:
-            return (self.path / document_path(document_hash)).read_bytes()
-        except FileNotFoundError:
-            return None
+        return _read(self.path / document_path(document_hash))
 
     def documents(self) -> list[Hash]:
         return sorted(path.name for path in self.path.glob("documents/0x" + "[0-9a-f]" * 64))
@@ -144,7 +159,7 @@ class Store:
     def put_manifest(self, manifest: Manifest) -> None:
         """For a relay, which lists a version before it has the shards."""
         with self._changing():
-            write_atomically(self.path / manifest_path(manifest.version), manifest.encode())
+            _write_manifest((self.path / manifest_path(manifest.version)).parent, manifest)
 
     def _write_delta(self, writer: VersionWriter, last: Manifest) -> Delta | None:
         try:
@@ -177,5 +192,17 @@ class Store:
             yield
             path = self.path / INDEX_PATH
             index = Index(versions=tuple(self.versions()), documents=tuple(self.documents())).encode()
-            if not path.is_file() or path.read_bytes() != index:
+            if _read(path) != index:
                 write_atomically(path, index)
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return None
+
+
+def _write_manifest(folder: Path, manifest: Manifest) -> None:
+    for name in ("manifest.json", _SPARE):
+        write_atomically(folder / name, manifest.encode())

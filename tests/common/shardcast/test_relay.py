@@ -100,7 +100,7 @@ def test_a_relay_passes_on_nothing_from_a_lying_upstream(run, origin, tmp_path):
             wait_until(lambda: Store(tmp_path / "relay").versions())
             with pytest.raises(Unavailable, match="503"):
                 run.cost(client, 0, wait_seconds=0)
-        assert [path.name for path in (tmp_path / "relay/versions/0").iterdir()] == ["manifest.json"]
+        assert [path.name for path in (tmp_path / "relay/versions/0").glob("[!.]*")] == ["manifest.json"]
         with relay(tmp_path / "relay", [liar.url, origin.url], PUBLISHER.address):
             wait_until(lambda: mirrored(run, tmp_path / "relay"))
 

@@ -74,7 +74,7 @@ def test_a_delta_that_is_not_smaller_falls_back_to_full(run, client):
     manifest = run.step()
     assert manifest.is_full and manifest.delta is None
     stored = {path.name for path in (run.store.path / "versions/1").iterdir()}
-    assert stored == {"manifest.json", *(shard.digest for shard in manifest.shards())}
+    assert stored == {"manifest.json", ".manifest.json", *(shard.digest for shard in manifest.shards())}
     run.cost(client, 1)
 
 
