@@ -257,6 +257,10 @@ class Chain(ChainReader):
         arguments = (leaves.pool_id, leaves.epoch, leaves.tree().root, leaves.total(), leaves.hash())
         return self.transact(key, "Rewards", "settle", *arguments)
 
+    def finish_settling(self, key: Key) -> None:
+        """A root that a killed process had begun to send would otherwise be sent with the key's next transaction."""
+        self._sender.finish(key, "settle ")
+
     def claim(
         self, key: Key, pool_id: int, epoch: int, owner: Address, cumulative: int, proof: Sequence[Hash]
     ) -> TransactionReceipt:

@@ -2,7 +2,7 @@
 import time
 
 from prime_common.protocol import messages
-from prime_common.protocol.reasons import Outcome
+from prime_common.protocol.reasons import Outcome, Reason
 from tests.support.scripted_pool import eventually, make_pool, pool, worker  # noqa: F401
 
 
@@ -23,3 +23,13 @@ def test_a_node_shows_its_accepted_and_undecided_work_of_a_gap_once_and_outlasts
     _, accepted, _, undecided = pool.submissions.values()
     shown = {request.submission: len(request.verdicts) for request in pool.reclaimed}
     assert (shown, len(pool.reclaimed)) == ({accepted: 1, undecided: 0}, 2)
+
+
+def test_work_that_was_rejected_unchecked_is_shown_too(pool, worker):
+    pool.on_submission = lambda submission: pool.decide(submission, Outcome.REJECT, reason=Reason.UNCHECKED)
+    pool.wanted = 1
+    with worker.running():
+        eventually(lambda: pool.submissions and worker.read(lambda it: it.totals().reject and it.receipt_times()))
+        pool.gaps = [messages.Gap(since=time.time() - 60, until=time.time() + 1)]
+        eventually(lambda: pool.reclaimed)
+    assert [request.submission for request in pool.reclaimed] == list(pool.submissions.values())

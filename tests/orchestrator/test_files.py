@@ -127,5 +127,6 @@ def test_a_start_without_the_folder_is_refused_before_it_can_reject_any_work(poo
     folder.mkdir()  # the operator's word that they are gone
     pool.restart()
     (tmp_path / "not mounted").rename(folder)
+    pool.ahead_seconds += pool.settings.lease_seconds + 1  # the time that its node has to send it again
     pool.judge()
     assert [result.outcome for result in pool.results(node)] == [Outcome.ACCEPT]

@@ -2,7 +2,7 @@
 """After a restore, each group is paid once, within the escrow, and on no false epoch."""
 
 from contextlib import closing
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 
@@ -194,3 +194,41 @@ def test_a_pool_that_was_finalized_after_the_backup_is_sent_no_more_roots(pool):
     assert pool.dev.chain.escrow(pool.on_chain.id).finalized
     restore(pool, backup)
     assert settle(pool) == paid
+
+
+@one_database
+def test_a_lost_epoch_that_was_still_on_its_way_is_finished_and_taken_over(pool):
+    node, backup, rpc = Holder(pool), backup_of(pool), pool.dev.chain.state.rpc
+    node.earn()
+
+    def die_before_sending(method, *arguments, request=rpc.request, **options):
+        if method == "eth_sendRawTransaction":
+            raise KeyboardInterrupt
+        return request(method, *arguments, **options)
+
+    with patch.object(rpc, "request", die_before_sending), pytest.raises(KeyboardInterrupt):
+        settle(pool)
+    restore(pool, backup)
+    node.earn()
+    node.earn()
+    settle(pool)
+    node.reclaim_all()
+    assert settle(pool)[node.owner.address] == 3 * GROUP_PAY
+
+
+@one_database
+def test_a_group_that_was_queued_in_the_backup_is_paid_though_its_file_is_damaged(pool):
+    node = Holder(pool)
+    name = node.submit()
+    pool.ahead_seconds += 5
+    node.submit()
+    backup = backup_of(pool)
+    pool.judge_all()
+    node.beat()
+    for path in (pool.context.run.groups.folder / name).iterdir():
+        path.write_bytes(b"")
+    restore(pool, backup)
+    pool.judge_all()
+    assert outcome_of(pool, name) == "queued"
+    node.reclaim_all()
+    assert settle(pool)[node.owner.address] == 2 * GROUP_PAY

@@ -82,6 +82,13 @@ class Sender:
             _EVENTS.labels("recovered" if recovered else "mined").inc()
             return Mined(receipt, recovered)
 
+    def finish(self, key: Key, intent_prefix: str) -> None:
+        """Finishes the key's interrupted transaction, if it has one whose intent starts so."""
+        pending = self._state.journal.read(key.address).pending
+        if pending and pending.intent.startswith(intent_prefix):
+            with self._state.journal.turn(key.address, 4 * self._pace.give_up_seconds):
+                _Turn(self._state, self._pace, key).recover(pending.intent)
+
     def earlier(self, key: Key, intent: str) -> Json | None:
         """The receipt that `send` would return for this intent without sending anything."""
         return _Turn(self._state, self._pace, key).earlier(intent)

@@ -7,7 +7,7 @@ import structlog
 from prime_common.p2p.client import Link, Refused
 from prime_common.protocol.base import Hash
 from prime_common.protocol.messages import Gap, Reclaim, RefusalCode
-from prime_common.protocol.reasons import Outcome
+from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.runtime.retrying import Chore
 from prime_node.state.ledger import Ledger
 
@@ -47,7 +47,8 @@ class Reclaimer:
     def _send(self, name: Hash) -> None:
         submission, receipt = self._ledger.submission(name), self._ledger.receipt(name)
         result = self._ledger.result(name)
-        if not submission or not receipt or (result and result.outcome is not Outcome.ACCEPT):
+        judged = result and result.outcome is not Outcome.ACCEPT and result.reason != Reason.UNCHECKED
+        if not submission or not receipt or judged:
             return
         verdicts = result.verdicts[: Reclaim.MAX_VERDICTS] if result else ()
         try:

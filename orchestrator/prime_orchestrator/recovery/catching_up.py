@@ -20,7 +20,7 @@ from prime_orchestrator.store.database import Database, set_fact
 from prime_orchestrator.store.tables import EpochRow, PolicyRow, ResultRow, SubmissionRow
 from prime_orchestrator.training.batches import skip_lost_steps
 from prime_orchestrator.verdicts.advances import add_advances
-from prime_orchestrator.verdicts.pruning import give_up_without_weights, lacks_weights
+from prime_orchestrator.verdicts.pruning import give_up_without_weights, lacks_weights, wait_for_node
 from prime_orchestrator.verdicts.states import IN_QUEUE
 
 log = structlog.get_logger()
@@ -32,6 +32,9 @@ def catch_up(database: Database, run: Run, chain: Chain, origin: shardcast.Store
         has_served = db.scalar(select(PolicyRow.version).limit(1)) is not None
         last_epoch = last_epoch_index(db)
     if has_served:
+        # Unless the database has an epoch to post, a root on its way may be that of a lost one.
+        if last_epoch <= (posted.index if (posted := chain.latest_epoch(run.pool_id)) else 0):
+            chain.finish_settling(run.key)
         epochs, versions = chain.epochs(run.pool_id, max(last_epoch - 1, 0)), origin.versions()
         with database.transaction() as db:
             lost_epochs = _import_epochs(db, epochs, origin)
@@ -70,14 +73,26 @@ def _is_roll_of(epoch: Epoch, roll: Leaves) -> bool:
 
 
 def _note_gap(db: Session, run: Run, versions: list[int], restored: bool) -> None:
-    """Queued work that can no longer be replayed is in the gap too: only its node has the verdict."""
-    stranded = db.scalar(select(func.min(SubmissionRow.received_at)).where(IN_QUEUE, lacks_weights(versions)))
-    since = stranded or db.scalar(select(func.max(SubmissionRow.received_at))) or 0
+    """Queued work that can no longer be replayed is in the gap too: only its node has the verdict or the payload."""
+    stranded = db.scalars(select(SubmissionRow.received_at).where(IN_QUEUE, lacks_weights(versions))).all()
+    since = (
+        min([*stranded, *_wait_for_lost_payloads(db, run)], default=0)
+        or db.scalar(select(func.max(SubmissionRow.received_at)))
+        or 0
+    )
     gaps = [gap for gap in read_gaps(db) if 0 <= run.started_at - gap.until < run.evidence_seconds]
     if restored:  # the backup may have been made while workers still filled an earlier gap
         since = min([since, *(gap.since for gap in gaps if gap.until > since - run.settings.lease_seconds)])
     gaps = [*(gap for gap in gaps if gap.since < int(since)), Gap(since=int(since), until=run.started_at)]
     set_fact(db, "gaps", [gap.model_dump() for gap in gaps[-MAX_GAPS:]])
+
+
+def _wait_for_lost_payloads(db: Session, run: Run) -> list[float]:
+    """Gives their times of receipt. Such work would be rejected, though a lost verdict may have accepted it."""
+    rows = [row for row in db.scalars(select(SubmissionRow).where(IN_QUEUE)) if not run.groups.has_payload(row)]
+    for row in rows:
+        wait_for_node(run, row)
+    return [row.received_at for row in rows]
 
 
 def _number_results_from(db: Session, sequence: int) -> None:

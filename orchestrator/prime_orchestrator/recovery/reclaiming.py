@@ -51,7 +51,7 @@ def _open_again(db: Session, context: Context, prompts: Prompts, node: Node, wor
 
 
 def reclaim(context: Context, prompts: Prompts, node: Node, request: Reclaim) -> None:
-    """Changes nothing about work that the database has, unless its weights are gone before it has a decision."""
+    """Changes nothing about work that the database has, unless its weights or payload are gone before its decision."""
     run, receipt = context.run, request.receipt
     work = inspect(run, node.address, request.submission)
     if receipt.submission_hash != work.hash or receipt.signer(run.domain) != run.key.address:
@@ -66,6 +66,10 @@ def reclaim(context: Context, prompts: Prompts, node: Node, request: Reclaim) ->
     with context.database.transaction() as db:
         if (row := db.get(SubmissionRow, work.hash)) is None:
             row = _receive_again(db, context, prompts, node, work, receipt.received_at)
+        elif states.life_of(row) & states.Life.QUEUED and not run.groups.has_payload(row):
+            run.groups.put(row.hash, request.submission.payload)
+            row.not_before = 0
+            log.info("a lost payload is back", submission=work.hash, node=node.address)
         elif not count_rows(db, stranded):
             return
         if states.life_of(row) & states.Life.QUEUED:

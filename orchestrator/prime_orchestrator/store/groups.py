@@ -51,6 +51,13 @@ class GroupFiles:
             raise LostFile(f"{path} is damaged.")
         return data
 
+    def has_payload(self, row: SubmissionRow) -> bool:
+        try:
+            self.read(row.hash, row.payload_hash)
+        except LostFile:
+            return False
+        return True
+
     def read_submission(self, row: SubmissionRow) -> Submission:
         payload, lease = self.read(row.hash, row.payload_hash), SignedAssignment.decode(row.lease.document or b"")
         assert row.signature

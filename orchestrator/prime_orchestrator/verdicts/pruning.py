@@ -44,11 +44,15 @@ def lacks_weights(versions: Sequence[int]) -> Condition:
 def give_up_without_weights(db: Session, run: Run, versions: Sequence[int], now: float) -> None:
     """No validator is dealt such work. Its node has a lease's time after the start to show an accept."""
     for row in db.scalars(select(SubmissionRow).where(IN_QUEUE, lacks_weights(versions))).all():
-        if row.checker:
-            take_back(row)
-        row.not_before = run.started_at + run.settings.lease_seconds
+        wait_for_node(run, row)
         if now > row.not_before:
             record_decision(db, run, row, Decision(Outcome.REJECT, Reason.UNCHECKED, "its weights are gone"), now)
+
+
+def wait_for_node(run: Run, row: SubmissionRow) -> None:
+    if row.checker:
+        take_back(row)
+    row.not_before = run.started_at + run.settings.lease_seconds
 
 
 def prune_again_from(db: Session, received_at: float) -> None:
