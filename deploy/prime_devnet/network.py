@@ -75,6 +75,7 @@ class Network:
         self._directory: dict[str, object] = {}
         self._directory_is_stale = False
         self._disk_is_full = False
+        self._earned_at_claim: dict[str, int] = {}
 
     def start(self) -> Deployment:
         layout = self._layout
@@ -156,8 +157,13 @@ class Network:
         """The workers and validators that have pay to claim."""
         if not self._layout.pays:
             return []
-        names = self._layout.names
-        return [name for payee, name in names.items() if watch.chain.claimed(pool_id, payee) < watch.earned(payee)]
+        # After a restore a claim can bring more than the books show, which would hide pay that came later.
+        earned = {name: watch.earned(payee) for payee, name in self._layout.names.items()}
+        grown = {name for name, before in self._earned_at_claim.items() if earned[name] > before}
+        names = self._layout.names.items()
+        owed = [name for payee, name in names if name in grown or watch.chain.claimed(pool_id, payee) < earned[name]]
+        self._earned_at_claim |= {name: earned[name] for name in owed}
+        return owed
 
     def _claim(self, name: str, pool_id: int) -> None:
         give_up_at = time.monotonic() + _CLAIM_SECONDS
