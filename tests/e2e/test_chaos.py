@@ -1,25 +1,38 @@
-"""One long tiny run under every fault. PRIME_CHAOS_SEED chooses another order. Run it with -s to watch."""
+"""A long tiny run on each database, under a hundred faults. Run it with -s to watch.
+
+PRIME_CHAOS_SEED chooses another order, PRIME_CHAOS_FAULTS stops sooner, and PRIME_CHAOS_DIR keeps the runs' folders.
+"""
 
 import os
+import pickle
+import tempfile
 import time
+from collections import Counter
 from contextlib import ExitStack, suppress
-from functools import partial
+from dataclasses import replace
+from itertools import accumulate, cycle
+from pathlib import Path
 
 import psutil
 import pytest
 
 from prime_common.runtime.wallets import load_wallet
-from tests.support.chaos import Chaos
+from tests.support import damage, invariants
+from tests.support.chaos import Chaos, Fault, deal, freeze, kill
 from tests.support.devnet import Devnet, assert_books_balance
-from tests.support.invariants import assert_invariants, store_rows
+from tests.support.invariants import Harm, logged, read_records, store_rows
 from tests.support.namespaces import NotPermitted, SmallDisk
+from tests.support.postgres import Postgres
 from tests.support.visitor import Visitor
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
-KILLS = {"orchestrator": 11, "chain": 7, "relay": 7, "trainer": 5, "cheater-1": 2}
-KILLS |= {"validator-1": 4, "validator-2": 4, "worker-1": 5, "worker-2": 5}
-# The model learns slowly, so its groups keep their signal. Kills meet checkpoints and settlements often.
+FAULTS = 100
+PLAYED = int(os.environ.get("PRIME_CHAOS_FAULTS", FAULTS))
+SEED = int(os.environ.get("PRIME_CHAOS_SEED", 1))
+MEMBERS = ("worker-1", "worker-2", "validator-1", "validator-2")
+KILLS = {"orchestrator": 5, "api": 3, "chain": 4, "relay": 4, "trainer": 1, "cheater-1": 1} | dict.fromkeys(MEMBERS, 1)
+# The model learns slowly, so its groups keep their signal. Faults meet checkpoints and settlements often.
 SETTINGS = """
 [trainer]
 learning_rate = 1e-5
@@ -27,55 +40,106 @@ checkpoint_every = 3
 
 [orchestrator]
 epoch_seconds = 5
+lease_seconds = 120
 """
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    folder, seen = tmp_path_factory.mktemp("chaos") / "net", {}
-    (config := folder.with_name("run.toml")).write_text(SETTINGS)
+@pytest.fixture(scope="module", params=["sqlite", "postgresql"])
+def run(request, tmp_path_factory):
+    parent = os.environ.get("PRIME_CHAOS_DIR") or tmp_path_factory.getbasetemp()
+    folder, seen = Path(tempfile.mkdtemp(prefix=f"{request.param}-", dir=parent)) / "net", {}
+    print(f"\nThe run is in {folder}")
     with ExitStack() as stack:
+        postgres = stack.enter_context(Postgres()) if request.param == "postgresql" else None
+        config = folder.with_name("run.toml")
+        config.write_text(SETTINGS + (f'database_url = "{postgres.new_url()}"' if postgres else ""))
         try:
             disk = stack.enter_context(SmallDisk(folder))
         except NotPermitted as refusal:
             disk, seen["no_disk"] = None, str(refusal)
         with Devnet(folder, "--model", "tiny", "--config", config, "--steps", 5000) as net:
-            chaos = Chaos(net, int(os.environ.get("PRIME_CHAOS_SEED", 1)), disk)
+            seen["chaos"] = chaos = Chaos(net, SEED + bool(postgres) * 1000, disk, postgres)
             play_the_middle(chaos, seen)
-            seen["output"], seen["kills"] = net.output, chaos.kills.copy()
+            seen["output"], seen["done"] = net.output, chaos.done
             seen["early_steps"] = net.wait_for(lambda: net.api("steps"))
             pull_the_plug(chaos)
-        with Devnet(folder, "--steps", len(seen["early_steps"]) + 12, "--stay") as chaos.net:
+        seen["steps"] = chaos.published + 12
+        with Devnet(folder, "--steps", seen["steps"], "--stay") as chaos.net:
             play_the_end(chaos, seen)
-            yield chaos.net, chaos.net.report(), seen
+            report = chaos.net.report()
+            seen["records"] = read_records(chaos.net, report, chaos.harm)
+            folder.with_name("records.pickle").write_bytes(pickle.dumps(seen["records"]))  # to look into a failure
+            chaos.note(invariants.describe(seen["records"]))
+            yield chaos.net, report, seen
+
+
+def plan_rounds(chaos):
+    """Each long freeze outlasts a timeout of a role that is awake in its round."""
+    chance, writer = chaos.random, "postgres" if chaos.postgres else "orchestrator"
+    long_freezes = [
+        [freeze(writer, 65, {"orchestrator", "validator-2"})],  # a peer waits 60 s for a reply
+        [freeze("validator-1", 15, {"orchestrator", "postgres"}), freeze("worker-2", 35), freeze("chain", 40)],
+        [freeze("relay", 20, {"worker-1", "orchestrator", "postgres"}), freeze("cheater-1", 20)],
+    ]
+    rounds = []
+    for special in [*chance.sample(long_freezes, 3), []]:
+        restore = Fault.of(Chaos.restore, holds={"orchestrator", "postgres", "disk", "groups"})
+        rounds += [[Fault.of(Chaos.back_up, holds={"disk"}, count=0)], [], [restore], special]
+
+    ways = cycle(chance.sample(damage.WAYS, 3))
+    faults = [damage.checkpoints(next(ways), count) for count in (1, 1, 2)] + [damage.batch(next(ways))]
+    faults += [damage.group(next(ways), has_verdict) for has_verdict in (False, True) * 5]
+    faults += [damage.store(next(ways), it, manifest) for it in ("origin", "relay") for manifest in (0, 0, 0, 1, 1)]
+    faults += [damage.weights(next(ways), name, then_kill) for name in MEMBERS for then_kill in (False, False, True)]
+    faults += [kill(name) for name in Counter(KILLS).elements()]
+    faults += [kill(name) for name in (("postgres",) * 4 if chaos.postgres else ("orchestrator", "chain") * 2)]
+    faults += [Fault.of(Chaos.terminate, "trainer", holds={"trainer"})]
+    faults += [Fault.of(Chaos.fill_disk, seconds, holds={"disk"}) for seconds in (3, 15) if chaos.disk]
+    sleepers = cycle([writer, *MEMBERS, "chain", "relay", "trainer", "api", "orchestrator"])
+    left = FAULTS - sum(fault.count for each in (faults, *rounds) for fault in each)
+    faults += [freeze(next(sleepers), chance.randint(1, 6)) for _ in range(left)]
+    rounds = [each for each in deal(faults, rounds, 7, chance) if each]
+    before = accumulate((sum(fault.count for fault in each) for each in rounds), initial=0)
+    return [each for each, played in zip(rounds, before, strict=False) if played < PLAYED]
 
 
 def play_the_middle(chaos, seen):
-    def stop_the_trainer():
-        chaos.note("SIGTERM to the trainer")
-        (process := chaos.process("trainer")).terminate()
-        chaos.net.wait_for(lambda: not process.is_running())
-
-    faults = chaos.rounds_of_kills(KILLS, sizes=(2, 3, 4, 5))
-    # The long cut outlasts every client's timeout and all of its retries.
-    others = [stop_the_trainer, *(partial(chaos.cut_rpc, seconds) for seconds in (5, 40))]
-    others += [partial(chaos.fill_disk, seconds) for seconds in (3, 15) if chaos.disk]
-    for fault in others:
-        faults.insert(chaos.random.randrange(len(faults)), fault)
-
+    net, rounds = chaos.net, plan_rounds(chaos)
+    seen["planned"] = sum(fault.count for each in rounds for fault in each)
     chaos.wait_for_steps(1)
-    chaos.play(faults[:6], steps_between=2)
-    seen["visitor"] = visitor = Visitor(chaos.net)
+    seen["visitor"] = visitor = Visitor(net)
     with visitor.working():
-        chaos.net.wait_for(lambda: visitor.summary()["accepted"])
-        chaos.note("a new worker has earned")
-        chaos.play(faults[6:9], steps_between=2)
-        chaos.net.wait_for(partial(holds_a_lease, chaos.net, visitor.owner))
+        # An accusation that a restore finds pending waits for the operator, so the first backup comes after the case.
+        net.wait_for(lambda: net.api("cases") and visitor.summary()["accepted"])
+        chaos.note("the cheater has a case, and a new worker has earned")
+        chaos.play(rounds[:3], steps_between=2)
+        wait_until_each_works(chaos, ["visitor"])
+        net.wait_for(lambda: has_shown_its_receipts(net, "visitor") and holds_a_lease(net, visitor.owner))
     chaos.note("the new worker is gone for good")
-    chaos.wait_for_steps(4)
+    chaos.wait_for_steps(2)
     visitor.run("leave")
     visitor.collect()
-    chaos.play(faults[9:], steps_between=2)
+    chaos.play(rounds[3:], steps_between=2)
+    wait_until_each_works(chaos, MEMBERS)
+
+
+def wait_until_each_works(chaos, names):
+    """The run would also go on if one of each pair had stopped for good."""
+
+    def work(name):
+        if name.startswith("validator"):
+            return len(logged(chaos.net, name, "verdict"))
+        return invariants.rows(chaos.net.folder / name / "ledger.sqlite", "SELECT count(*) FROM submissions")[0][0]
+
+    before = {name: work(name) for name in names}
+    chaos.net.wait_for(lambda: all(work(name) > before[name] for name in names))
+    chaos.note(f"at work: {', '.join(names)}")
+
+
+def has_shown_its_receipts(net, name):
+    query = "SELECT hash FROM submissions WHERE receipt IS NOT NULL"
+    receipts = invariants.rows(net.folder / name / "ledger.sqlite", query)
+    return set(receipts) <= set(store_rows(net, "SELECT hash FROM submissions"))
 
 
 def holds_a_lease(net, owner):
@@ -121,16 +185,72 @@ def play_the_end(chaos, seen):
             chaos.note("worker-1 wakes while the owners claim")
             asleep.close()
             net.wait_for(lambda: submitted() > before)
-            chaos.kill("relay", "chain", "orchestrator")
+            for name in ("relay", "chain", "orchestrator"):
+                chaos.kill(name)
 
 
-def test_every_invariant_holds_after_fifty_kills(run):
+def test_every_fault_struck(run):
+    _, _, seen = run
+    done, clues = seen["done"], seen["chaos"].clues
+    print(f"\n{done.total()} faults:", ", ".join(f"{' '.join(fault)} {count}" for fault, count in sorted(done.items())))
+    noticed, places = Counter(clue.place for clue in clues if clue.is_found()), Counter(clue.place for clue in clues)
+    print("Damage that a role met and named:", ", ".join(f"{it} {noticed[it]} of {places[it]}" for it in places))
+    assert done.total() == seen["planned"] >= PLAYED
+    if PLAYED == FAULTS:
+        roles = KILLS.keys() | ({"postgres"} if seen["chaos"].postgres else set())
+        assert {(kind, role) for kind in ("kill", "freeze") for role in roles} <= done.keys()
+        assert noticed.keys() == {"checkpoint", "group", "batch", "origin", "relay", "worker", "validator"}
+
+
+def test_each_restore_lost_something(run):
+    net, _, seen = run
+    found = logged(net, "orchestrator", "the database is older than the run")
+    print(f"\n{len(logged(net, 'orchestrator', 'lost work is back'))} groups came back after", found)
+    assert len(found) == seen["done"]["restore", "database"]
+
+
+@pytest.mark.parametrize("invariant", [*invariants.INVARIANTS, invariants.assert_honest_work_is_accepted])
+def test_invariant(run, invariant):
+    invariant(run[2]["records"])
+
+
+def test_the_books_equal_the_chain_and_the_run_is_finished(run):
     net, report, seen = run
-    assert seen["kills"].total() == 50
-    assert_invariants(net, report)
-    assert_books_balance(net, report)
+    assert_books_balance(net, report, seen["records"])
     assert report["steps"][: len(seen["early_steps"])] == seen["early_steps"]
-    assert len(report["steps"]) == len(seen["early_steps"]) + 12
+    assert report["steps"][-1]["step"] == seen["steps"]
+    assert [node["stopped"] for node in report["nodes"] if not node["cheat"]] == [None] * 3
+    assert [validator["barred"] for validator in report["validators"]] == [False] * 2
+
+
+def test_the_exceptions_excuse_only_the_harm_that_was_done(run):
+    records = run[2]["records"]
+    if not (restores := records.harm.restores):
+        pytest.skip("no backup was restored")
+    lost = min(records.batches.keys() - records.reported.keys() & set(restores[0].steps[1:]))
+    name = next(name for name in records.batches[lost] if records.made[name].was_accepted)
+    owner, last = records.made[name].owner, records.learned[-1]
+    twice = Counter({owner: records.made[name].tokens * records.price})
+    paid_twice = {"claimed": records.claimed + twice, "settled": records.settled + twice.total()}
+    refused = {"outcomes": records.outcomes | {name: "reject"}, "reasons": records.reasons | {name: "unchecked"}}
+    others = {other: outcome for other, outcome in records.outcomes.items() if other != name}
+    shorter = last | {"tokens": last["tokens"] - records.made[records.batches[last["step"]][0]].tokens}
+    faults = [
+        (invariants.assert_nothing_acknowledged_is_lost, {"outcomes": others}),
+        (invariants.assert_honest_work_is_accepted, refused | {"harm": Harm(restores, {name})}),
+        (invariants.assert_each_group_is_trained_on_once, {"harm": Harm([], records.harm.groups)}),
+        (invariants.assert_each_group_is_trained_on_once, {"batches": records.batches | {lost: records.batches[1]}}),
+        (invariants.assert_each_group_is_trained_on_once, {"learned": [*records.learned[:-1], shorter]}),
+        (
+            invariants.assert_a_repeated_step_gives_the_same_result,
+            {"attempts": [*records.attempts, last | {"loss": 7}]},
+        ),
+        (invariants.assert_each_group_is_paid_once, paid_twice),
+        (invariants.assert_each_group_is_paid_once, {"advances": records.advances + records.claimed}),
+    ]
+    for invariant, fault in faults:
+        with pytest.raises(AssertionError):
+            invariant(replace(records, **fault))
 
 
 def test_the_cheater_is_slashed_once(run):
@@ -155,7 +275,7 @@ def test_work_that_arrives_while_the_owners_claim_is_paid(run):
 
 def test_the_devnet_names_a_full_disk_and_no_thread_dies_of_it(run):
     net, _, seen = run
-    if "no_disk" in seen:
-        pytest.skip(f"no disk was filled: {seen['no_disk']}")
+    if not seen["done"]["full disk", "every role"]:
+        pytest.skip(f"no disk was filled: {seen.get('no_disk', 'too few faults were played')}")
     assert "is full. Free some space" in seen["output"]
     assert [log.name for log in (net.folder / "logs").iterdir() if b"Exception in thread" in log.read_bytes()] == []

@@ -1,15 +1,13 @@
 """Old backups are put back in mid-run: once with the trainer running on, and once with it killed too."""
 
-import json
 import time
-from collections import Counter
 
 import pytest
 
 from prime_trainer.records.rollouts import kept_steps, read_rollouts
 from tests.support.chaos import Chaos
 from tests.support.devnet import Devnet
-from tests.support.invariants import assert_no_honest_party_is_slashed, read_records
+from tests.support.invariants import INVARIANTS, logged, read_records
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -30,23 +28,15 @@ def run(tmp_path_factory):
     (config := folder.with_name("run.toml")).write_text(SETTINGS)
     with Devnet(folder, "--model", "tiny", "--config", config, "--steps", 5000) as net:
         chaos = Chaos(net, 1)
-        for name, others in (("first", ()), ("second", ("trainer",))):
+        for others in ((), ("trainer",)):
             chaos.wait_for_steps(3)
-            backup = chaos.back_up(name)
+            chaos.back_up()
             time.sleep(BACKUP_AGE_SECONDS)
-            chaos.restore(backup, *others)
-            net.wait_for(lambda: net.api("status"))
-            published = max(int(path.name) for path in (folder / "run/origin/versions").iterdir())
-            net.wait_for(lambda goal=published + 3: ((net.api("status") or {}).get("policy_version") or 0) >= goal)
-            chaos.note(f"the run has gone on from step {published}")
-    with Devnet(folder, "--steps", published + 30, "--stay") as net:
+            chaos.restore(*others)
+            chaos.wait_for_steps(3)
+    with Devnet(folder, "--steps", chaos.published + 20, "--stay") as net:
         report = net.report()
-        yield net, report, read_records(net, report)
-
-
-def logged(net, role, event):
-    lines = (net.folder / "logs" / f"{role}.log").read_text().splitlines()
-    return [json.loads(line) for line in lines if f'"{event}"' in line]
+        yield net, report, read_records(net, report, chaos.harm)
 
 
 def test_the_run_goes_on_past_lost_steps_and_epochs(run):
@@ -59,16 +49,12 @@ def test_the_run_goes_on_past_lost_steps_and_epochs(run):
 
 
 def test_every_honest_group_with_a_receipt_is_paid_exactly_once(run):
-    _, report, records = run
-    assert [name for name, group in records.made.items() if group.acknowledged and not records.outcomes.get(name)] == []
-    owed = Counter()
-    for name in (name for name, outcome in records.outcomes.items() if outcome == "accept"):
-        owed[records.made[name].owner] += records.made[name].tokens * records.price
-    honest = {node["owner"] for node in report["nodes"] if not node["cheat"]}
-    assert {owner: records.claimed[owner] for owner in honest} == {owner: owed[owner] for owner in honest}
-    refused = [name for name, outcome in records.outcomes.items() if outcome != "accept"]
-    assert [name for name in refused if records.made[name].owner in honest] == []
-    assert_no_honest_party_is_slashed(records)
+    _, _, records = run
+    assert {records.outcomes.get(name) for name, it in records.made.items() if it.honest and it.received_at} == {
+        "accept"
+    }
+    for invariant in INVARIANTS:
+        invariant(records)
 
 
 def test_no_group_is_trained_on_twice(run):

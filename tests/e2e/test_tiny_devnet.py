@@ -2,14 +2,13 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 
 import httpx
 import psutil
 import pytest
 
 from tests.support import invariants
-from tests.support.chaos import Chaos
+from tests.support.chaos import Chaos, Fault, deal, freeze, kill
 from tests.support.devnet import Devnet, assert_books_balance, assert_trained_on_verified_work
 from tests.support.namespaces import NotPermitted, SmallDisk
 from tests.support.prometheus import monitoring_faults, prometheus  # noqa: F401
@@ -52,9 +51,9 @@ def run_with_faults(folder, prometheus):  # noqa: F811
         with Devnet(folder, "--stay") as net:
             chaos = Chaos(net, seed=1, disk=disk)
             chaos.wait_for_steps(1)
-            chaos.play(chaos.rounds_of_kills(VICTIMS, sizes=(4,)))
-            chaos.play([partial(chaos.fill_disk, 3)] if disk else [])
-            chaos.play([partial(chaos.cut_rpc, 3)])
+            chaos.play(deal([*map(kill, VICTIMS)], [], 4, chaos.random))
+            chaos.play([[Fault.of(Chaos.fill_disk, 3, holds=())]] if disk else [])
+            chaos.play([[freeze("chain", 3)]])
             yield net, net.report(), seen
 
 
@@ -128,10 +127,11 @@ def test_nothing_is_lost_repeated_or_wrongly_slashed_though_every_role_was_kille
 def test_each_invariant_notices_its_fault(run):
     invariants.assert_invariants(*run[:2])
     records = invariants.read_records(*run[:2])
-    (group, *_), *later = records.batches
+    group, first = records.batches[1][0], records.attempts[0]
     faults = {
         invariants.assert_nothing_acknowledged_is_lost: {"outcomes": records.outcomes | {group: None}},
-        invariants.assert_each_group_is_trained_on_once: {"batches": [later[0], *later]},
+        invariants.assert_each_group_is_trained_on_once: {"batches": records.batches | {1: records.batches[2]}},
+        invariants.assert_a_repeated_step_gives_the_same_result: {"attempts": [first, first | {"loss": 7.0}]},
         invariants.assert_each_group_is_paid_once: {"claimed": records.claimed + records.claimed},
         invariants.assert_no_honest_party_is_slashed: {"honest_stakes": [*records.honest_stakes, 0]},
     }

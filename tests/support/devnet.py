@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import httpx
@@ -94,27 +95,31 @@ class Devnet:
             return None
 
 
-def assert_books_balance(net, report):
-    """What must hold after any run, checked against the chain. Needs --stay."""
-    pool_id = net.directory()["pool_id"]
+def assert_books_balance(net, report, restored=None):
+    """What must hold after any run, checked against the chain. Needs --stay. After a restore, pass its records."""
+    pool_id, advances = net.directory()["pool_id"], restored.advances if restored else Counter()
     trained = [group for step in report["steps"] for group in step["groups"]]
-    assert len(trained) == len(set(trained)) == sum(node["trained_groups"] for node in report["nodes"])
+    counted = sum(node["trained_groups"] for node in report["nodes"])
+    # A backup can hold a batch whose version it lacks, and the report lists no such step.
+    assert len(trained) == len(set(trained)) == counted or (restored and len(set(trained)) == len(trained) < counted)
     with net.chain() as chain:
         for node in report["nodes"]:
             assert node["submitted"] == node["accepted"] + node["rejected"] + node["fraud"]
             assert node["trained_groups"] <= node["accepted"]
             assert chain.node(node["address"]).stake == int(node["stake_after"])
-            assert int(node["earned"]) == int(node["claimed"]) == chain.claimed(pool_id, node["owner"])
-            assert chain.token_balance(node["owner"]) == int(node["claimed"])
+            assert node["earned"] == node["claimed"]
+            paid = int(node["earned"]) + advances[node["owner"]]
+            assert chain.token_balance(node["owner"]) == chain.claimed(pool_id, node["owner"]) == paid
             if node["cheat"] is None:
                 assert node["fraud"] == 0
                 assert node["stake_after"] == node["stake_before"]
         for validator in report["validators"]:
             address = validator["address"]
-            assert int(validator["earned"]) == int(validator["claimed"]) == chain.claimed(pool_id, address)
+            paid = int(validator["earned"]) + advances[address]
+            assert int(validator["claimed"]) == chain.claimed(pool_id, address) == paid
             assert chain.token_balance(address) == int(validator["claimed"])
         escrow, payees = chain.escrow(pool_id), report["nodes"] + report["validators"]
-        assert escrow.paid == escrow.settled == sum(int(payee["earned"]) for payee in payees)
+        assert escrow.paid == escrow.settled == sum(int(payee["earned"]) for payee in payees) + advances.total()
         assert chain.token_balance(chain.deployment.rewards) == escrow.funded - escrow.paid
         burned = sum(int(node["stake_before"]) - int(node["stake_after"]) for node in report["nodes"])
         minted = next(event for event in chain.events(chain.deployment.block)[0] if event.kind == "Transfer")

@@ -1,0 +1,154 @@
+"""Damage to the files of a running devnet. Each function picks a file that a role is about to need."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.chaos import Fault
+from tests.support.invariants import trained_groups
+
+WAYS = ("hole", "truncation", "deletion")
+_HOLE_BYTES = 16 << 10
+
+
+@dataclass(frozen=True)
+class Clue:
+    """What one of these logs will say, after `offsets`, if a role meets the damage and notices it."""
+
+    place: str
+    offsets: dict[Path, int]
+    words: tuple[str, ...]
+
+    def is_found(self):
+        lines = (line for log, offset in self.offsets.items() for line in log.read_bytes()[offset:].splitlines())
+        return any(b'"info"' not in line and all(word.encode() in line for word in self.words) for line in lines)
+
+
+def spoil(path, way, chance):
+    """In place, as a disk would. False if the file is gone, or if nothing changed."""
+    with suppress(FileNotFoundError):
+        if way == "deletion":
+            path.unlink()
+            return True
+        with path.open("r+b") as file:
+            size = os.fstat(file.fileno()).st_size
+            start = chance.randrange(size) if size else 0
+            if way == "truncation":
+                return file.truncate(start) < size
+            file.seek(start)
+            before = file.read(_HOLE_BYTES)
+            file.seek(start)
+            file.write(bytes(len(before)))
+            return any(before)
+    return False
+
+
+def _damage(chaos, place, way, roles, choose):
+    """`choose` gives some files and the words of their clue. It is asked again while the run moves them away."""
+    logs = [chaos.net.folder / "logs" / f"{role}.log" for role in roles]
+
+    def attempt():
+        offsets = {log: log.stat().st_size for log in logs}
+        with suppress(OSError, IndexError):
+            paths, words = choose()
+            if spoiled := [path for path in paths if spoil(path, way, chaos.random)]:
+                chaos.clues.append(Clue(place, offsets, words))
+                return spoiled
+        return None
+
+    spoiled = chaos.net.wait_for(attempt)
+    chaos.count("damage", place, f"({way}) {[str(path.relative_to(chaos.net.folder))[-150:] for path in spoiled]}")
+    return spoiled
+
+
+def _newest_first(paths):
+    return sorted(paths, key=lambda path: -path.stat().st_mtime_ns)
+
+
+def _checkpoints(chaos, way, count):
+    """The trainer is then killed, since only a start reads them."""
+
+    def choose():
+        folders = sorted(chaos.net.folder.glob("run/trainer/checkpoints/step-*"), key=lambda it: -int(it.name[5:]))
+        files = (max(it.iterdir(), key=lambda path: path.stat().st_size) for it in folders[:count])
+        return [chaos.random.choice([it, it, *it.parent.iterdir()]) for it in files], (f"{folders[0].name} is damaged",)
+
+    chaos.net.wait_for(lambda: len(list(chaos.net.folder.glob("run/trainer/checkpoints/step-*"))) >= 2)
+    with chaos.frozen(chaos.process("trainer")):
+        _damage(chaos, "checkpoint", way, ["trainer"], choose)
+        chaos.kill("trainer")
+
+
+def _group(chaos, way, has_verdict):
+    def choose():
+        folders = _newest_first((chaos.net.folder / "run" / "orchestrator" / "groups").iterdir())
+        contents = [files for folder in folders[:8] if (files := list(folder.glob("0x*")))]
+        files = chaos.random.choice([files for files in contents if (len(files) > 1) == has_verdict][:2])
+        return [chaos.random.choice(files)], (files[0].parent.name,)
+
+    chaos.harm.groups.update(path.parent.name for path in _damage(chaos, "group", way, ["orchestrator"], choose))
+
+
+def _batch(chaos, way):
+    """Every file of the newest batch. The trainer is then killed, so that it has to ask for that batch again."""
+
+    def choose():
+        batches, groups = trained_groups(chaos.net), chaos.net.folder / "run" / "orchestrator" / "groups"
+        names = batches[max(batches)]
+        return [path for name in names for path in (groups / name).iterdir()], (names[0],)
+
+    with chaos.frozen(chaos.process("trainer")):
+        chaos.harm.groups.update(path.parent.name for path in _damage(chaos, "batch", way, ["orchestrator"], choose))
+        chaos.kill("trainer")
+
+
+def _store(chaos, way, place, manifest):
+    """A file that the newest version is built from. The other store's copy is whole: faults.md says why."""
+    stores = {"origin": chaos.origin.path, "relay": chaos.net.folder / "relay"}
+    own, other = stores.pop(place), *stores.values()
+
+    def choose():
+        newest = max(int(path.name) for path in (other / "versions").iterdir())
+        last = chaos.origin.manifest(min(newest, chaos.published))
+        version = last.version if manifest else chaos.random.randint(last.full_version, last.version)
+        largest = max((own / "versions" / str(version)).iterdir(), key=lambda path: path.stat().st_size)
+        path = largest.with_name("manifest.json") if manifest else largest
+        whole = path.read_bytes() == (other / path.relative_to(own)).read_bytes()
+        words = ("cannot rebuild the last version",) if place == "origin" else (path.name,)
+        return [path] if whole else [], ("manifest", "mended") if manifest else words
+
+    _damage(chaos, place, way, ["relay"] if place == "relay" else ["trainer", "orchestrator"], choose)
+
+
+def _weights(chaos, way, name, then_kill):
+    """Its newest file. Before a kill, every full copy, so that the role starts again from the relay's files."""
+
+    def choose():
+        folder = chaos.net.folder / name / "weights"
+        copies, deltas = (list(folder.glob(pattern)) for pattern in ("models/*/model.safetensors", "shards/*"))
+        return copies if then_kill else _newest_first(copies + deltas)[:1], ("damaged",)
+
+    _damage(chaos, name.partition("-")[0], way, [name], choose)
+    if then_kill:
+        chaos.kill(name)
+
+
+def checkpoints(way, count=1):
+    return Fault.of(_checkpoints, way, count, holds={"trainer", "disk"}, count=2)
+
+
+def group(way, has_verdict):
+    return Fault.of(_group, way, has_verdict, holds={"groups"})
+
+
+def batch(way):
+    return Fault.of(_batch, way, holds={"trainer", "groups", "postgres", "disk"}, count=2)
+
+
+def store(way, place, manifest=False):
+    return Fault.of(_store, way, place, manifest, holds={"stores"})
+
+
+def weights(way, name, then_kill):
+    return Fault.of(_weights, way, name, then_kill, holds={name if then_kill else f"{name}'s"}, count=1 + then_kill)
