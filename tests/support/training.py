@@ -31,7 +31,8 @@ from prime_trainer.learning.ranks import Ranks
 from prime_trainer.origin import Origin
 from prime_trainer.preparing import prepare_run
 from prime_trainer.records.metrics import MetricsLog
-from prime_trainer.supply.pool import Leader, PoolSupply
+from prime_trainer.supply.pool import PoolSupply
+from prime_trainer.supply.publisher import Leader
 from tests.support.calibration import make_calibration
 
 DEVNET = files("prime_devnet")
@@ -80,6 +81,9 @@ class Swarm:
         self.batches = dict(batches or {})
         self.policies, self.evaluations, self.asked = {}, {}, []
         self.checkpoint_step = 0
+        self.runs_ahead = (
+            False  # gives a batch while the last version is on its way, which a test's hook would race with
+        )
         self._dataset = Dataset(job.data, job.run.seed)
         self._prompter = Prompter(job.run.base_model_path, job.data.budget_prompt)
         self._draws = 0
@@ -100,6 +104,8 @@ class Swarm:
         if isinstance(request, RequestRollouts):
             return RolloutPage()
         assert request.step > self.checkpoint_step, "this batch was given up"
+        if not self.runs_ahead and max(self.policies) < request.step - 1:
+            return Batch()
         self.asked.append(request.step)
         if request.step not in self.batches:
             self.batches[request.step] = self.sample(max(0, request.step - 1 - self.lag))

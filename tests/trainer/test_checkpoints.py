@@ -13,7 +13,7 @@ from prime_common.errors import PrimeError, TooNew
 from prime_common.p2p.frames import Refused
 from prime_common.policy import generate, read_weights
 from prime_common.policy.reference import check_reference
-from prime_common.protocol.messages import Announced, AnnouncePolicy, RefusalCode, RequestBatch, RequestRollouts
+from prime_common.protocol.messages import AnnouncePolicy, RefusalCode, RequestBatch, RequestRollouts
 from prime_common.shardcast import Store
 from prime_trainer.learning.checkpoints import Checkpoints
 from prime_trainer.origin import Origin
@@ -130,8 +130,7 @@ def test_with_no_checkpoint_the_run_goes_on_from_the_published_weights(recorded,
         if isinstance(request, AnnouncePolicy) and request.policy.version == 4:
             assert request.policy.hash == recorded.policies[4].hash
             check_reference(request.policy.reference, partial(generate, swarm.policy(4)))
-            return Announced()
-        return None
+            swarm.policies[4] = request.policy  # a reference that is made again may differ in its last bit
 
     job, swarm, folder = stopped_after(4, recorded, short_config(tmp_path))
     swarm.hook, swarm.checkpoint_step = refuse, 2

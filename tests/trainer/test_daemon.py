@@ -94,7 +94,7 @@ def test_metrics_are_written_for_every_tool(recorded):
     ("moment", "asked_again"),
     [
         (lambda request: request == RequestBatch(step=2, offset=0), [1, 2, 3, 4, 5]),
-        (lambda request: isinstance(request, AnnouncePolicy) and request.policy.version == 4, [3, 4, 5]),
+        (lambda request: isinstance(request, AnnouncePolicy) and request.policy.version == 3, [3, 4, 5]),
     ],
     ids=["before any checkpoint", "between publishing and announcing"],
 )
@@ -171,7 +171,9 @@ def test_the_store_is_pruned_only_once_the_orchestrator_has_its_own_copy(recorde
             return Announced(copied=request.policy.version == 3)
         return None
 
-    assert train(job, Swarm(job, batches=recorded.batches, hook=copy_some))
+    swarm = Swarm(job, batches=recorded.batches, hook=copy_some)
+    swarm.runs_ahead = True
+    assert train(job, swarm)
     assert (kept[3], kept[5]) == ([0, 1, 2, 3], [2, 3, 4, 5])
 
 

@@ -5,6 +5,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,7 @@ from prime_common.policy import Cancelled
 from prime_common.policy.base_model import read_stop_tokens
 from prime_common.protocol.messages import Batch, Evaluation
 from prime_common.runtime.files import write_atomically
+from prime_trainer.background import beside
 from prime_trainer.evaluation import Examiner, SavedEvaluation, Trial, summarize_trials
 from prime_trainer.job import Job
 from prime_trainer.learning.checkpoints import Checkpoints
@@ -56,7 +58,9 @@ class Trainer:
         self._stop = stop
         self._folder = job.run.dir / "trainer"
         self._final = job.run.dir / "final-model"
-        self._checkpoints = Checkpoints(self._folder / "checkpoints", supply.run_hash, ranks)
+        # A step that a checkpoint holds is never repeated, so its version must be out first.
+        self._checkpoints = Checkpoints(self._folder / "checkpoints", supply.run_hash, ranks, supply.wait_until_stored)
+        self._keeping: Future[None] | None = None  # this step's rollouts
         base = job.run.base_model_path
         keeps = ranks.leads and job.settings.keep_rollouts
         self._rollouts = RolloutWriter(job.run.dir, Prompter(base), read_stop_tokens(base)) if keeps else None
@@ -72,6 +76,8 @@ class Trainer:
         except Cancelled:
             log.info("stopped", checkpoint_step=self._checkpoints.step)
             return None
+        finally:
+            self._supply.close()
         log.info("finished", version=version, before=before.accuracy, after=after.accuracy, model=str(self._final))
         return Ending(before, after, version, stop_reason)
 
@@ -128,13 +134,15 @@ class Trainer:
                 self._skip_to_published(learner)
                 continue
             self._keep_rollouts(step)
+            if not batch.groups:
+                self._before_update()
             if batch.files_lost:
                 log.error("the orchestrator has lost this step's groups, so the weights stay as they are", step=step)
             elif not batch.groups:
                 log.warning("the run ends early", steps=learner.step, reason=batch.stop_reason)
                 return batch.stop_reason
             received = time.monotonic()
-            metrics = learner.learn(batch.groups, before_update=self._checkpoints.wait)
+            metrics = learner.learn(batch.groups, self._before_update)
             learned = time.monotonic()
             fruitless_steps = 0 if metrics["updates"] else fruitless_steps + bool(batch.groups)
             if metrics["skipped_updates"]:
@@ -144,11 +152,10 @@ class Trainer:
                     f"The gradient was not finite in {fruitless_steps} steps in a row. "
                     "Check the devices, or lower [trainer] learning_rate, and start again."
                 )
-            self._supply.publish(learner, began)
+            self._supply.publish(learner, began, self._checkpoints.fallback_step)
             metrics |= {"wait_seconds": received - began, "learn_seconds": learned - received}
             metrics["publish_seconds"] = time.monotonic() - learned
             try:
-                self._supply.announce(self._checkpoints.fallback_step)
                 metrics |= self._evaluate_on_the_way(learner)
             finally:  # a step that a checkpoint will hold is never repeated
                 if self._metrics:
@@ -173,14 +180,19 @@ class Trainer:
         self._checkpoints.save(learner)
 
     def _keep_rollouts(self, step: int) -> None:
-        stopped = False
-        if self._rollouts:
-            try:
-                self._rollouts.write(step, self._supply.rollouts(step))
-            except Cancelled:
-                stopped = True
-        if self._ranks.share(stopped):
-            raise Cancelled("The trainer was stopped.")
+        if writer := self._rollouts:
+            self._keeping = beside("rollouts", lambda: writer.write(step, self._supply.rollouts(step)))
+
+    def _before_update(self) -> None:
+        """The background's work ends here. On a stop the learner is unchanged, so the last step is saved."""
+
+        def wait() -> None:
+            self._supply.wait_until_announced()
+            if self._keeping:
+                self._keeping.result()
+
+        self._checkpoints.wait()
+        self._ranks.lead(wait)
 
     def _evaluate_on_the_way(self, learner: Learner) -> dict[str, float]:
         every = self._job.settings.eval_every

@@ -22,7 +22,8 @@ from prime_trainer.job import Job
 from prime_trainer.learning.ranks import join_ranks
 from prime_trainer.preparing import read_prepared_rules
 from prime_trainer.records.metrics import open_metrics
-from prime_trainer.supply.pool import Leader, PoolSupply
+from prime_trainer.supply.pool import PoolSupply
+from prime_trainer.supply.publisher import Leader
 
 _ORIGIN_MBPS = 100_000  # its one client is the orchestrator, and the run waits for it
 

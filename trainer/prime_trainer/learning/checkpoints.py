@@ -2,6 +2,7 @@
 
 import shutil
 import warnings
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -45,9 +46,13 @@ class Checkpoints:
     """Keeps the newest two. Opening it finds the newest that is whole, and changes nothing on disk.
 
     A save reads the live tensors, with no copy: call `wait` before anything changes them.
+    A checkpoint counts only once `before_commit` has returned on the leader.
     """
 
-    def __init__(self, folder: Path, run_hash: Hash, ranks: Ranks) -> None:
+    def __init__(
+        self, folder: Path, run_hash: Hash, ranks: Ranks, before_commit: Callable[[], object] = lambda: None
+    ) -> None:
+        self._before_commit = before_commit
         self._folder = folder
         self._run_hash = run_hash
         self._ranks = ranks
@@ -135,6 +140,7 @@ class Checkpoints:
                 f"Cannot write a checkpoint in {self._folder}: {_cause(error)}. Free some disk space and start again."
             ) from None
         if self._ranks.leads:
+            self._before_commit()
             if self._path(position.step).exists():  # a damaged one, whose step has been repeated
                 shutil.rmtree(self._path(position.step))
             draft.rename(self._path(position.step))

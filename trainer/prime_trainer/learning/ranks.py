@@ -1,7 +1,7 @@
 """The processes that train together: one, or those that torchrun started."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from prime_common.errors import PrimeError
+from prime_common.errors import Cancelled, PrimeError
 from prime_common.policy.devices import choose_devices
 
 T = TypeVar("T")
@@ -51,6 +51,17 @@ class Ranks:
         if self.count > 1:
             dist.all_gather_object(values, value, group=self.control_group)
         return values
+
+    def lead(self, work: Callable[[], object]) -> None:
+        """The leader does the work while the others wait. If it is cancelled, every rank raises Cancelled."""
+        cancelled = False
+        try:
+            if self.leads:
+                work()
+        except Cancelled:
+            cancelled = True
+        if self.share(cancelled):
+            raise Cancelled("The trainer was stopped.")
 
     def meet(self) -> None:
         self.gather(None)

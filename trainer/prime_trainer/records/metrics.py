@@ -42,7 +42,7 @@ _COUNTERS = {
         "skipped_updates": "Optimiser steps skipped because the loss or the gradient was not finite.",
         "wait_seconds": "Time spent waiting for batches.",
         "learn_seconds": "Time spent computing steps.",
-        "publish_seconds": "Time spent writing and publishing weights.",
+        "publish_seconds": "Time for which publishing held training up.",
     }.items()
 }
 

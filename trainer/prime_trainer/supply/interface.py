@@ -13,10 +13,10 @@ Stage = Literal["before", "after"]
 
 
 class Supply(Protocol):
-    """Every rank makes every call but `rollouts`. Any call raises Cancelled once the trainer is told to stop."""
+    """Every rank makes every call but `rollouts` and the waits. After a stop, a call may raise Cancelled."""
 
     run_hash: Hash  # names the run in its checkpoints
-    version: int  # the newest policy version that exists outside the learner
+    version: int  # the newest policy version outside the learner, though it may still be on its way
 
     def begin(self, checkpoint_step: int, base_policy: Callable[[], Policy]) -> None: ...
 
@@ -27,10 +27,20 @@ class Supply(Protocol):
         """
 
     def rollouts(self, step: int) -> Iterable[RolloutGroup]:
-        """All the groups behind the batch that was just taken. Only the leader asks."""
+        """All the groups behind the batch that was just taken. Only the leader asks, on another thread."""
 
-    def publish(self, learner: Learner, began: float) -> None:
-        """`began` is when the step did, by the monotonic clock."""
+    def publish(self, learner: Learner, began: float, checkpoint_step: int) -> None:
+        """Copies the weights, and leaves the rest to the background. The last version must have been announced.
+
+        `began` is when the step did, by the monotonic clock.
+        """
+
+    def wait_until_stored(self) -> None:
+        """Until `version` would outlive a kill."""
+
+    def wait_until_announced(self) -> None: ...
+
+    def close(self) -> None: ...
 
     def announce(self, checkpoint_step: int) -> None: ...
 

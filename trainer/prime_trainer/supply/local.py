@@ -91,7 +91,16 @@ class LocalSupply:
                 reward_parts=group.scores.parts,
             )
 
-    def publish(self, learner: Learner, began: float) -> None:
+    def publish(self, learner: Learner, began: float, checkpoint_step: int) -> None:
+        return
+
+    def wait_until_stored(self) -> None:
+        return
+
+    def wait_until_announced(self) -> None:
+        return
+
+    def close(self) -> None:
         return
 
     def announce(self, checkpoint_step: int) -> None:

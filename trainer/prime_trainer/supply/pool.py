@@ -4,9 +4,9 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 import structlog
 
@@ -19,40 +19,25 @@ from prime_common.protocol.messages import (
     Batch,
     Evaluation,
     RefusalCode,
-    ReplyT,
     ReportEvaluation,
-    Request,
     RequestBatch,
     RequestRollouts,
     RolloutGroup,
     TrainingGroup,
     UngradedGroup,
 )
-from prime_common.protocol.signing import Key
 from prime_common.text import printable
 from prime_trainer.job import Job
 from prime_trainer.learning.learner import Learner
 from prime_trainer.learning.ranks import Ranks
 from prime_trainer.origin import Note, Origin
-from prime_trainer.records.metrics import POLICY_VERSION
 from prime_trainer.supply.interface import Stage
+from prime_trainer.supply.publisher import Leader, Orchestrator, Publisher
 from prime_trainer.weights import published_weights
 
 log = structlog.get_logger()
 
 _REFERENCE_TOKENS = 32
-
-
-class Orchestrator(Protocol):
-    def call_until(self, request: Request[ReplyT], stop: threading.Event) -> ReplyT | None: ...
-
-
-@dataclass(frozen=True)
-class Leader:
-    """What only rank 0 has."""
-
-    key: Key
-    orchestrator: Orchestrator
 
 
 def read_pages(orchestrator: Orchestrator, step: int, stop: threading.Event) -> Batch | None:
@@ -83,9 +68,8 @@ class PoolSupply:
         self._origin = Origin(job.run)
         self._prompter = Prompter.for_data(job.run.base_model_path, job.data)
         self._reference_prompt = self._prompter.encode(job.dataset.draw(0).problem)[:_REFERENCE_TOKENS]
-        self._data_digest = job.dataset.digest if leader else ""
+        self._publisher = Publisher(self._origin, leader, job.dataset.digest, stop) if leader else None
         self._has_rollouts = True
-        self._checkpoint_step = 0  # as last announced
         self.run_hash = job.rules.hash()
         self.version = ranks.share(self._origin.newest().version if leader else 0)
 
@@ -114,9 +98,10 @@ class PoolSupply:
         while not (batch := self._take_batch(step)).groups and not (
             batch.stop_reason or batch.lost or batch.files_lost
         ):
-            if batch.announce:
-                self.announce(self._checkpoint_step)
-            if self._leader:
+            if self._publisher:
+                with suppress(Cancelled):  # the next request finds the stop, and tells every rank
+                    if not self._publisher.is_busy() and batch.announce:
+                        self._publisher.announce()
                 self._stop.wait(min(max(batch.retry_seconds, 0.02), 10))
         if batch.ungraded:
             self._fail(batch.ungraded, printable(batch.stop_reason))
@@ -161,27 +146,40 @@ class PoolSupply:
             yield from page.groups
             offset = page.next_offset
 
-    def publish(self, learner: Learner, began: float) -> None:
+    def publish(self, learner: Learner, began: float, checkpoint_step: int) -> None:
         # After a crash, steps whose versions are already out are repeated only to rebuild the learner's state.
         if learner.step <= self.version:
             return
         reference = learner.reference(self._reference_prompt)
         weights = published_weights(learner)
-        if self._leader:
+        if self._publisher:
             self._origin.stage(weights)
-            note = Note(reference=reference, seconds=time.monotonic() - began)
-            self._origin.publish(learner.step, note, self._leader.key)
+            self._publisher.checkpoint_step = checkpoint_step
+            self._publisher.publish(learner.step, Note(reference=reference, seconds=time.monotonic() - began))
         else:
             for _ in weights:  # takes part in gathering each one
                 pass
         self.version = learner.step
 
+    def wait_until_stored(self) -> None:
+        if self._publisher:
+            self._publisher.wait_until_stored()
+
+    def wait_until_announced(self) -> None:
+        if self._publisher:
+            self._publisher.wait()
+
     def announce(self, checkpoint_step: int) -> None:
-        self._checkpoint_step = checkpoint_step
-        POLICY_VERSION.set(self.version)
-        request = self._origin.announcement(checkpoint_step, self._data_digest) if self._leader else None
-        if self._ask(request).copied and self._leader:
-            self._origin.prune()
+        def tell() -> None:
+            assert self._publisher
+            self._publisher.checkpoint_step = checkpoint_step
+            self._publisher.announce()
+
+        self._ranks.lead(tell)
+
+    def close(self) -> None:
+        if self._publisher:
+            self._publisher.close()
 
     def export(self, folder: Path, learner: Learner | None) -> None:
         if self._leader:
@@ -189,7 +187,13 @@ class PoolSupply:
         self._ranks.meet()
 
     def report(self, stage: Stage, version: int, evaluation: Evaluation) -> None:
-        self._ask(ReportEvaluation(stage=stage, version=version, evaluation=evaluation))
+        def tell() -> None:
+            assert self._leader
+            request = ReportEvaluation(stage=stage, version=version, evaluation=evaluation)
+            if self._leader.orchestrator.call_until(request, self._stop) is None:
+                raise Cancelled
+
+        self._ranks.lead(tell)
 
     def _fail(self, group: UngradedGroup, stop_reason: str) -> NoReturn:
         """Validators say only where a reward failed. Grading the group here gives the whole traceback."""
@@ -201,10 +205,3 @@ class PoolSupply:
             except PrimeError as error:
                 raise FatalError(f"{error}\nThe pool is halted. {stop_reason}") from None
         raise FatalError(f"The pool is halted by a fault that does not occur on this machine. {stop_reason}")
-
-    def _ask(self, request: Request[ReplyT] | None) -> ReplyT:
-        """The orchestrator's reply to the leader, on every rank."""
-        reply = self._leader.orchestrator.call_until(request, self._stop) if self._leader and request else None
-        if (reply := self._ranks.share(reply)) is None:
-            raise Cancelled("The trainer was stopped.")
-        return reply
