@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 FORGE := contracts/tools/foundry forge
-BENCHMARKS ?= toploc replay verification_cost engine training_step load_problems shardcast_speed shardcast_relays worker_memory learning api scale real_size default_run
+BENCHMARKS ?= toploc replay verification_cost engine training_step load_problems shardcast_speed shardcast_relays updates worker_memory learning api scale real_size default_run
 
 .PHONY: devnet install test lint test-solidity test-python test-slow test-gpu test-vllm bench
 

@@ -19,6 +19,8 @@ from prime_common.protocol.limits import Staleness, Statistics
 from prime_common.protocol.reasons import InvalidSubmission, Outcome, Reason
 from prime_common.protocol.relative import Rounding
 from prime_common.protocol.rules import Rules
+from prime_common.shardcast import Follower
+from prime_common.shardcast.update import Update
 from prime_common.toploc import ProofError
 
 _STALE_TEST_PROOFS = 8  # more add little, as a group's completions share their prompt's rounding
@@ -52,6 +54,21 @@ class Replayer:
         else:
             self._policy.reload(folder)
         self._loaded = policy_hash
+
+    def follow(self, weights: Follower, version: int, policy_hash: Hash) -> None:
+        """Like `load`, by patching the weights in memory where that is possible."""
+        if policy_hash == self._loaded:
+            return
+        weights.prefetch(version, policy_hash)
+        if not (self._loaded and weights.patch(self._patch, self._loaded, version, policy_hash)):
+            with weights.using(version, policy_hash) as folder:
+                self.load(folder, policy_hash)
+
+    def _patch(self, update: Update) -> None:
+        assert self._policy
+        self._loaded = None
+        self._policy.patch(update)
+        self._loaded = update.content_hash
 
     def examine(
         self,
@@ -102,14 +119,11 @@ class Replayer:
             level.add(self._loaded, statistics, rounding)
         return Examination(judgement, statistics, rounding if rules.limits else None, group)
 
-    def compare_with(
-        self, folder: Path, policy_hash: Hash, group: GroupReplay, seed: str | None = None
-    ) -> Staleness | None:
-        """Whether an examined group fits the version before its lease's, which is left in memory.
+    def compare(self, group: GroupReplay, seed: str | None = None) -> Staleness | None:
+        """Whether an examined group fits the version now in memory: the one before its lease's.
 
         `seed` chooses the completions. Validators share one that the node cannot foresee, so their figures agree.
         """
-        self.load(folder, policy_hash)
         assert self._policy
         places = random.Random(seed).sample(range(len(group.states)), len(group.states))
         proofs = accumulate(len(group.replays[place].proofs) for place in places)

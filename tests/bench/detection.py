@@ -150,7 +150,8 @@ class Trial:
         found = self.replayer.examine(sampling, completions, level=self.level, closely=bias.wants_control(self.rules))
         previous, accepted = self.options.previous, found.judgement.outcome is Outcome.ACCEPT
         if previous and accepted and bias.wants_stale_test(chance.random()):
-            named["staleness"] = self.earlier.compare_with(previous, hash_bytes(b"previous"), found.group)
+            self.earlier.load(previous, hash_bytes(b"previous"))
+            named["staleness"] = self.earlier.compare(found.group)
         return Verdict(**named, statistics=found.statistics, rounding=found.rounding, **found.judgement._asdict())
 
     def run(self, name):

@@ -40,6 +40,7 @@ from prime_validator.verdicts import Checker
 from tests.support.calibration import relative_terms
 from tests.support.chain import make_rules, new_key
 from tests.support.models import default_model
+from tests.support.shardcast import Folders
 
 GROUP_SIZE, TOKENS, TEMPERATURE = 16, 256, 0.8
 QUESTIONS = {
@@ -64,7 +65,8 @@ class Bench:
             chain_id=1, staking=self.node.address, pool_id=1, orchestrator=self.orchestrator.address, rules=rules
         )
         parts = Replayer(rules, ["cpu"]), Grader(), EvidenceStore(scratch / "evidence")
-        self.checker = Checker(new_key(), self.terms, lambda version, _: (self.before, self.folder)[version], *parts)
+        weights = Folders(lambda version, _: (self.before, self.folder)[version])
+        self.checker = Checker(new_key(), self.terms, weights, *parts)
 
     def generate(self):
         """One batch, from leases to signed submissions. Gives CPU-seconds a group."""

@@ -43,6 +43,7 @@ from prime_validator.evidence.accusing import accuse
 from prime_validator.evidence.bundles import EvidenceStore
 from prime_validator.verdicts import Checker
 from tests.formats.miniature import VALIDATORS, key, open_pool, read_job
+from tests.support.shardcast import Folders
 from tests.support.training import train
 
 _WORDS = ("<unk>", "<end>", "<user>", "<assistant>", "0", "1", "say", "now")
@@ -110,7 +111,9 @@ class Players:
         self.reports = Reports(self.pool.link("node"), self.ledger, terms, self.policies, lambda _: True)
         self.evidence, grader = EvidenceStore(Path("validator/evidence")), stack.enter_context(Grader())
         self.checkers = {
-            name: Checker(key(name), terms, self.weights.fetch, Replayer(rules, ["cpu"]), grader, self.evidence)
+            name: Checker(
+                key(name), terms, Folders(self.weights.fetch), Replayer(rules, ["cpu"]), grader, self.evidence
+            )
             for name in VALIDATORS
         }
 

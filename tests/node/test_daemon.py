@@ -141,6 +141,11 @@ def test_an_engine_with_stale_weights_signs_nothing_until_it_matches_the_referen
         def load(self, folder):
             super().load(cached_tiny_model(1) if self.broken else folder)
 
+        def patch(self, update):
+            super().patch(update)
+            if self.broken:
+                self.load(None)
+
     engine = Stale()
     with worker.running(engine_factory=engine):
         worker.reaches("idle")

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -87,6 +87,22 @@ class Run:
         path = client.fetch(version, self.manifests[version].content_hash, wait_seconds)
         assert files_of(path) == self.files[version]
         return client.bytes_downloaded - before
+
+
+class Folders:
+    """Stands in for a Follower where there is no store. `find` gives a version's folder, by its number and hash."""
+
+    def __init__(self, find):
+        self._find = find
+
+    def prefetch(self, *_):
+        pass
+
+    def patch(self, *_):
+        return False
+
+    def using(self, version, policy_hash):
+        return nullcontext(self._find(version, policy_hash))
 
 
 def is_shard(path):

@@ -22,6 +22,7 @@ from prime_validator.cli import app
 from prime_validator.evidence.auditing import audit
 from prime_validator.evidence.bundles import EvidenceStore, read_evidence
 from prime_validator.verdicts import Checker
+from tests.support.shardcast import Folders
 from tests.validator.scene import Scene
 
 
@@ -31,9 +32,9 @@ def scene(tiny_calibration):
 
 
 def make_checker(scene, path, fetch=None, shadow=False):
-    fetch = fetch or (lambda *_: scene.folder)
+    weights = Folders(fetch or (lambda *_: scene.folder))
     replayer = Replayer(scene.terms.rules, ["cpu"])
-    return Checker(scene.validator, scene.terms, fetch, replayer, Grader(), EvidenceStore(path), shadow)
+    return Checker(scene.validator, scene.terms, weights, replayer, Grader(), EvidenceStore(path), shadow)
 
 
 def altered_model(scene, folder, change):
@@ -135,7 +136,7 @@ def test_honest_bf16_on_a_checkpoint_that_rounding_upsets_is_not_fraud(scene, tm
 def test_weights_are_loaded_only_when_the_version_changes(scene, tmp_path):
     other = altered_model(scene, tmp_path / "m", lambda name, weight: -weight if "head" in name else weight)
     checker = make_checker(scene, tmp_path, lambda version, _: other if version else folders.pop())
-    folders = [scene.folder, tmp_path / "absent", scene.folder]
+    folders = [scene.folder] * 3  # for the tokenizer, the first load and the way back
     next_version = scene.check(policy_version=1, policy_hash=content_hash(other))
     checks = [scene.check(0), scene.check(1), next_version, scene.check(2)]
     outcomes = [checker.check(check).verdict.verdict.outcome for check in checks]

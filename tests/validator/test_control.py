@@ -105,13 +105,13 @@ def test_work_of_the_version_before_passes_the_replay_and_shows_in_its_slope(sce
         for pair in work(scene, folder, range(3), dtype):
             found = replayer.examine(*pair)
             assert found.judgement.outcome is Outcome.ACCEPT
-            assert earlier.compare_with(scene.folder, "before", found.group).slope == pytest.approx(slope, abs=0.35)
+            assert earlier.compare(found.group).slope == pytest.approx(slope, abs=0.35)
 
 
 def test_a_step_that_changes_nothing_gives_no_staleness(scene):
     ((sampling, group),) = work(scene)
     replayer = loaded(scene)
-    assert replayer.compare_with(scene.folder, "same", replayer.examine(sampling, group, only=[0]).group) is None
+    assert replayer.compare(replayer.examine(sampling, group, only=[0]).group) is None
 
 
 def test_a_gpu_that_may_replay_in_bf16_calls_nothing_fraud_before_an_exact_replay(tiny_calibration, tmp_path):
@@ -138,5 +138,6 @@ def test_validators_that_share_a_seed_test_the_same_completions_for_staleness(sc
     ((sampling, group),) = work(scene)
     replayer, before = loaded(scene), changed(scene, tmp_path / "m", lambda _, weight: 1.01 * weight)
     found = replayer.examine(sampling, group)
-    first, again, other = (replayer.compare_with(before, "before", found.group, seed) for seed in "aab")
+    replayer.load(before, "before")
+    first, again, other = (replayer.compare(found.group, seed) for seed in "aab")
     assert first == again != other

@@ -25,7 +25,7 @@ from prime_common.replayer import Replayer
 from prime_common.runtime.files import own_folder
 from prime_common.runtime.metrics import WEI_PER_ETH, watch_disk
 from prime_common.runtime.retrying import wait_for
-from prime_common.shardcast import Client, Unavailable, fetch_document
+from prime_common.shardcast import Follower, Unavailable, fetch_document
 from prime_contracts.client import Chain
 from prime_contracts.errors import ChainUnavailable
 from prime_contracts.records import Pool
@@ -67,10 +67,10 @@ def validate(
         grader = stack.enter_context(_make_grader(rules.grading, lambda: latest().relays, stop))
         terms = Terms.of(chain.domain, pool.id, pool.orchestrator, rules)
         weights = stack.enter_context(
-            Client(state_dir / "weights", lambda: latest().relays, rules.publisher, rules.max_lag + 2, stop)
+            Follower(state_dir / "weights", lambda: latest().relays, rules.publisher, rules.max_lag + 2, stop)
         )
         store = EvidenceStore(state_dir / "evidence")
-        checker = Checker(key, terms, weights.fetch, Replayer(rules, devices), grader, store, shadow)
+        checker = Checker(key, terms, weights, Replayer(rules, devices), grader, store, shadow)
         stack.callback(checker.close)
         ahead = stack.enter_context(ThreadPoolExecutor(1, "fetch-ahead"))
         stack.callback(stop.set)  # ends a download, which the executor would otherwise wait for
@@ -111,7 +111,7 @@ class _Loop:
     link: Link
     checker: Checker
     store: EvidenceStore
-    weights: Client
+    weights: Follower
     ahead: ThreadPoolExecutor
     stop: threading.Event
     shadow: bool
@@ -178,7 +178,7 @@ class _Loop:
 
     def _fetch(self, policy: PolicyVersion) -> None:
         try:
-            self.weights.fetch(policy.version, policy.hash)
+            self.weights.prefetch(policy.version, policy.hash)
         except Exception as error:  # harmless: the first check of that version fetches it again
             expected = isinstance(error, PrimeError | OSError)
             log.warning("could not fetch ahead", version=policy.version, cause=str(error), exc_info=not expected)

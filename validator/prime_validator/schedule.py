@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
-from pathlib import Path
 
 from prime_common.environments.interface import Scores
 from prime_common.protocol.group import Completion
@@ -22,7 +21,6 @@ class OpenGroup:
 
     check: Check
     completions: tuple[Completion, ...]
-    folder: Path  # of its policy version
     scores: Future[Scores]
     finding: Examination | None = None  # of its latest replay
 

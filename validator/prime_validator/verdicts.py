@@ -2,10 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import structlog
@@ -26,6 +25,7 @@ from prime_common.protocol.signing import Key, hash_bytes
 from prime_common.protocol.structure import open_submission
 from prime_common.protocol.verdict import Verdict, sign_verdict
 from prime_common.replayer import Examination, Replayer
+from prime_common.shardcast import Follower
 from prime_validator import metrics
 from prime_validator.evidence.bundles import Evidence, EvidenceStore
 from prime_validator.schedule import OpenGroup, next_group
@@ -35,11 +35,11 @@ log = structlog.get_logger()
 
 @dataclass
 class Checker:
-    """`fetch` gives the folder of a policy version, by its number and hash. Close it before its grader."""
+    """Close it before its grader."""
 
     key: Key
     terms: Terms
-    fetch: Callable[[int, Hash], Path]
+    weights: Follower
     replayer: Replayer
     grader: Grader
     store: EvidenceStore
@@ -92,18 +92,20 @@ class Checker:
     def _open(self, check: Check) -> OpenGroup:
         assignment = check.submission.assignment
         completions = open_submission(self.terms, check.submission, check.receipt)
-        folder = self.fetch(assignment.policy_version, assignment.policy_hash)
-        prompter = self._prompter = self._prompter or Prompter(folder)  # training never changes the tokenizer
+        self.weights.prefetch(assignment.policy_version, assignment.policy_hash)
+        if self._prompter is None:  # training never changes the tokenizer
+            with self.weights.using(assignment.policy_version, assignment.policy_hash) as folder:
+                self._prompter = Prompter(folder)
+        prompter = self._prompter
         token_ids = [completion.tokens for completion in completions]
         scores = self._grading.submit(
             lambda: self.grader.score(check.problem, prompter.replies(assignment.sampling, token_ids), token_ids)
         )
-        return OpenGroup(check, completions, folder, scores)
+        return OpenGroup(check, completions, scores)
 
     def _replay(self, group: OpenGroup, places: Sequence[int]) -> None:
         assignment, sampled = group.check.submission.assignment, len(places) < len(group.completions)
-        self.replayer.load(group.folder, assignment.policy_hash)
-        self._note_loaded(assignment.policy_version)
+        self._load(assignment.policy_version, assignment.policy_hash)
         level, closely = self._levels[group.check.problem.task_type, sampled], group.check.closely or group.refused
         group.finding = finding = self.replayer.examine(
             assignment.sampling, group.completions, only=places, level=level, closely=closely
@@ -112,7 +114,8 @@ class Checker:
         if sampled:
             metrics.SAMPLES.labels("refused" if group.refused else "accepted").inc()
 
-    def _note_loaded(self, version: int) -> None:
+    def _load(self, version: int, policy_hash: Hash) -> None:
+        self.replayer.follow(self.weights, version, policy_hash)
         self.loaded_version = version
         metrics.POLICY_VERSION.set(version)
 
@@ -145,7 +148,9 @@ class Checker:
         evidence = Evidence(
             terms=self.terms, submission=check.submission, receipt=check.receipt, verdict=report.verdict
         )
-        log.info("kept evidence", bundle=str(self.store.keep(evidence, group.folder)))
+        assignment = check.submission.assignment
+        with self.weights.using(assignment.policy_version, assignment.policy_hash) as folder:
+            log.info("kept evidence", bundle=str(self.store.keep(evidence, folder)))
         return report
 
     def _find_culprits(self, finding: Examination) -> tuple[int, ...] | None:
@@ -173,13 +178,11 @@ class Checker:
     def _test_staleness(self, previous: PolicyVersion, finding: Examination, seed: str) -> Staleness | None:
         """No verdict waits for it: the version before may be gone from the relays."""
         try:
-            folder = self.fetch(previous.version, previous.hash)
-            staleness = self.replayer.compare_with(folder, previous.hash, finding.group, seed)
+            self._load(previous.version, previous.hash)
+            return self.replayer.compare(finding.group, seed)
         except (PrimeError, OSError) as error:
             log.warning("could not test against the version before", version=previous.version, cause=str(error))
             return None
-        self._note_loaded(previous.version)
-        return staleness
 
     def _read_rewards(self, group: OpenGroup) -> dict[str, Any]:
         rules = self.terms.rules

@@ -10,6 +10,7 @@ from prime_common.engines.engine import Engine, Precision
 from prime_common.errors import PrimeError
 from prime_common.policy import Policy
 from prime_common.policy.decoding import Decoding
+from prime_common.policy.patching import Update
 from prime_common.policy.stream import Ended, refuse_if_busy
 from prime_common.protocol.group import Sampling
 
@@ -52,6 +53,10 @@ class TorchEngine(Engine):
             self._decoding = Decoding(Policy(folder, self._devices, self._dtype), self.batch_rows)
         else:
             self.policy.reload(folder)
+
+    def patch(self, update: Update) -> None:
+        refuse_if_busy(self)
+        self.policy.patch(update)
 
     def add(self, sampling: Sampling) -> int:
         return self.decoding.add(sampling)

@@ -4,10 +4,16 @@ With the few rows of a decode step, that rearranging costs as much as the arithm
 and rounds the sums, as bf16 hardware does: most CPUs have none, and torch's own fall-back is several times slower.
 """
 
+import ctypes
 import platform
+from functools import cache
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
+
+from prime_common.policy.patching import Words, add_to_bits
 
 # Smaller matrices stay in cache, and gain nothing.
 _MIN_WEIGHTS = 2**16
@@ -23,12 +29,46 @@ class PackedLinear(nn.Module):
 
     def set_weight(self, weight: Tensor) -> None:
         self._packed = None  # so that the allocator can reuse its memory
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.float(), _TYPICAL_ROWS)
+        self._packed = _pack(weight.float())
+
+    def read_weight(self) -> Tensor:
+        """Unpacked by oneDNN itself, so it shows whether `add_to_bits` found the right places."""
+        assert self._packed is not None
+        return self._packed.to_dense()
+
+    def add_to_bits(self, places: NDArray[np.int64], steps: Words) -> None:
+        assert self._packed is not None
+        by_row, by_column = _packed_places(*self._packed.shape)
+        rows = places // len(by_column)
+        add_to_bits(_memory(self._packed), by_row[rows] + by_column[places - rows * len(by_column)], steps)
 
     def forward(self, inputs: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.float()
         outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs.float(), self._packed, bias, "none", [], "")
         return outputs.to(inputs.dtype)
+
+
+def _pack(weight: Tensor) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+    return packed
+
+
+def _memory(packed: Tensor) -> Tensor:
+    """Its numbers as they lie, padding included. The view must not outlive `packed`."""
+    buffer = (ctypes.c_char * torch.ops.mkldnn._nbytes(packed)).from_address(torch.ops.mkldnn.data_ptr(packed))
+    return torch.frombuffer(buffer, dtype=torch.float32)
+
+
+@cache
+def _packed_places(rows: int, columns: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """In a blocked layout, a weight's place is a term for its row plus one for its column. Marks show both."""
+    marked = torch.zeros(rows, columns)
+    marked[:, 0], marked[0, 1:] = torch.arange(1, rows + 1), torch.arange(rows + 1, rows + columns)
+    packed = _pack(marked)
+    memory = _memory(packed).numpy()
+    places = np.flatnonzero(memory)
+    places = places[memory[places].argsort()]
+    return places[:rows], np.concatenate([places[:1], places[rows:]]) - places[0]
 
 
 def multiply_widely(layer: nn.Linear, inputs: Tensor) -> Tensor:

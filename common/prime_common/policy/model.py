@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
@@ -16,6 +17,9 @@ from prime_common.policy.decoder import final_states, outline_model
 from prime_common.policy.devices import reporting_memory
 from prime_common.policy.folder import EMBEDDINGS, HEAD, check_weights, is_derived, read_config, read_weights
 from prime_common.policy.linear import multiply_widely, pack_linears
+from prime_common.policy.patching import Update, Words, add_to_bits, read_bits
+
+_UNFINISHED = "The last change of weights did not finish. Load the policy again."
 
 
 class Policy:
@@ -26,7 +30,7 @@ class Policy:
     `attention` is "sdpa" or "eager".
 
     `reload` takes new weights from a folder. `load_weights` takes them from memory, such as a trainer's:
-    `policy.load_weights(learner.network.weights().items())`.
+    `policy.load_weights(learner.network.weights().items())`. `patch` changes only those that differ.
     """
 
     def __init__(
@@ -79,6 +83,33 @@ class Policy:
             raise PrimeError(f"The new weights lack {next(iter(pending))}.")
         self._whole = True
 
+    def patch(self, update: Update) -> None:
+        """Unless the update's own check passes, the policy refuses to run until all its weights are replaced."""
+        if not self._whole:
+            raise PrimeError(_UNFINISHED)
+        self._whole = False
+        parameters = dict(self._model.named_parameters())
+
+        def read(name: str) -> Words:
+            """Empty unless the model holds that weight, and any two copies of it agree."""
+            name = EMBEDDINGS if name == HEAD and HEAD not in self._shapes else name
+            copies = [read_bits(self._packed[name].read_weight())] if name in self._packed else []
+            copies += [read_bits(parameters[name])] if name in parameters else []
+            agree = len(copies) == 1 or (copies and np.array_equal(copies[0], copies[1]))
+            return copies[0] if agree else np.empty(0, np.int16)
+
+        with reporting_memory("patching the weights", "Free some memory, or add GPUs with --gpus."):
+            for name, places, steps in update.changes():
+                # A tied head's copy has no place of its own. On CUDA, a place out of range would break the device.
+                if name not in self._shapes or places.max(initial=0) >= self._shapes[name].numel():
+                    continue
+                if name in self._packed:
+                    self._packed[name].add_to_bits(places, steps)
+                if name in parameters:
+                    add_to_bits(parameters[name], places, steps)
+            update.check(read)
+        self._whole = True
+
     def variant(self, dtype: torch.dtype, attention: str = "sdpa") -> "Policy":
         """The same weights, computed in another way. It takes no memory. Make it anew after they change."""
         variant = copy.copy(self)
@@ -88,7 +119,7 @@ class Policy:
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The final hidden states, after the last norm, for [batch, tokens] inputs."""
         if not self._whole:
-            raise PrimeError("The last change of weights did not finish. Load the policy again.")
+            raise PrimeError(_UNFINISHED)
 
         def own_kernel(queries: Tensor, keys: Tensor, values: Tensor, kernel: Kernel) -> Tensor:
             return attend(queries, keys, values, kernel._replace(eager=self._attention == "eager"))

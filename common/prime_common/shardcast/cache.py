@@ -8,6 +8,7 @@ import os
 import shutil
 import threading
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 import structlog
@@ -25,13 +26,9 @@ log = structlog.get_logger()
 
 
 class Cache:
-    def __init__(self, path: Path, keep: int) -> None:
-        if keep < 1:
-            raise PrimeError("A client keeps at least one version.")
-        for name in ("models", "drafts", "shards"):
-            (path / name).mkdir(parents=True, exist_ok=True)
+    def __init__(self, path: Path) -> None:
         self.path = path.resolve()
-        self._keep = keep
+        self.make_folders()
         if_taken = f"Another download is using {path}. Stop it, or choose another folder."
         self._owner = take_lock(path / ".lock", if_taken).lock
         self._lock = threading.RLock()
@@ -42,6 +39,10 @@ class Cache:
                 self._manifests["0x" + folder.name] = Manifest.decode((folder / _MANIFEST).read_bytes())
             except (PrimeError, FileNotFoundError):
                 shutil.rmtree(folder)
+
+    def make_folders(self) -> None:
+        for name in ("models", "drafts", "shards"):
+            (self.path / name).mkdir(parents=True, exist_ok=True)
 
     def close(self) -> None:
         self._owner.release()
@@ -91,6 +92,7 @@ class Cache:
     def open_draft(self, manifest: Manifest) -> tuple[Path, bool]:
         """A folder with files of the right sizes, and whether an earlier attempt began it."""
         model_hash = manifest.content_hash
+        self.make_folders()
         draft = self.path / "drafts" / model_hash[2:]
         for other in self.path.glob(f"drafts/{_HEX}"):
             if other != draft:
@@ -116,12 +118,13 @@ class Cache:
             self._checked[model_hash] = _stamp(draft.rename(self.folder(model_hash)))
             self._manifests[model_hash] = manifest
 
-    def tidy(self, stepping_stone: Hash | None = None) -> None:
+    def tidy(self, keep: int, stepping_stone: Hash | None, spared: Collection[Digest] = ()) -> None:
         """Removes used deltas and surplus versions, first `stepping_stone`, which was fetched only to reach another."""
         for shard in self.path.glob(f"shards/{_HEX}"):
-            shard.unlink()
+            if shard.name not in spared:
+                shard.unlink(missing_ok=True)
         with self._lock:
-            for model_hash in sorted(self._manifests, key=lambda other: other != stepping_stone)[: -self._keep]:
+            for model_hash in sorted(self._manifests, key=lambda other: other != stepping_stone)[:-keep]:
                 self._drop(model_hash)
 
     def _drop(self, model_hash: Hash) -> None:

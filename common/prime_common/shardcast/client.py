@@ -1,5 +1,6 @@
 """Brings a version into a local folder, by the cheapest route, and checks every block of it."""
 
+import os
 import queue
 import shutil
 import threading
@@ -9,6 +10,8 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
+
+import structlog
 
 from prime_common.errors import Cancelled, PrimeError
 from prime_common.protocol.base import Address, Hash
@@ -43,6 +46,8 @@ _STRAGGLER_SECONDS = 2.0
 
 Result = TypeVar("Result")
 
+log = structlog.get_logger()
+
 
 class Client:
     """Blocking and thread-safe. It owns `cache_dir` until it is closed.
@@ -61,11 +66,14 @@ class Client:
         stop: threading.Event | None = None,
         progress: Progress | None = None,
     ) -> None:
+        if keep < 1:
+            raise PrimeError("A client keeps at least one version.")
+        self._keep = keep
         self._relays = relays if callable(relays) else lambda: relays
         self._publisher = publisher
         self._progress = progress or (lambda *_: None)
         self._sources = Sources(stop)
-        self._cache = Cache(Path(cache_dir), keep)
+        self._cache = Cache(Path(cache_dir))
         self._building = threading.Lock()
         self._advancing = threading.Lock()
 
@@ -86,7 +94,7 @@ class Client:
 
     def fetch(self, version: int, expected_hash: Hash, wait_seconds: float = 30) -> Path:
         """Any version that the relays keep. Raises Unavailable after `wait_seconds` in which no shard arrived."""
-        return self._cache.find(expected_hash) or _retry(
+        return self._cache.find(expected_hash) or retry(
             self._sources, self._relays, wait_seconds, lambda: self._build(self._manifest(version, expected_hash))
         )
 
@@ -105,7 +113,7 @@ class Client:
                 return manifest, path
             raise failure
 
-        return _retry(self._sources, self._relays, wait_seconds, attempt)
+        return retry(self._sources, self._relays, wait_seconds, attempt)
 
     def _manifest(self, version: int, expected_hash: Hash) -> Manifest:
         def check(body: memoryview) -> Manifest:
@@ -195,9 +203,11 @@ class Client:
                     if not route.base_is_cached or self._cache.recheck(route.base.content_hash):
                         raise PrimeError(f"Version {target.version} cannot be rebuilt as published: {error}.") from None
                 else:
-                    on_the_way = not route.base_is_cached and route.base.content_hash != target.content_hash
-                    self._cache.tidy(route.base.content_hash if on_the_way else None)
+                    self._tidy(route, target)
             return path
+
+    def _tidy(self, route: Route, target: Manifest) -> None:
+        self._cache.tidy(self._keep, route.stepping_stone(target))
 
     def _pruned_steps(self, route: Route, target: Manifest) -> set[int]:
         """The route's deltas that a relay has pruned although it has the target. The route must be planned anew."""
@@ -219,11 +229,13 @@ class Client:
                 known[version] = self._manifest(version, child.delta.base)
             return known[version]
 
-        return cheapest_route(target, self._cache.manifests(), self._cache.drafted_bytes(), parent_of, pruned)
+        cached, drafted = self._cache.manifests(), self._cache.drafted_bytes()
+        return cheapest_route(target, cached, drafted, parent_of, pruned, self._missing_bytes)
 
-    def _follow(self, route: Route, target: Manifest) -> None:
-        shards = [(step.version, shard) for step in route.steps if step.delta for shard in step.delta.shards]
-        total = sum(shard.size for _, shard in shards) + (0 if route.base_is_cached else route.base.full_bytes)
+    def _missing_bytes(self, step: Manifest) -> int:
+        return step.delta.size if step.delta else 0
+
+    def _counter(self, total: int) -> Callable[[int], None]:
         done = 0
 
         def count(size: int) -> None:
@@ -232,9 +244,13 @@ class Client:
             self._progress(done, total)
 
         count(0)
-        with closing(map_in_order(self._download_delta, set(shards), DOWNLOAD_THREADS)) as sizes:
-            for size in sizes:
-                count(size)
+        return count
+
+    def _follow(self, route: Route, target: Manifest) -> None:
+        shards = route.shards
+        total = sum(shard.size for _, shard in shards) + (0 if route.base_is_cached else route.base.full_bytes)
+        count = self._counter(total)
+        self._download_deltas(shards, count)
         if not route.base_is_cached:
             # Kept as a version of its own, so that the download resumes even if the target has moved on by then.
             def download(block: Block, digest: Digest, buffer: memoryview) -> memoryview:
@@ -255,12 +271,27 @@ class Client:
 
         self._assemble(target, rebuild, CPU_THREADS, lambda _: None)
 
-    def _download_delta(self, item: tuple[int, Shard]) -> int:
-        version, shard = item
+    def _download_deltas(self, shards: Iterable[tuple[int, Shard]], count: Callable[[int], None]) -> None:
+        with closing(map_in_order(lambda item: len(self._read_delta(*item)), set(shards), DOWNLOAD_THREADS)) as sizes:
+            for size in sizes:
+                count(size)
+
+    def _read_delta(self, version: int, shard: Shard) -> bytes:
+        """The shard's checked bytes, which are also on disk afterwards."""
+        if self._sources.stopped():
+            raise Cancelled
         path = self._cache.shard(shard.digest)
-        if not path.is_file() or digest_of(path.read_bytes()) != shard.digest:
-            path.write_bytes(self._sources.shard(version, shard, scratch("block")))
-        return shard.size
+        with suppress(FileNotFoundError):
+            if digest_of(data := path.read_bytes()) == shard.digest:
+                return data
+            log.warning("a cached delta is damaged", path=str(path))
+        data = bytes(self._sources.shard(version, shard, memoryview(bytearray(shard.size))))
+        self._cache.make_folders()
+        # Never emptied first: another thread may have mended it in the meantime, and be reading it.
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
+            file.write(data)
+            file.truncate()
+        return data
 
     def _assemble(
         self,
@@ -298,10 +329,10 @@ def fetch_document(
     """The document with this Keccak hash, from whichever relay has it."""
     relays = list(urls)
     with closing(Sources(stop)) as sources:
-        return _retry(sources, lambda: relays, wait_seconds, lambda: sources.document(document_hash))
+        return retry(sources, lambda: relays, wait_seconds, lambda: sources.document(document_hash))
 
 
-def _retry(
+def retry(
     sources: Sources, relays: Callable[[], Iterable[str]], wait_seconds: float, attempt: Callable[[], Result]
 ) -> Result:
     deadline = time.monotonic() + wait_seconds

@@ -8,7 +8,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -56,8 +56,9 @@ class Patches:
         self._backwards = backwards
         self._places: dict[tuple[str, int], list[_PatchPlace]] = defaultdict(list)
         for path in shards:
-            for key, place in _read_labels(path):
-                self._places[key].append(place)
+            with path.open("rb") as file:
+                for key, *place in read_labels(file, path.stat().st_size):
+                    self._places[key].append(_PatchPlace(path, *place))
 
     def apply(self, block: Block, buffer: memoryview, filled: int) -> memoryview:
         """Turns the first `filled` bytes of the buffer, the block in the base version, into `block`."""
@@ -69,21 +70,20 @@ class Patches:
         return buffer[: block.size]
 
 
-def _read_labels(path: Path) -> Iterator[tuple[tuple[str, int], _PatchPlace]]:
-    end = path.stat().st_size
+def read_labels(file: BinaryIO, end: int) -> Iterator[tuple[tuple[str, int], int, int, int]]:
+    """For each patch of a shard: its block's key, its offset, its size, and the bytes of the block that it covers."""
     seen = set()
-    with path.open("rb") as file:
-        while label := file.read(_LABEL.size):
-            if len(label) < _LABEL.size:
-                raise Corrupt("a delta is cut short")
-            name_bytes, number, span, size = _LABEL.unpack(label)
-            key = file.read(name_bytes).decode("latin-1"), number
-            offset = file.tell()
-            if span > BLOCK_BYTES or size > span + 1 or offset + size > end or key in seen:
-                raise Corrupt("a delta states a size that it cannot have, or patches a block twice")
-            seen.add(key)
-            yield key, _PatchPlace(path, offset, size, span)
-            file.seek(offset + size)
+    while label := file.read(_LABEL.size):
+        if len(label) < _LABEL.size:
+            raise Corrupt("a delta is cut short")
+        name_bytes, number, span, size = _LABEL.unpack(label)
+        key = file.read(name_bytes).decode("latin-1"), number
+        offset = file.tell()
+        if span > BLOCK_BYTES or size > span + 1 or offset + size > end or key in seen:
+            raise Corrupt("a delta states a size that it cannot have, or patches a block twice")
+        seen.add(key)
+        yield key, offset, size, span
+        file.seek(offset + size)
 
 
 def _clear(view: memoryview) -> None:

@@ -66,12 +66,17 @@ def apply_patch(block: memoryview, patch: bytes | memoryview, backwards: bool = 
         octets = np.frombuffer(block, np.uint8)
         octets ^= np.frombuffer(patch, np.uint8, offset=1)
         return
+    positions, differences = read_changes(patch, len(block))
+    np.add.at(np.frombuffer(block, differences.dtype), positions, -differences if backwards else differences)
+
+
+def read_changes(patch: bytes | memoryview, block_bytes: int) -> tuple[NDArray[np.int64], NDArray[Any]]:
+    """Of a sparse patch: the places of the changed words, ascending, and what to add to each, as an unsigned word."""
     if len(patch) < _HEADER.size:
         raise Corrupt("a patch is cut short")
     word_bytes, count, *sizes = _HEADER.unpack_from(patch)
-    if word_bytes not in (1, 2, 4) or len(block) % word_bytes or count > len(block) // word_bytes:
+    if word_bytes not in (1, 2, 4) or block_bytes % word_bytes or count > block_bytes // word_bytes:
         raise Corrupt("a patch does not fit its block")
-    words = np.frombuffer(block, f"<u{word_bytes}")
     frames, offset = [], _HEADER.size
     for size in sizes:
         frames.append(patch[offset : offset + size])
@@ -85,15 +90,14 @@ def apply_patch(block: memoryview, patch: bytes | memoryview, backwards: bool = 
     positions += _decompress(frames[0], count, 1)
     positions[1:] += 1
     np.cumsum(positions, out=positions)
-    if count and positions[-1] >= len(words):
+    if count and positions[-1] >= block_bytes // word_bytes:
         raise Corrupt("a patch reaches past its block")
 
-    steps = (symbols & _STEP_CAP).astype(words.dtype)
+    steps = (symbols & _STEP_CAP).astype(f"<u{word_bytes}")
     capped = np.flatnonzero(steps == _STEP_CAP)
     steps[capped] = _decompress(frames[3], len(capped), word_bytes)
     steps += 1
-    differences = (steps >> 1) ^ -(steps & 1)
-    np.add.at(words, positions, -differences if backwards else differences)
+    return positions, (steps >> 1) ^ -(steps & 1)
 
 
 def _compress(values: NDArray[Any]) -> bytes:

@@ -1,12 +1,12 @@
 """The way to a version that downloads the fewest bytes."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 from prime_common.protocol.base import Hash
 from prime_common.shardcast.errors import Unavailable
-from prime_common.shardcast.manifest import Manifest
+from prime_common.shardcast.manifest import Manifest, Shard
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,20 @@ class Route:
     size: int
     backwards: bool = False
 
+    @property
+    def shards(self) -> list[tuple[int, Shard]]:
+        return delta_shards(self.steps)
+
+    def stepping_stone(self, target: Manifest) -> Hash | None:
+        """The base, if it is downloaded only to reach the target."""
+        base = self.base.content_hash
+        return None if self.base_is_cached or base == target.content_hash else base
+
+
+def delta_shards(steps: Iterable[Manifest]) -> list[tuple[int, Shard]]:
+    """Each with its version."""
+    return [(step.version, shard) for step in steps if step.delta for shard in step.delta.shards]
+
 
 def cheapest_route(
     target: Manifest,
@@ -24,8 +38,12 @@ def cheapest_route(
     drafted_bytes: Mapping[Hash, int],
     parent_of: Callable[[Manifest], Manifest],
     pruned: Collection[int],
+    missing_bytes: Callable[[Manifest], int],
 ) -> Route:
-    """Starts from a cached version, older or newer, or from a full checkpoint. `parent_of` may raise Unavailable."""
+    """Starts from a cached version, older or newer, or from a full checkpoint.
+
+    `parent_of` may raise Unavailable. `missing_bytes` gives what is left to download of a version's delta.
+    """
     routes: list[Route] = []
 
     def best() -> float:
@@ -35,7 +53,7 @@ def cheapest_route(
         """Ever longer runs of deltas that end at `manifest`, each with its base and its size."""
         steps: tuple[Manifest, ...] = ()
         size = 0
-        while manifest.delta and manifest.version not in pruned and (size := size + manifest.delta.size) < best():
+        while manifest.delta and manifest.version not in pruned and (size := size + missing_bytes(manifest)) < best():
             steps = (manifest, *steps)
             yield steps, manifest.delta.base, size
             manifest = parent_of(manifest)

@@ -19,6 +19,8 @@ from prime_node.pay.watch import PayWatch
 
 
 class CheatingEngine(TorchEngine):
+    patch = None  # type: ignore[assignment]  # a cheat is made from each version's folder
+
     def __init__(self, kind: str, devices: Sequence[str]) -> None:
         super().__init__(devices)
         self._kind = kind

@@ -1,7 +1,6 @@
 """A validator that wants the pay for replays without making any."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from prime_common.policy.replaying import CompletionReplay, GroupReplay
 from prime_common.protocol.base import Hash
@@ -10,6 +9,7 @@ from prime_common.protocol.judging import Judgement, summarise
 from prime_common.protocol.reasons import Outcome
 from prime_common.protocol.relative import Rounding
 from prime_common.replayer import Examination, Replayer
+from prime_common.shardcast import Follower
 from prime_common.toploc.proofs import ProofResult
 from prime_devnet.replacing import replace_part
 from prime_validator import daemon
@@ -20,7 +20,7 @@ _LOGPROB = -2.0
 class LazyReplayer(Replayer):
     """Invents the figures of a perfect replay, so that its accept follows from them."""
 
-    def load(self, folder: Path, policy_hash: Hash) -> None:
+    def follow(self, weights: Follower, version: int, policy_hash: Hash) -> None:
         """It needs no weights."""
 
     def examine(
@@ -33,7 +33,7 @@ class LazyReplayer(Replayer):
         rounding = Rounding.model_validate(figures) if self._rules.limits else None
         return Examination(Judgement(Outcome.ACCEPT), statistics, rounding, group)
 
-    def compare_with(self, folder: Path, policy_hash: Hash, group: GroupReplay, seed: str | None = None) -> None:
+    def compare(self, group: GroupReplay, seed: str | None = None) -> None:
         """It says that the version before was not to be had."""
 
 

@@ -81,15 +81,15 @@ class Generator:
             raise PrimeError(f"The pool gives no reference for policy version {version.version}. Tell its operator.")
         if self._rules.limits and version.reference.logits is None:
             raise PrimeError(f"The pool's reference for version {version.version} has no logits. Tell its operator.")
-        with weights.using(version.version, version.hash) as folder:
-            self.loaded = None
-            try:
-                self.engine().load(folder)
-                policy.check_reference(version.reference, self.engine().generate)
-            except PrimeError:
-                # The next try starts from nothing, in case the fault was in a cache or in a reload.
-                self.release()
-                raise
+        weights.prefetch(version.version, version.hash)
+        before, self.loaded = self.loaded, None
+        try:
+            weights.load(self.engine(), before, version)
+            policy.check_reference(version.reference, self.engine().generate)
+        except PrimeError:
+            # The next try starts from nothing, in case the fault was in a cache or in a reload.
+            self.release()
+            raise
         self.loaded = version
         metrics.POLICY_VERSION.set(version.version)
         log.info("policy loaded", version=version.version)

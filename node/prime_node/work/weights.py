@@ -1,22 +1,27 @@
-"""Policy versions on disk, within the disk cap."""
+"""Policy versions on disk, within the disk cap, and their way into the engine."""
 
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
+from prime_common.engines import Engine
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Hash
+from prime_common.protocol.group import PolicyVersion
 from prime_common.protocol.rules import Rules
-from prime_common.shardcast import Client
+from prime_common.shardcast import Follower
+from prime_common.shardcast.update import Update
 from prime_node import metrics
 from prime_node.settings import GIB
 
-# Kept: the version in use and the next. A full download briefly adds two more: a base, and the version built from it.
+# Kept: a full copy and deltas of at most its size, or for an engine that reloads, the version in use and the next.
+# A full download briefly adds two more: a base, and the version built from it.
 _VERSIONS_KEPT = 2
 _VERSIONS_AT_PEAK = _VERSIONS_KEPT + 2
 _LEAST_RECORD_BYTES = 2**20
@@ -51,44 +56,71 @@ def disk_cap(rules: Rules, max_disk_gib: float | None) -> int:
     return int(max_disk_gib * GIB)
 
 
+@runtime_checkable
+class Patchable(Protocol):
+    """An engine whose weights can change in place."""
+
+    def patch(self, update: Update) -> None: ...
+
+
 class Weights:
     def __init__(
         self, folder: Path, relays: Callable[[], Sequence[str]], rules: Rules, cap_bytes: int, stop: threading.Event
     ) -> None:
-        self._client = Client(folder, relays, rules.publisher, _VERSIONS_KEPT, stop, self._show)
+        self._follower = Follower(folder, relays, rules.publisher, _VERSIONS_KEPT, stop, self._show, _PATIENCE_SECONDS)
         self._cap_bytes = cap_bytes
-        self._lock = threading.Lock()
+        self._reporting = threading.Lock()
+        self._counted_bytes = 0
         self._bar: Progress | None = None
 
     def close(self) -> None:
-        self._client.close()
+        self._follower.close()
 
     def prefetch(self, version: int, policy_hash: Hash) -> None:
-        with self.using(version, policy_hash):
-            pass
+        try:
+            self._follower.prefetch(version, policy_hash)
+        finally:
+            self._end_download()
+
+    def load(self, engine: Engine, loaded: PolicyVersion | None, version: PolicyVersion) -> None:
+        """Brings an engine from `loaded` to a prefetched version. After an error it holds no known version."""
+        self._follower.in_place = isinstance(engine, Patchable)
+        if loaded and isinstance(engine, Patchable):
+            patched = self._follower.patch(engine.patch, loaded.hash, version.version, version.hash)
+            self._end_download()
+            if patched:
+                return
+        with self.using(version.version, version.hash) as folder:
+            engine.load(folder)
 
     @contextmanager
     def using(self, version: int, policy_hash: Hash) -> Iterator[Path]:
         """The version's folder, which no other download can evict until the block ends."""
-        with self._lock:
-            before = self._client.bytes_downloaded
+        with ExitStack() as pin:
             try:
-                folder = self._client.fetch(version, policy_hash, _PATIENCE_SECONDS)
+                folder = pin.enter_context(self._follower.using(version, policy_hash))
             finally:
-                metrics.DOWNLOADED_BYTES.inc(self._client.bytes_downloaded - before)
-                if self._bar:
-                    self._bar.stop()
-                    self._bar = None
+                self._end_download()
             yield folder
+
+    def _end_download(self) -> None:
+        with self._reporting:
+            total = self._follower.bytes_downloaded
+            metrics.DOWNLOADED_BYTES.inc(total - self._counted_bytes)
+            self._counted_bytes = total
+            if self._bar:
+                self._bar.stop()
+                self._bar = None
 
     def _show(self, done_bytes: int, total_bytes: int) -> None:
         if total_bytes > self._cap_bytes:
             raise PrimeError(f"The pool's weights ({total_bytes / GIB:.2f} GiB) are over the cap. See --max-disk-gib.")
         if total_bytes < _BAR_FROM_BYTES or not sys.stderr.isatty():
             return
-        if self._bar is None:
-            columns = ("weights", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
-            self._bar = Progress(*columns, console=Console(stderr=True), transient=True)
-            self._bar.add_task("")
-            self._bar.start()
-        self._bar.update(self._bar.task_ids[0], completed=done_bytes, total=total_bytes)
+        with self._reporting:
+            if self._bar is None:
+                columns = ("weights", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
+                self._bar = Progress(*columns, console=Console(stderr=True), transient=True)
+                self._bar.add_task("")
+                self._bar.start()
+            self._bar.update(self._bar.task_ids[0], completed=done_bytes, total=total_bytes)
