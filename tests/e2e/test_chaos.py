@@ -76,14 +76,17 @@ def run(request, tmp_path_factory):
 def plan_rounds(chaos):
     """Each long freeze outlasts a timeout of a role that is awake in its round."""
     chance, writer = chaos.random, "postgres" if chaos.postgres else "orchestrator"
+    pool = {"orchestrator", "postgres"}
     long_freezes = [
-        [freeze(writer, 65, {"orchestrator", "validator-2"})],  # a peer waits 60 s for a reply
-        [freeze("validator-1", 15, {"orchestrator", "postgres"}), freeze("worker-2", 35), freeze("chain", 40)],
-        [freeze("relay", 20, {"worker-1", "orchestrator", "postgres"}), freeze("cheater-1", 20)],
+        [freeze(writer, 65, {*pool, "validator-2"}, "before a reply came")],  # a peer waits for 60 s
+        # An RPC has 20 s. A validator counts as silent after 10 s, and a worker after 30 s.
+        [freeze("chain", 40, pool, "did not answer"), freeze("validator-1", 15), freeze("worker-2", 35)],
+        [freeze("relay", 20, {*pool, *MEMBERS}, "it stalled"), freeze("cheater-1", 20)],  # a download has 15 s
     ]
     rounds = []
     for special in [*chance.sample(long_freezes, 3), []]:
-        restore = Fault.of(Chaos.restore, holds={"orchestrator", "postgres", "disk", "groups"})
+        # Its round damages no group: faults.md names that limit.
+        restore = Fault.of(Chaos.restore, holds={*pool, "disk", "groups"})
         rounds += [[Fault.of(Chaos.back_up, holds={"disk"}, count=0)], [], [restore], special]
 
     ways = cycle(chance.sample(damage.WAYS, 3))
@@ -94,7 +97,7 @@ def plan_rounds(chaos):
     faults += [kill(name) for name in Counter(KILLS).elements()]
     faults += [kill(name) for name in (("postgres",) * 4 if chaos.postgres else ("orchestrator", "chain") * 2)]
     faults += [Fault.of(Chaos.terminate, "trainer", holds={"trainer"})]
-    faults += [Fault.of(Chaos.fill_disk, seconds, holds={"disk"}) for seconds in (3, 15) if chaos.disk]
+    faults += [Fault.of(Chaos.fill_disk, seconds, holds={"disk", *pool}) for seconds in (3, 15) if chaos.disk]
     sleepers = cycle([writer, *MEMBERS, "chain", "relay", "trainer", "api", "orchestrator"])
     left = FAULTS - sum(fault.count for each in (faults, *rounds) for fault in each)
     faults += [freeze(next(sleepers), chance.randint(1, 6)) for _ in range(left)]

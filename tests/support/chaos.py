@@ -30,6 +30,19 @@ class Fault:
         return cls(lambda chaos: play(chaos, *arguments), frozenset(holds), count)
 
 
+@dataclass(frozen=True)
+class Clue:
+    """A warning that one of these logs will have, after its offset, if a role meets the fault and notices it."""
+
+    place: str
+    offsets: dict
+    words: tuple
+
+    def is_found(self):
+        lines = (line for log, offset in self.offsets.items() for line in log.read_bytes()[offset:].splitlines())
+        return any(b'"info"' not in line and all(word.encode() in line for word in self.words) for line in lines)
+
+
 def deal(faults, rounds, size, chance):
     """Adds the faults to `rounds`, each to one with room where it is in nobody's way. Adds rounds where it must."""
     for fault in chance.sample(faults, len(faults)):
@@ -45,9 +58,9 @@ def kill(name):
     return Fault.of(Chaos.kill, name, holds={name})
 
 
-def freeze(name, seconds, watched_by=()):
-    """No other fault of its round strikes `watched_by`."""
-    return Fault.of(Chaos.freeze, name, seconds, holds={name, *watched_by})
+def freeze(name, seconds, watchers=(), complaint=None):
+    """No other fault of its round strikes `watchers`. It lasts until one of them has logged the complaint, if any."""
+    return Fault.of(Chaos.freeze, name, seconds, watchers, complaint, holds={name, *watchers})
 
 
 def _is_gone(process):
@@ -81,6 +94,9 @@ class Chaos:
     def count(self, kind, victim, detail=""):
         self._done.append((kind, victim))
         self.note(f"{kind}: {victim} {detail}")
+
+    def log_sizes(self, roles):
+        return {log: log.stat().st_size for role in roles for log in self.net.folder.glob(f"logs/{role}.log")}
 
     def process(self, name):
         """Waits until the role has a living process. Only one of this devnet's, or its PostgreSQL, is ever given."""
@@ -139,11 +155,14 @@ class Chaos:
         self.net.wait_for(lambda: _is_gone(process))
         self.count("SIGTERM", name)
 
-    def freeze(self, name, seconds):
+    def freeze(self, name, seconds, watchers, complaint):
         """Worse than a kill: requests hang, and are carried out after their senders have given up."""
         with self.frozen(self.process(name), with_children=name == "postgres"):
             self.count("freeze", name, f"for {seconds} s")
+            clue = complaint and Clue(name, self.log_sizes(watchers), (complaint,))
             time.sleep(seconds)
+            if clue:
+                self.net.wait_for(clue.is_found, seconds=120)
 
     def fill_disk(self, seconds):
         with self.disk.full():

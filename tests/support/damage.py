@@ -2,27 +2,12 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
 
-from tests.support.chaos import Fault
+from tests.support.chaos import Clue, Fault
 from tests.support.invariants import trained_groups
 
 WAYS = ("hole", "truncation", "deletion")
 _HOLE_BYTES = 16 << 10
-
-
-@dataclass(frozen=True)
-class Clue:
-    """What one of these logs will say, after `offsets`, if a role meets the damage and notices it."""
-
-    place: str
-    offsets: dict[Path, int]
-    words: tuple[str, ...]
-
-    def is_found(self):
-        lines = (line for log, offset in self.offsets.items() for line in log.read_bytes()[offset:].splitlines())
-        return any(b'"info"' not in line and all(word.encode() in line for word in self.words) for line in lines)
 
 
 def spoil(path, way, chance):
@@ -46,10 +31,9 @@ def spoil(path, way, chance):
 
 def _damage(chaos, place, way, roles, choose):
     """`choose` gives some files and the words of their clue. It is asked again while the run moves them away."""
-    logs = [chaos.net.folder / "logs" / f"{role}.log" for role in roles]
 
     def attempt():
-        offsets = {log: log.stat().st_size for log in logs}
+        offsets = chaos.log_sizes(roles)
         with suppress(OSError, IndexError):
             paths, words = choose()
             if spoiled := [path for path in paths if spoil(path, way, chaos.random)]:
@@ -58,7 +42,7 @@ def _damage(chaos, place, way, roles, choose):
         return None
 
     spoiled = chaos.net.wait_for(attempt)
-    chaos.count("damage", place, f"({way}) {[str(path.relative_to(chaos.net.folder))[-150:] for path in spoiled]}")
+    chaos.count("damage", place, f"({way}) {spoiled[0].relative_to(chaos.net.folder)}, {len(spoiled)} in all")
     return spoiled
 
 
