@@ -63,6 +63,8 @@ class Replayer:
         if not (self._loaded and weights.patch(self._patch, self._loaded, version, policy_hash)):
             with weights.using(version, policy_hash) as folder:
                 self.load(folder, policy_hash)
+                self._loaded = None  # until the folder has been checked again
+            self._loaded = policy_hash
 
     def _patch(self, update: Update) -> None:
         assert self._policy

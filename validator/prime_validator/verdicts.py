@@ -95,7 +95,8 @@ class Checker:
         self.weights.prefetch(assignment.policy_version, assignment.policy_hash)
         if self._prompter is None:  # training never changes the tokenizer
             with self.weights.using(assignment.policy_version, assignment.policy_hash) as folder:
-                self._prompter = Prompter(folder)
+                prompter = Prompter(folder)
+            self._prompter = prompter
         prompter = self._prompter
         token_ids = [completion.tokens for completion in completions]
         scores = self._grading.submit(

@@ -62,9 +62,14 @@ class Follower(Client):
 
     @contextmanager
     def using(self, version: int, expected_hash: Hash) -> Iterator[Path]:
-        """The version's folder, made now if need be. No download can evict it until the block ends."""
+        """The version's folder, made now if need be. No download can evict it until the block ends.
+
+        Raises Corrupt at the end if its files changed meanwhile, since what the block read may be wrong.
+        """
         with self._pin:
             yield self.fetch(version, expected_hash, self._wait_seconds)
+            if not self._cache.find(expected_hash):
+                raise Corrupt(f"Version {version} was damaged on disk while it was read. It is fetched again.")
 
     def patch(self, apply: Callable[[Update], None], loaded: Hash, version: int, expected_hash: Hash) -> bool:
         """Has `apply` turn the weights of `loaded` into those of a prefetched version.

@@ -262,6 +262,21 @@ def test_a_folder_that_is_deleted_while_in_use_is_filled_again(training, node):
         assert (node.loads, content_hash(folder)) == (1, training.hashes[1])
 
 
+def test_weights_that_are_damaged_between_their_check_and_their_load_judge_nothing(training, node):
+    def damage_and_load(folder, policy_hash):
+        with (folder / "model.safetensors").open("r+b") as file:
+            file.seek(-4096, 2)
+            file.write(bytes(4096))
+        node.replayer.load = load
+        load(folder, policy_hash)
+
+    node.restart()
+    load, node.replayer.load = node.replayer.load, damage_and_load
+    with pytest.raises(PrimeError, match="damaged on disk while it was read"):
+        node.reach(0)
+    node.reach(0)
+
+
 def test_a_new_config_or_weights_that_are_not_bf16_are_loaded_whole(training, node):
     config = json.loads((path := training.model / "config.json").read_text())
     path.write_text(json.dumps(config | {"rms_norm_eps": 1e-3}))
