@@ -184,7 +184,7 @@ class Chaos:
         victims = [self.process(name) for name in ("orchestrator", *others)]
         with self.frozen(psutil.Process(self.net.process.pid)):
             self._end([*victims, *victims[0].children()])
-            steps = range(published, self.published + 2)  # the trainer may be at work on one more
+            steps = range(published, self.published + 3)  # the trainer may be publishing one, and learning the next
             lost = Restore(backed_up_at, time.time(), steps, self.origin.versions(), trained_groups(self.net))
             self.harm.restores.append(lost)
             if url := postgres_url(self.net):

@@ -253,10 +253,18 @@ def assert_honest_work_is_accepted(records):
 
 
 def _sizes(records, step):
-    """The tokens that the step can have been served: all of its groups, or all but some that are damaged."""
-    tokens = {name: records.made[name].tokens for name in records.batches[step]}
-    damaged = [tokens[name] for name in records.harm.groups & tokens.keys()]
-    return {sum(tokens.values()) - sum(out) for size in range(len(damaged) + 1) for out in combinations(damaged, size)}
+    """The tokens that the step can have been served: all of its groups, or all but some that are damaged.
+
+    If a restore lost its batch and the trainer died before it published, the step was also tried on that batch.
+    """
+    tried = (restore.batches.get(step) for restore in records.harm.restores if step in restore.steps)
+    sizes = set()
+    for batch in filter(None, (records.batches.get(step), *tried)):
+        tokens = {name: records.made[name].tokens for name in batch}
+        damaged = [tokens[name] for name in records.harm.groups & tokens.keys()]
+        left_out = (out for count in range(len(damaged) + 1) for out in combinations(damaged, count))
+        sizes |= {sum(tokens.values()) - sum(out) for out in left_out}
+    return sizes
 
 
 def assert_each_group_is_trained_on_once(records):
@@ -281,12 +289,15 @@ def assert_each_group_is_trained_on_once(records):
 
 
 def assert_a_repeated_step_gives_the_same_result(records):
-    """From the same state and the same batch. Once a batch has lost a group, the steps already made differ too."""
-    results = {}
+    """From the same state and the same batch. Once a batch has changed, the steps already made differ too."""
+    results, restores = {}, records.harm.restores
+    remade = {
+        step for it in restores for step in it.steps if it.batches.get(step) not in (None, records.batches.get(step))
+    }
     for line in records.attempts:
         step, result = line["step"], (line["tokens"], line.get("loss"), line.get("gradient_norm"))
         assert line["tokens"] in {float(f"{size:.4g}") for size in _sizes(records, step)}, line
-        if step in results and results[step][0] != line["tokens"]:
+        if step in remade or (step in results and results[step][0] != line["tokens"]):
             results = {earlier: results[earlier] for earlier in results if earlier < step}
         assert results.setdefault(step, result) == result, line
 
