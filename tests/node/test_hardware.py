@@ -1,5 +1,6 @@
 """NVML is faked here, because these tests must run without a GPU."""
 
+import pynvml
 import pytest
 
 from prime_common.errors import PrimeError
@@ -32,3 +33,9 @@ def test_metrics_leave_out_a_reading_that_a_card_lacks():
     values = {(sample.name.removeprefix("prime_worker_gpu_"), sample.labels["gpu"]): sample.value for sample in samples}
     assert (values["temperature_celsius", "1"], values["utilization_ratio", "2"]) == (61, 0.5)
     assert values["memory_used_bytes", "2"] == 20 and ("temperature_celsius", "2") not in values
+
+
+def test_the_temperature_is_read_where_only_the_newer_call_exists(monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTemperatureV", pynvml.nvmlDeviceGetTemperature)
+    monkeypatch.delattr(pynvml, "nvmlDeviceGetTemperature")
+    assert [gpu.celsius for gpu in read_gpus((1, 2))] == [61, None]

@@ -16,6 +16,8 @@ def fake_three_cards(monkeypatch):
     for name, fake in {
         "Init": lambda: None,
         "Shutdown": lambda: None,
+        "SystemGetDriverVersion": lambda: "570.86.15",
+        "SystemGetCudaDriverVersion": lambda: 12080,
         "DeviceGetCount": lambda: 3,
         "DeviceGetHandleByIndex": lambda index: index,
         "DeviceGetUUID": lambda handle: f"GPU-{handle}abc",

@@ -1,5 +1,6 @@
 """Which devices to use, and what running out of their memory looks like."""
 
+import os
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,24 +12,43 @@ from prime_common.policy.errors import OutOfMemory
 
 
 def choose_devices(gpus: Sequence[int] | None = None) -> tuple[str, ...]:
-    """None means the first GPU, or the CPU if there is none. An empty list means the CPU."""
+    """None means the first GPU, or else the CPU, with a warning if a GPU is unusable. An empty list means the CPU."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if gpus is None:
         gpus = [0] if count else []
+        if not count and not _hidden() and (cause := _explain_unseen_gpu()):
+            import structlog
+
+            structlog.get_logger().warning("this machine's GPU cannot be used, so the CPU computes", cause=cause)
     if len(set(gpus)) != len(gpus):
         raise PrimeError("--gpus names a GPU twice. List each one once, as in --gpus 0,1.")
     for gpu in gpus:
         if not 0 <= gpu < count:
-            raise PrimeError(
-                f"There is no GPU {gpu}: PyTorch {torch.__version__} sees {count}. "
-                "Check --gpus, CUDA_VISIBLE_DEVICES, the driver, and that PyTorch is a CUDA build."
-            )
+            raise PrimeError(f"There is no GPU {gpu}: PyTorch {torch.__version__} sees {count}. {_missing_fix(count)}")
         if torch.cuda.get_device_capability(gpu) < (8, 0):
             raise PrimeError(
                 f"GPU {gpu} ({torch.cuda.get_device_name(gpu)}) has no bf16 arithmetic. "
                 "Use a GPU of compute capability 8.0 or later, or the CPU by setting CUDA_VISIBLE_DEVICES to nothing."
             )
     return tuple(f"cuda:{gpu}" for gpu in gpus) or ("cpu",)
+
+
+def _hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+
+
+def _missing_fix(count: int) -> str:
+    if count:
+        return "Check --gpus, the ranks on this host, and CUDA_VISIBLE_DEVICES."
+    if _hidden():
+        return "CUDA_VISIBLE_DEVICES hides them all. Unset it."
+    return _explain_unseen_gpu() or "No NVIDIA card was found. Use the CPU, or a machine that has one."
+
+
+def _explain_unseen_gpu() -> str | None:
+    from prime_common.policy.driver import explain_unseen_gpu  # a bare PyTorch machine may have no NVML package
+
+    return explain_unseen_gpu()
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pynvml
@@ -83,11 +84,14 @@ def _read(index: int, handle: Any) -> Gpu:
         except pynvml.NVMLError:
             return None
 
+    # Old drivers have only the first call, and those from CUDA 14 on only the second.
+    calls = [getattr(pynvml, name, None) for name in ("nvmlDeviceGetTemperature", "nvmlDeviceGetTemperatureV")]
+    temperatures = (reading(partial(call, handle, pynvml.NVML_TEMPERATURE_GPU)) for call in calls if call)
     return Gpu(
         index=index,
         name=pynvml.nvmlDeviceGetName(handle),
         memory_bytes=reading(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).total),
         used_bytes=reading(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used),
         utilization=reading(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100),
-        celsius=reading(lambda: pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU)),
+        celsius=next((celsius for celsius in temperatures if celsius is not None), None),
     )

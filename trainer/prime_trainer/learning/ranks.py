@@ -68,7 +68,7 @@ class Ranks:
 
 
 def choose_device(kind: str) -> torch.device:
-    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+    if kind == "cpu" or (kind == "auto" and choose_devices() == ("cpu",)):
         return torch.device("cpu")
     device = torch.device(choose_devices([int(os.environ.get("LOCAL_RANK", "0"))])[0])
     torch.cuda.set_device(device)
