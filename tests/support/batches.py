@@ -66,6 +66,24 @@ def make_groups(count=4, logprob_range=(-6, -2)):
     return groups
 
 
+def longest_groups(run, vocabulary_size):
+    """A step's groups, of random prompts and replies that all have the greatest length."""
+    draw, tokens = random.Random(0), range(vocabulary_size)
+    rewards = tuple(place % 2 for place in range(run.group_size))
+    return tuple(
+        TrainingGroup(
+            submission_hash=f"0x{index:064x}",
+            policy_version=0,
+            prompt_tokens=tuple(draw.choices(tokens, k=run.max_prompt_tokens)),
+            completions=tuple(tuple(draw.choices(tokens, k=run.max_tokens)) for _ in rewards),
+            logprobs=struct.pack("<f", -math.log(vocabulary_size)) * (run.group_size * run.max_tokens),
+            task_rewards=rewards,
+            rewards=rewards,
+        )
+        for index in range(run.groups_per_step)
+    )
+
+
 def case_groups(case):
     """TRL adds 1e-4 to a group's spread where we add 1e-6. Large rewards make both negligible."""
     groups = make_groups(6, (-30, -30)) if "extras" in case else make_groups(6)

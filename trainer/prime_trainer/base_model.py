@@ -6,10 +6,18 @@ from pathlib import Path
 
 from prime_common.environments import Prompter
 from prime_common.errors import PrimeError
-from prime_common.policy.base_model import write_base_model
+from prime_common.policy.base_model import fetch_config, write_base_model
+from prime_common.policy.folder import read_config
+from prime_common.policy.sizes import Shape
 from prime_common.runtime.files import write_atomically
 from prime_common.runtime.run import RunSettings
 from prime_trainer.job import Job
+
+
+def read_shape(run: RunSettings) -> Shape:
+    """Needs no network once the run has rules, which fix its model."""
+    fixed = run.rules_path.exists() and run.base_model_path.exists()
+    return Shape.from_config(read_config(run.base_model_path) if fixed else fetch_config(run.model))
 
 
 def fetch_base_model(job: Job) -> None:

@@ -27,8 +27,7 @@ def choose_terms(run: RunSettings) -> dict[str, Any]:
         terms["calibration"] = calibration
     else:
         terms["limits"] = limits = (calibration and calibration.relative) or (fixed and fixed.limits) or SHIPPED_LIMITS
-        if run.validator_price_per_token is None:
-            terms["validator_price_per_token"] = run.price_per_token // 10
+        terms["validator_price_per_token"] = run.validator_price
         if "slash_bps" not in run.model_fields_set and (
             unmeasured := limits.unmeasured(run.engines, run.device_classes)
         ):

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -30,9 +31,7 @@ _FILES = (
 
 def write_base_model(model: str, folder: Path) -> Path:
     """Copies a folder or a Hugging Face model to `folder`, which must not exist. Weights are rounded to bf16."""
-    source = Path(model).expanduser()
-    if not source.is_dir():
-        source = _download(model)
+    source = _find(model, _FILES)
     read_config(source)
     rounding = any(weight.is_floating_point() and weight.dtype != torch.bfloat16 for _, weight in read_weights(source))
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -50,6 +49,11 @@ def write_base_model(model: str, folder: Path) -> Path:
     return folder
 
 
+def fetch_config(model: str) -> dict[str, Any]:
+    """The config.json of a folder or a Hugging Face model. Nothing else is downloaded."""
+    return read_config(_find(model, ["config.json"]))
+
+
 def read_stop_tokens(folder: Path) -> tuple[int, ...]:
     """The end-of-sequence ids of the generation config, or else of the model's."""
     path = folder / "generation_config.json"
@@ -61,11 +65,13 @@ def read_stop_tokens(folder: Path) -> tuple[int, ...]:
     return tuple(sorted(set(tokens)))
 
 
-def _download(name: str) -> Path:
+def _find(name: str, files: Sequence[str]) -> Path:
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=list(_FILES)))
+        return Path(snapshot_download(name, allow_patterns=list(files)))
     except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
         raise PrimeError(
             f"{name!r} is not a folder, and cannot be fetched from the Hugging Face Hub ({type(error).__name__}). "

@@ -75,13 +75,16 @@ class Shape:
         return 2 * self.layers * self.key_size * VALUE_BYTES[device_class]
 
 
-def engine_headroom_bytes(shape: Shape, rows: int, device_class: str = "cuda") -> int:
-    """What an engine needs beside its weights and its cache: to decode `rows` completions, or to take an update."""
+def decoding_bytes(shape: Shape, rows: int, device_class: str = "cuda") -> int:
+    """What it takes to sample `rows` completions, beside the weights and the cache."""
     prefill = BLOCK_TOKENS[device_class] * shape.layer_activations * VALUE_BYTES[device_class]
     sampling = 4 * 4 * rows * shape.vocabulary_size  # the logits in fp32, and the noise with its two temporaries
-    # vLLM stages a layer three times over as it reloads.
-    update = 3 * 2 * max(shape.layer_parameters, shape.head_parameters)
-    return max(prefill + sampling, update)
+    return prefill + sampling
+
+
+def engine_headroom_bytes(shape: Shape, rows: int, device_class: str = "cuda") -> int:
+    """Room to decode, or to take an update, for which vLLM stages a layer three times over."""
+    return max(decoding_bytes(shape, rows, device_class), 3 * 2 * max(shape.layer_parameters, shape.head_parameters))
 
 
 def worker_bytes(

@@ -35,6 +35,11 @@ class RunSettings(Settings):
     slash_bps: Annotated[int, Field(ge=0, le=5_000)] = 5_000
 
     @property
+    def validator_price(self) -> int:
+        price = self.validator_price_per_token
+        return self.price_per_token // 10 if price is None else price
+
+    @property
     def rules_path(self) -> Path:
         return self.dir / "rules.json"
 

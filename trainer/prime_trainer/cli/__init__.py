@@ -33,21 +33,31 @@ from prime_trainer.cli.options import (
     read_job,
     spell_counts,
 )
+from prime_trainer.cli.planning import GpuGib, RankCount, check_plan, plan
 from prime_trainer.cli.rollouts import rollouts
 from prime_trainer.records.exporting import check_output, export_records
 
 app = make_app("Train a pool's model with GRPO on the rollouts that validators accepted.")
 app.add_typer(data_app, name="data")
+app.command()(plan)
 app.command()(rollouts)
 
 
 @app.command()
-def prepare(config: Config, wallet: Wallet, password_file: PasswordFile = None, json: JsonFlag = False) -> None:
-    """Publish policy version 0 and write the rules that a pool is created from."""
+def prepare(
+    config: Config,
+    wallet: Wallet,
+    password_file: PasswordFile = None,
+    ranks: RankCount = None,
+    gpu_gib: GpuGib = None,
+    json: JsonFlag = False,
+) -> None:
+    """Show the plan, publish policy version 0 and write the rules that a pool is created from."""
     from prime_common.runtime.wallets import load_wallet
 
     job = read_job(config)
     key = load_wallet(wallet, password_file)
+    check_plan(job.run, job.settings, ranks, gpu_gib)
     from prime_trainer.preparing import prepare_run
 
     run, rules = job.run, prepare_run(job, key)

@@ -1,0 +1,126 @@
+import json
+import re
+import tomllib
+
+import huggingface_hub
+import pytest
+from typer.testing import CliRunner
+
+from prime_common.environments import DataSettings
+from prime_common.errors import PrimeError
+from prime_common.runtime.config import load_section
+from prime_common.runtime.run import RunSettings
+from prime_trainer.cli import app, planning
+from tests.support.installing import ROOT
+from tests.support.shapes import CONFIGS
+from tests.support.training import PUBLISHER
+
+SHIPPED = sorted((ROOT / "configs").glob("*.toml"))
+ONE_GPU, LONG = ROOT / "configs/one-gpu.toml", ROOT / "configs/target-long.toml"
+H100_GIB = 79.2
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path):
+    """Stands in for the Hub, and has nothing but each model's config.json."""
+
+    def download(name, allow_patterns):
+        assert allow_patterns == ["config.json"], "the weights were asked for"
+        (folder := tmp_path / name).mkdir(parents=True, exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
+        return folder
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setenv("PRIME_RUN_DIR", str(tmp_path / "run"))
+
+
+def invoke(*arguments, **variables):
+    env = {f"PRIME_{name}".upper(): str(value) for name, value in variables.items()}
+    result = CliRunner().invoke(app, list(map(str, arguments)), env=env, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def plan(config, ranks=1, gib=H100_GIB, **variables):
+    arguments = ("plan", "--config", config, "--ranks", ranks, "--gpu-gib", gib, "--json")
+    return json.loads(invoke(*arguments, **variables).stdout)
+
+
+@pytest.mark.parametrize("config", SHIPPED, ids=lambda path: path.stem)
+def test_a_shipped_config_fits_its_stated_hardware_with_a_tenth_to_spare(config):
+    stated = re.search(r"Hardware: (\d+) x 80 GB .* (\d+) for each worker and (\d+) for each", config.read_text())
+    ranks, worker_gpus, validator_gpus = map(int, stated.groups())
+    found = plan(config, ranks)
+    assert found["fits"] and found["trainer_gib_per_rank"] <= 0.9 * H100_GIB
+    assert (found["worker_gpus"], found["validator_gpus"]) == (worker_gpus, validator_gpus)
+    assert found["worker_gib"] <= 0.9 * H100_GIB * worker_gpus
+    assert found["validator_gib"] <= 0.9 * H100_GIB * validator_gpus
+    assert "vllm" in load_section(config, "run", RunSettings).engines
+
+
+@pytest.mark.parametrize("name", ["target-long", "target-short"])
+def test_the_recipes_keep_the_published_range_of_solve_rates(name):
+    (source,) = load_section(ROOT / f"configs/{name}.toml", "data", DataSettings).sources
+    assert source.model_dump()["where"] == {"solve_rate_qwen_r1_distill_7b": {"min": 0.1, "max": 0.8}}
+
+
+@pytest.mark.parametrize(
+    ("config", "ranks", "gib", "variables", "first"),
+    [
+        (LONG, 16, H100_GIB, {"trainer_row_tokens": 32768}, ["Train on 24", "Set [trainer] row_tokens = 18432."]),
+        (LONG, 1, H100_GIB, {}, ["Train on 16"]),
+        (ONE_GPU, 1, 48, {"trainer_gradient_checkpointing": False}, ["Set [trainer] gradient_checkpointing"]),
+        (ONE_GPU, 1, 36, {}, ["Train on 2", "Set [trainer] row_tokens = 5120, loss_chunk_tokens = 256, kl_"]),
+        (ONE_GPU, 1, 2, {}, ["Give each rank"]),
+    ],
+)
+def test_each_piece_of_advice_makes_the_run_fit(config, ranks, gib, variables, first):
+    found = plan(config, ranks, gib, **variables)
+    assert not found["fits"]
+    assert all(line.startswith(start) for line, start in zip(found["advice"][: len(first)], first, strict=True))
+    table = invoke("plan", "--config", config, "--ranks", ranks, "--gpu-gib", gib, **variables).stdout
+    for line in found["advice"]:
+        assert line in table
+        changes = {
+            f"{section}_{name}": value
+            for section, pairs in re.findall(r"\[(\w+)\] (.*?)(?: and |\.$)", line)
+            for name, value in tomllib.loads(pairs.replace(", ", "\n")).items()
+        }
+        more_ranks, larger = re.search(r"--ranks (\d+)", line), re.search(r"(\d+) GiB", line)
+        hardware = more_ranks[1] if more_ranks else ranks, larger[1] if larger else gib
+        assert plan(config, *hardware, **variables | changes)["fits"], line
+
+
+def test_the_escrow_is_what_the_leases_of_every_step_reserve():
+    tokens = 200 * 64 * 8 * 4096
+    assert plan(ONE_GPU)["escrow"] == str(tokens * 14 * 10**14)
+    assert plan(ONE_GPU, run_price_per_token=7, run_validator_price_per_token=0)["escrow"] == str(tokens * 7)
+
+
+def test_a_row_is_no_longer_than_a_steps_groups_and_no_shorter_than_a_sample():
+    def need(row_tokens):
+        return plan(ONE_GPU, run_groups_per_step=4, trainer_row_tokens=row_tokens)["trainer_gib_per_rank"]
+
+    assert need(1) == need(1024 + 4096) < need(1024 + 8 * 4096) == need(10**9)
+
+
+@pytest.mark.parametrize("gib", ["0", "-1", "nan", "inf"])
+def test_an_impossible_gpu_is_refused(gib):
+    with pytest.raises(PrimeError, match="--gpu-gib takes"):
+        plan(ONE_GPU, gib=gib)
+
+
+def test_prepare_stops_before_the_download_if_the_named_hardware_or_the_disk_is_too_small(tmp_path, monkeypatch):
+    (wallet := tmp_path / "wallet").write_text(PUBLISHER.secret.hex())
+    with pytest.raises(PrimeError, match="does not fit"):
+        invoke("prepare", "--config", LONG, "--wallet", wallet, "--ranks", 8, "--gpu-gib", 80)
+    monkeypatch.setattr(planning, "free_disk_bytes", lambda _: 2**30)
+    with pytest.raises(PrimeError, match=r"no room for 61\.0 GiB"):
+        invoke("prepare", "--config", LONG, "--wallet", wallet)
+    assert not (tmp_path / "run").exists()
+
+
+def test_prepare_only_warns_if_no_hardware_is_named(short_config, tmp_path, monkeypatch):
+    monkeypatch.setattr(planning, "memory_bytes", lambda: 2**20)
+    result = invoke("prepare", "--config", short_config(tmp_path), "--wallet", tmp_path / "wallet")
+    assert "does not fit" in result.stderr and (tmp_path / "run/rules.json").exists()

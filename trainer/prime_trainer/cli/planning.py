@@ -1,0 +1,64 @@
+"""prime-trainer plan, and the same before `prepare`."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from prime_common.errors import PrimeError
+from prime_common.policy.sizes import GIB
+from prime_common.runtime.cli import JsonFlag, print_result
+from prime_common.runtime.config import load_section
+from prime_common.runtime.machine import free_disk_bytes, memory_bytes
+from prime_common.runtime.run import RunSettings
+from prime_trainer.cli.options import Config
+from prime_trainer.settings import TrainerSettings
+
+if TYPE_CHECKING:
+    from prime_trainer.planning.needs import RunPlan
+
+RankCount = Annotated[int | None, typer.Option(min=1, max=2**16, help="The trainer's GPUs on all hosts. Default: 1.")]
+GpuGib = Annotated[float | None, typer.Option(help="Each GPU's memory. Default: this machine's, or an H100's.")]
+
+_H100_BYTES = int(79.2 * GIB)  # what CUDA can use of an 80 GB card
+
+
+def plan(config: Config, ranks: RankCount = None, gpu_gib: GpuGib = None, json: JsonFlag = False) -> None:
+    """Work out each role's memory, the disk and the escrow, from the model's config.json alone."""
+    run, settings = load_section(config, "run", RunSettings), load_section(config, "trainer", TrainerSettings)
+    found = _make_plan(run, settings, ranks, gpu_gib)
+    from prime_trainer.planning.report import plan_fields, plan_lines
+
+    print_result(json, plan_fields(found), plan_lines(found, free_disk_bytes(run.dir)))
+
+
+def check_plan(run: RunSettings, settings: TrainerSettings, ranks: int | None, gpu_gib: float | None) -> None:
+    """Shows the plan. Unless its hardware is named, the trainer may be another machine, so a misfit is no error."""
+    from prime_trainer.planning.report import plan_lines
+
+    found, free = _make_plan(run, settings, ranks, gpu_gib), free_disk_bytes(run.dir)
+    print(*plan_lines(found, free), sep="\n", file=sys.stderr)
+    if not found.fits and (ranks or gpu_gib):
+        raise PrimeError("The trainer does not fit, so nothing was prepared. Make one of the changes above.")
+    if not run.base_model_path.exists() and free < (weights := found.shape.weight_bytes()):
+        raise PrimeError(f"{run.dir} has no room for {weights / GIB:,.1f} GiB of weights. Choose another [run] dir.")
+
+
+def _make_plan(run: RunSettings, settings: TrainerSettings, ranks: int | None, gpu_gib: float | None) -> "RunPlan":
+    if gpu_gib is not None and not 0 < gpu_gib < 2**20:
+        raise PrimeError("--gpu-gib takes one GPU's memory in GiB, as in --gpu-gib 80.")
+    import torch
+
+    from prime_trainer.base_model import read_shape
+    from prime_trainer.planning.needs import RunPlan
+
+    ranks, kind = ranks or 1, settings.device
+    if kind == "auto":
+        kind = "cuda" if gpu_gib or torch.cuda.is_available() else "cpu"
+    if gpu_gib:
+        size = int(gpu_gib * GIB)
+    elif kind == "cpu":
+        size = memory_bytes() // ranks
+    else:
+        size = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else _H100_BYTES
+    return RunPlan(read_shape(run), run, settings, ranks, kind, size)

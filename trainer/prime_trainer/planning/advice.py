@@ -1,0 +1,66 @@
+"""What to change when the trainer does not fit. Each piece of advice is a plan that was tried and fits."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from prime_common.policy.sizes import GIB
+from prime_trainer.planning.needs import USABLE_SHARE, RunPlan
+
+_HOST_GPUS = 8
+_MAX_RANKS = 1024
+_LEAST_CHUNK_TOKENS = 256
+
+
+def advise(plan: RunPlan) -> Iterator[str]:
+    run, settings = plan.run, plan.settings
+    if plan.device_class == "cuda":  # a CPU's ranks share one memory
+        counts = [*range(2, _HOST_GPUS), *range(_HOST_GPUS, _MAX_RANKS + 1, _HOST_GPUS)]
+        if count := next((n for n in counts if n > plan.ranks and replace(plan, ranks=n).fits), None):
+            yield f"Train on {count} GPUs (--ranks {count})."
+    sample = run.max_prompt_tokens + run.max_tokens
+    # Each is added to those before it, from the harmless to the one that changes what is learned.
+    choices: dict[str, Iterable[Any]] = {
+        "gradient_checkpointing": [True],
+        "row_tokens": [*_halves(settings.row_tokens, sample), min(sample, settings.row_tokens)],
+        "loss_chunk_tokens": _halves(settings.loss_chunk_tokens, _LEAST_CHUNK_TOKENS - 1),
+        "eval_every": [0],
+        "kl_coefficient": [0],
+    }
+    changes: dict[str, Any] = {}
+    for name, values in choices.items():
+        for value in values:
+            if _saves(_with(plan, changes), {name: value}):
+                changes[name] = value
+            if _with(plan, changes).fits:
+                yield f"Set [trainer] {_spell(changes)}."
+                break
+        if _with(plan, changes).fits:
+            break
+    else:
+        for tokens in _halves(run.max_tokens, 0):
+            rows = {"row_tokens": run.max_prompt_tokens + tokens}
+            if replace(_with(plan, rows), run=run.model_copy(update={"max_tokens": tokens})).fits:
+                yield f"Set [run] max_tokens = {tokens} and [trainer] {_spell(rows)}."
+                break
+    yield f"Give each rank {-(-plan.trainer_bytes / USABLE_SHARE // GIB):.0f} GiB, or choose a smaller model."
+
+
+def _with(plan: RunPlan, changes: dict[str, Any]) -> RunPlan:
+    return replace(plan, settings=plan.settings.model_copy(update=changes))
+
+
+def _saves(plan: RunPlan, changes: dict[str, Any]) -> bool:
+    """Whether it shrinks a stage that is too large."""
+    changed = _with(plan, changes)
+    stages = (plan.step.total, changed.step.total), (plan.evaluation_bytes, changed.evaluation_bytes)
+    return any(before > max(after, plan.usable_bytes) for before, after in stages)
+
+
+def _halves(value: int, floor: int) -> Iterable[int]:
+    while (value := value // 2) > floor:
+        yield value
+
+
+def _spell(changes: dict[str, Any]) -> str:
+    return ", ".join(f"{name} = {str(value).lower()}" for name, value in changes.items())

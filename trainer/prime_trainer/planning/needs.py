@@ -1,0 +1,107 @@
+"""Each role's memory, the disk and the escrow, for a run's settings on given hardware."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from prime_common.policy.sizes import Shape, decoding_bytes, validator_bytes, worker_bytes
+from prime_common.runtime.run import RunSettings
+from prime_common.shardcast.store import FULL_EVERY
+from prime_trainer.planning.memory import StepMemory, step_memory
+from prime_trainer.settings import TrainerSettings
+
+USABLE_SHARE = 0.9  # of a device's memory. The rest is for the allocator's gaps and the plan's own error.
+_PAID_REPLAYS = 4  # the most for one group, with the default quorum of 2
+_RECORD_BYTES_PER_TOKEN = 20  # the token, its share of a proof, its log-probability and its text
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """Every figure takes each prompt and each reply to have the greatest length."""
+
+    shape: Shape
+    run: RunSettings
+    settings: TrainerSettings
+    ranks: int
+    device_class: str  # the trainer's
+    device_bytes: int  # of one rank's GPU, or its share of the RAM
+
+    @property
+    def usable_bytes(self) -> float:
+        return USABLE_SHARE * self.device_bytes
+
+    @property
+    def step(self) -> StepMemory:
+        return step_memory(self.shape, self.run, self.settings, self.ranks, self.device_class)
+
+    @property
+    def trainer_bytes(self) -> int:
+        return max(self.step.total, self.evaluation_bytes)
+
+    @property
+    def evaluation_bytes(self) -> int:
+        """Each rank samples from a whole copy of the weights, one problem at a time if it must."""
+        shape, settings, kind = self.shape, self.settings, self.device_class
+        tokens = self.run.max_prompt_tokens + max(self.run.max_tokens, settings.eval_max_tokens)
+        cache = settings.eval_samples * tokens * shape.cache_bytes_per_token(kind)
+        held = shape.weight_bytes(kind) + self.step.runtime + (self._resting_bytes if settings.eval_every else 0)
+        return held + cache + decoding_bytes(shape, settings.eval_samples, kind)
+
+    @property
+    def local_bytes(self) -> int:
+        """A run in one process also keeps the weights that it samples from, and samples between its steps."""
+        alone = replace(self, ranks=1)
+        sampling = worker_bytes(self.shape, *self._group, self.device_class) + alone._resting_bytes
+        return max(alone.trainer_bytes + self.shape.weight_bytes(self.device_class), sampling)
+
+    @property
+    def fits(self) -> bool:
+        """Of the trainer alone, since workers and validators bring their own machines."""
+        return self.trainer_bytes <= self.usable_bytes
+
+    @property
+    def node_class(self) -> str:
+        """What workers and validators compute on: the trainer's kind of device, if the run permits it."""
+        permitted = self.run.device_classes
+        return self.device_class if self.device_class in permitted else "cuda" if "cuda" in permitted else "cpu"
+
+    def worker(self) -> tuple[int, int | None]:
+        return self._spread(partial(worker_bytes, self.shape, *self._group, self.node_class))
+
+    def validator(self) -> tuple[int, int | None]:
+        return self._spread(partial(validator_bytes, self.shape, *self._group, self.node_class))
+
+    @property
+    def disk_bytes(self) -> int:
+        """The trainer's and the orchestrator's together."""
+        steps = self.run.steps
+        checkpoints = min(3, -(-steps // self.settings.checkpoint_every))
+        # The base model, the one being published, its blocks for the next delta, the final one, and the origin's.
+        copies = 4 + min(3, 1 + steps // FULL_EVERY)
+        return (12 * checkpoints + 2 * copies) * self.shape.parameters + _RECORD_BYTES_PER_TOKEN * self.tokens
+
+    @property
+    def tokens(self) -> int:
+        return self.run.steps * self.run.groups_per_step * self.run.group_size * self.run.max_tokens
+
+    @property
+    def escrow(self) -> int:
+        """What the leases of the groups that are trained on reserve, in base units."""
+        return self.tokens * (self.run.price_per_token + _PAID_REPLAYS * self.run.validator_price)
+
+    @property
+    def _resting_bytes(self) -> int:
+        """The trainer's state between steps, when there are no gradients."""
+        return self.step.state - 4 * self.shape.parameters // self.ranks
+
+    @property
+    def _group(self) -> tuple[int, int, int]:
+        return self.run.max_prompt_tokens, self.run.max_tokens, self.run.group_size
+
+    def _spread(self, need: Callable[[int], int]) -> tuple[int, int | None]:
+        """The bytes in all, and how many GPUs like the trainer's hold them: a power of two, as vLLM splits heads."""
+        if self.node_class == self.device_class == "cuda":
+            for count in (1, 2, 4, 8):
+                if need(count) <= count * self.usable_bytes:
+                    return need(count), count
+        return need(1), None
