@@ -22,8 +22,6 @@ from prime_contracts.deployment import load_deployment
 from prime_orchestrator.store.database import Database
 from prime_orchestrator.store.tables import LeaseRow, SubmissionRow
 
-_FRESH = {"Cache-Control": "no-cache"}
-
 
 def program(name):
     return str(Path(sys.executable).parent / name)
@@ -90,7 +88,7 @@ class Devnet:
         url = f"{self.directory()['api_url']}/v1/{route}"
         try:
             # Plain HTTP. Loading the certificates for each poll would take a tenth of a core.
-            return httpx.get(url, headers=_FRESH, trust_env=False, verify=False).raise_for_status().json()
+            return httpx.get(url, trust_env=False, verify=False).raise_for_status().json()
         except httpx.HTTPError:
             return None
 
