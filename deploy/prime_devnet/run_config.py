@@ -110,6 +110,7 @@ def _read(path: Path) -> Sections:
         own |= data.model_dump(mode="json", include=named, exclude_defaults=True)
     for wired in ("pool", "rpc_urls", "calibration"):
         sections.get("run", {}).pop(wired, None)
+    sections.get("trainer", {}).pop("eval_apart", None)
     return sections
 
 

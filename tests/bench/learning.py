@@ -130,7 +130,7 @@ def follow_budgets(folder):
 
 def measure_lengths(stage, job, model):
     """Per budget, the mean length of a held-out reply and its mean distance from the budget."""
-    examiner = Examiner(model, "cpu", job)
+    examiner = Examiner(model, ["cpu"], job)
     trials = list(examiner.examine(job.dataset.held_out, BUDGETS))
     lengths = {budget: [n for t in trials if t.target_tokens == budget for n in t.lengths] for budget in BUDGETS}
     means = [fmean(own) for own in lengths.values()]

@@ -1,5 +1,9 @@
-"""The trainer and the orchestrator in folders that have nothing in common, set up as docs/hosting.md says."""
+"""The trainer and the orchestrator in folders that have nothing in common, set up as docs/hosting.md says.
 
+The trainer leaves its evaluations to `prime-trainer examine`.
+"""
+
+import json
 import shutil
 import threading
 import time
@@ -31,7 +35,7 @@ class TwoHosts(Layout):
 
     @property
     def port_names(self):
-        return [*super().port_names, "trainer"]
+        return [*super().port_names, "trainer", "examiner.metrics"]
 
     def roles(self, pool_id):
         self.trainer_host.mkdir()
@@ -47,7 +51,10 @@ class TwoHosts(Layout):
             part.replace(str(self.config), str(self.trainer_host / "run.toml")) for part in trainer.command
         ]
         trainer.environment["PRIME_TRAINER_ORIGIN_PORT"] = str(self.plan.ports["trainer"])
-        return [orchestrator, trainer, *others]
+        trainer.environment |= {"PRIME_TRAINER_EVAL_APART": "true", "PRIME_TRAINER_EVAL_EVERY": "5"}
+        command = ["examine" if part == "start" else part for part in trainer.command]
+        examiner = replace(trainer, name="examiner", command=command, metrics_port=self.plan.ports["examiner.metrics"])
+        return [orchestrator, trainer, examiner, *others]
 
 
 @pytest.mark.slow
@@ -62,9 +69,7 @@ def test_a_run_finishes_through_a_missing_setting_and_a_kill_of_each_side(tmp_pa
         network = Network(layout, supervisor, stack.enter_context(View(layout)), threading.Event())
         chain = stack.enter_context(Chain(network.start(), [layout.rpc_url]))
         api = stack.enter_context(httpx.Client(base_url=layout.url("api"), trust_env=False))
-        orchestrator, trainer = (
-            next(it for it in supervisor.children if it.name == n) for n in ("orchestrator", "trainer")
-        )
+        orchestrator, trainer, examiner = supervisor.children[1:4]
 
         def wait_for(holds):
             deadline = time.monotonic() + 600
@@ -80,15 +85,19 @@ def test_a_run_finishes_through_a_missing_setting_and_a_kill_of_each_side(tmp_pa
 
         wait_for(lambda health: any("trainer_url is not set" in cause["text"] for cause in health["causes"]))
         orchestrator.environment["PRIME_ORCHESTRATOR_TRAINER_URL"] = layout.url("trainer")
-        for child, version in ((orchestrator, 4), (trainer, 9), (orchestrator, 10)):
+        for child, version in ((orchestrator, 4), (trainer, 9), (orchestrator, 10), (examiner, 11)):
             child.process.kill()
             wait_for(lambda health, goal=version: (health["policy_version"] or 0) >= goal)
+        wait_for(lambda health: health["state"] == "finished")
+        assert examiner.process.wait(60) == trainer.process.wait(60) == 0
         network.finish(Watch(api, chain))
-        assert api.get("/v1/health").json()["state"] == "finished"
+        scores = json.loads((layout.folder / "report.json").read_text())["eval"]
+        assert scores["before"] > 0 and scores["after"] > 0
         assert not any(child.failed_at for child in supervisor.children)
 
     ours, theirs = Store(layout.folder / "run/origin"), Store(layout.trainer_host / "run/origin")
     assert content_hash(layout.trainer_host / "run/final-model") == ours.manifest(STEPS).content_hash
     assert theirs.versions() == [20, 21, 22]
+    assert len(list(layout.trainer_host.glob("run/trainer/evaluations/*.json"))) > 2
     assert 0 not in ours.versions()
     assert not (layout.folder / "run/trainer").exists() and not (layout.trainer_host / "run/orchestrator").exists()

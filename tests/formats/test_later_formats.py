@@ -135,7 +135,7 @@ FORMATS = {
         later_position,
         lambda f, _: read_checkpoint(read_job(f)),
     ),
-    "Note": ("run/trainer/versions/2.json", later(), lambda f, _: Origin(read_job(f).run).announcement(0)),
+    "Note": ("run/trainer/versions/2.json", later(), lambda f, _: Origin(read_job(f).run).announcement(0, "")),
     "SavedEvaluation": ("run/trainer/evaluations/0.json", later(), resume),
     "Evidence": (_EVIDENCE, later(), run_audit),
     "Receipt": (_EVIDENCE, later("receipt"), run_audit),

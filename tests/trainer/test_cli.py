@@ -11,12 +11,12 @@ from typer.testing import CliRunner
 from prime_common.environments import DataSettings, read_problems
 from prime_common.environments.arithmetic import BriefArithmetic
 from prime_common.errors import PrimeError
-from prime_common.policy import OutOfMemory, read_weights
+from prime_common.policy import read_weights
+from prime_common.policy.decoding import Decoding
 from prime_common.protocol.signing import Key
 from prime_common.runtime.config import load_section
 from prime_common.runtime.run import RunSettings
 from prime_common.shardcast import Store, content_hash
-from prime_trainer import sampling
 from prime_trainer.cli import app
 from prime_trainer.evaluation import pass_at
 from prime_trainer.preparing import read_prepared_rules
@@ -119,16 +119,17 @@ def test_export_gives_any_kept_version_and_overwrites_nothing(recorded, finished
 
 
 def test_eval_repeats_the_runs_figure_even_when_memory_is_short(recorded, finished, monkeypatch):
-    generate = sampling.generate
+    forward, failures = Decoding._forward, []
 
-    def cramped(policy, samplings, **options):
-        if len(samplings) > 3:
-            raise OutOfMemory("Out of memory.")
-        return generate(policy, samplings, **options)
+    def cramped(decoding, joining, cancel):
+        if decoding.rows - decoding.waiting_rows + len(joining) > 12:
+            failures.append(len(joining))
+            raise MemoryError
+        return forward(decoding, joining, cancel)
 
-    monkeypatch.setattr(sampling, "generate", cramped)
+    monkeypatch.setattr(Decoding, "_forward", cramped)
     summary = run("eval", "--config", finished)
-    assert summary["accuracy"] == recorded.evaluations["after"].evaluation.accuracy
+    assert failures and summary["accuracy"] == recorded.evaluations["after"].evaluation.accuracy
     assert summary["pass_at"]["1"] == pytest.approx(summary["accuracy"])
     assert summary["pass_at"]["1"] < summary["pass_at"]["2"] < summary["pass_at"]["4"]
 

@@ -15,7 +15,7 @@ from prime_common.policy import Policy, generate, make_reference
 from prime_common.policy.reference import MAX_MEAN_GAP, measure_mean_gap
 from prime_common.protocol.messages import Announced, AnnouncePolicy, Batch, RequestBatch, RequestRollouts
 from prime_common.shardcast import Store, content_hash
-from prime_trainer.daemon import Trainer
+from prime_trainer.held_out import HeldOut
 from prime_trainer.origin import Origin
 from tests.support.training import Swarm, prepare_job, train, write_config
 
@@ -124,8 +124,8 @@ def test_a_stopped_trainer_checkpoints_and_repeats_nothing(recorded, short_confi
     swarm = Swarm(job, batches=recorded.batches, hook=lambda r: stop.set() if r == RequestRollouts(step=3) else None)
     assert not train(job, swarm, stop)
     assert {path.name for path in (job.run.dir / "trainer/checkpoints").iterdir()} == {"step-2", "step-3"}
-    examined, examine = [], Trainer._examine
-    monkeypatch.setattr(Trainer, "_examine", lambda *arguments: examined.append(1) or examine(*arguments))
+    examined, examine = [], HeldOut._examine
+    monkeypatch.setattr(HeldOut, "_examine", lambda *arguments: examined.append(1) or examine(*arguments))
     assert train(job, swarm)
     assert swarm.asked == [1, 2, 3, 4, 5]
     assert swarm.policies == recorded.policies

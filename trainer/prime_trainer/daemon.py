@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -19,9 +19,9 @@ from prime_common.errors import FatalError, PrimeError
 from prime_common.policy import Cancelled
 from prime_common.policy.base_model import read_stop_tokens
 from prime_common.protocol.messages import Batch, Evaluation
-from prime_common.runtime.files import write_atomically
 from prime_trainer.background import beside
-from prime_trainer.evaluation import Examiner, SavedEvaluation, Trial, summarize_trials
+from prime_trainer.evaluation import Examiner
+from prime_trainer.held_out import HeldOut
 from prime_trainer.job import Job
 from prime_trainer.learning.checkpoints import Checkpoints
 from prime_trainer.learning.learner import Learner
@@ -55,23 +55,29 @@ class Trainer:
         self._ranks = ranks
         self._supply = supply
         self._metrics = metrics
-        self._stop = stop
         self._folder = job.run.dir / "trainer"
         self._final = job.run.dir / "final-model"
         # A step that a checkpoint holds is never repeated, so its version must be out first.
         self._checkpoints = Checkpoints(self._folder / "checkpoints", supply.run_hash, ranks, supply.wait_until_stored)
+        self._held_out = HeldOut(job, ranks, stop)
+        self._evaluates_apart = job.settings.eval_apart and job.run.rules_path.exists()  # a local run is one process
+        self._charted = self._held_out.versions()
         self._keeping: Future[None] | None = None  # this step's rollouts
         base = job.run.base_model_path
         keeps = ranks.leads and job.settings.keep_rollouts
         self._rollouts = RolloutWriter(job.run.dir, Prompter(base), read_stop_tokens(base)) if keeps else None
 
     def run(self) -> Ending | None:
-        """None if the run was stopped and can be resumed."""
+        """None if the run was stopped and can be resumed, or if another process evaluates it."""
         try:
             before = self._begin()
             stop_reason = self._train()
             self._release_memory()
             version = self._supply.version
+            if before is None:
+                self._ranks.lead(lambda: self._held_out.mark_last(version))
+                log.info("trained; the run ends once `prime-trainer examine` has evaluated it", model=str(self._final))
+                return None
             after = self._evaluate_and_report("after", version, lambda: self._examiner(self._final))
         except Cancelled:
             log.info("stopped", checkpoint_step=self._checkpoints.step)
@@ -81,7 +87,7 @@ class Trainer:
         log.info("finished", version=version, before=before.accuracy, after=after.accuracy, model=str(self._final))
         return Ending(before, after, version, stop_reason)
 
-    def _begin(self) -> Evaluation:
+    def _begin(self) -> Evaluation | None:
         checkpoints = self._checkpoints
         if checkpoints.damage and self._supply.version < self._job.run.steps:
             # A pool has published weights to go on from. Without one, only the first checkpoint falls back on the base.
@@ -99,6 +105,9 @@ class Trainer:
         reached = max([checkpoints.step, *checkpoints.damage])
         step = reached if reached > self._supply.version else checkpoints.fallback_step
         self._supply.begin(step, lambda: base().policy)
+        if self._evaluates_apart:
+            self._ranks.lead(lambda: self._held_out.mark_last(None))
+            return None
         return self._evaluate_and_report("before", 0, base)
 
     def _describe_damage(self) -> str:
@@ -196,7 +205,9 @@ class Trainer:
 
     def _evaluate_on_the_way(self, learner: Learner) -> dict[str, float]:
         every = self._job.settings.eval_every
-        if not every or learner.step % every:
+        if self._evaluates_apart:
+            self._chart_evaluations()
+        if self._evaluates_apart or not every or learner.step % every:
             return {}
 
         def load() -> Examiner:
@@ -215,40 +226,20 @@ class Trainer:
         return evaluation
 
     def _evaluate(self, version: int, load: Callable[[], Examiner]) -> Evaluation:
-        """Each version is evaluated once, with the problems split among the ranks."""
-        path = self._folder / "evaluations" / f"{version}.json"
-        saved = self._ranks.share(path.read_bytes() if self._metrics and path.is_file() else None)
-        evaluation = SavedEvaluation.decode(saved, str(path)).evaluation if saved else self._examine(load)
-        if self._metrics and not saved:
-            write_atomically(path, SavedEvaluation(evaluation=evaluation).encode())
-            self._metrics.record_evaluation(version, evaluation)
-        log.info("held-out evaluation", version=version, **evaluation.model_dump())
+        evaluation = self._held_out.evaluate(version, load)
+        self._chart_evaluations()
         return evaluation
 
-    def _examine(self, load: Callable[[], Examiner]) -> Evaluation:
-        rank, count, held_out = self._ranks.rank, self._ranks.count, self._job.dataset.held_out
-        own: list[Trial] | PrimeError = []
-        if held_out:
-            examiner = load()  # on every rank, since it may gather the learner's weights
-            try:
-                trials = examiner.examine(held_out[rank::count], self._job.data.budgets, self._stop)
-                own = [replace(trial, index=trial.index * count + rank) for trial in trials]
-            except Cancelled as cancelled:
-                own = cancelled
-            except FatalError as error:
-                own = FatalError(str(error))
-        everything: list[Trial] = []
-        for share in self._ranks.gather(own):
-            if isinstance(share, PrimeError):
-                raise share
-            everything += share
-        if not everything:
-            log.warning("no held-out problem was evaluated", held_out=len(held_out))
-            return Evaluation(problems=0, accuracy=0, lenient_accuracy=0)
-        return Evaluation.model_validate(summarize_trials(everything))
+    def _chart_evaluations(self) -> None:
+        """Those that have ended since the last call, in this process or another."""
+        if self._metrics:
+            for version in sorted(self._held_out.versions() - self._charted):
+                self._charted.add(version)
+                if evaluation := self._held_out.saved(version):
+                    self._metrics.record_evaluation(version, evaluation)
 
     def _examiner(self, folder: Path) -> Examiner:
-        return Examiner(folder, str(self._ranks.device), self._job)
+        return Examiner(folder, (str(self._ranks.device),), self._job)
 
     def _release_memory(self) -> None:
         gc.collect()

@@ -2,11 +2,10 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice, product
+from itertools import product
 from math import comb
 from pathlib import Path
 from statistics import fmean
@@ -14,8 +13,11 @@ from typing import Any, Literal
 
 import structlog
 
+from prime_common.engines import Engine, choose_engine
 from prime_common.environments import Grader, GraderFault, RewardError
 from prime_common.environments.grading import mean_parts
+from prime_common.policy import Policy, choose_devices
+from prime_common.policy.decoding import Decoding
 from prime_common.protocol.base import Document
 from prime_common.protocol.group import Completion, Problem, Sampling
 from prime_common.protocol.messages import Evaluation
@@ -25,6 +27,8 @@ from prime_trainer.sampling import Sampler
 log = structlog.get_logger()
 
 _GRADING_THREADS = 8
+_MOST_WAITING = 1024  # finished groups, behind a slow grader or a long reply
+_GREEDY_TEMPERATURE = 1e-9
 _Case = tuple[int, int | None, Sampling]  # a problem's index, a budget, and what to sample
 
 
@@ -60,37 +64,65 @@ class Trial:
 class Examiner:
     """The training reward sees a reply cut at `[run] max_tokens`. The lenient one sees it up to `eval_max_tokens`."""
 
-    def __init__(self, folder: Path, device: str, job: Job) -> None:
-        self._job = job
-        self._sampler = Sampler(folder, device, job)
+    def __init__(self, folder: Path, devices: Sequence[str], job: Job, engine: Engine | None = None) -> None:
+        """It samples with an `engine` that holds the folder's model, or else with a `policy` of its own."""
+        self._job, self._engine = job, engine
+        self._sampler = Sampler(folder, devices, job)
         self._skipped: dict[str, set[int]] = {}
-        self.policy = self._sampler.policy
+
+    @property
+    def policy(self) -> Policy:
+        return self._sampler.policy
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
 
     def examine(
-        self, problems: Sequence[Problem], budgets: Sequence[int] = (), stop: threading.Event | None = None
+        self,
+        problems: Sequence[Problem],
+        budgets: Sequence[int] = (),
+        stop: threading.Event | None = None,
+        is_due: Callable[[int, int | None], bool] = lambda index, target_tokens: True,
     ) -> Iterator[Trial]:
-        """Leaves out, and counts, what training could not use either. Raises Cancelled on `stop`.
+        """In order. Leaves out, and counts, what training could not use either. Raises Cancelled on `stop`.
 
         The problems are as a file holds them: this adds the run's system prompt and examples.
         """
         self._skipped = {"too_long": set(), "ungraded": set()}
-        settings, cases = self._job.settings, self._plan(problems, budgets)
+        settings, cases = self._job.settings, self._plan(problems, budgets, is_due)
+        # An engine cannot turn the noise off, so this drowns it.
+        changes = {"temperature": _GREEDY_TEMPERATURE} if self._engine and settings.eval_greedy else {}
+        started: dict[int, _Case] = {}  # by ticket, oldest first
+        graded: dict[int, Future[Trial | None]] = {}
         with Grader(self._job.rewards) as grader, ThreadPoolExecutor(_GRADING_THREADS) as graders:
             grader.check_ready(problem.task_type for problem in problems)
-            while batch := list(islice(cases, self._sampler.batch_groups(settings.eval_samples))):
-                samplings = [sampling for *_, sampling in batch]
-                groups = self._sampler.sample(samplings, stop, proofs=False, greedy=settings.eval_greedy)
-                yield from filter(None, graders.map(partial(self._grade, grader, problems), batch, groups))
+            stream = self._engine or Decoding(
+                self.policy, settings.eval_batch_rows, proofs=False, greedy=settings.eval_greedy
+            )
+            while True:
+                while stream.rows < stream.batch_rows and len(graded) < _MOST_WAITING and (case := next(cases, None)):
+                    started[stream.add(case[2].model_copy(update=changes))] = case
+                if not started:
+                    return
+                for ticket, group in stream.step(stop).items() if stream.rows else ():
+                    graded[ticket] = graders.submit(self._grade, grader, problems, started[ticket], group)
+                while (oldest := next(iter(started), -1)) in graded and (graded[oldest].done() or not stream.rows):
+                    del started[oldest]
+                    if trial := graded.pop(oldest).result():
+                        yield trial
 
     def count_skipped(self) -> dict[str, int]:
         return {cause: len(indices) for cause, indices in self._skipped.items()}
 
-    def _plan(self, problems: Sequence[Problem], budgets: Sequence[int]) -> Iterator[_Case]:
-        run, settings = self._job.run, self._job.settings
-        # Own reward functions have no lenient form.
-        max_tokens = max(run.max_tokens, 0 if self._job.rewards else settings.eval_max_tokens)
+    def _plan(
+        self, problems: Sequence[Problem], budgets: Sequence[int], is_due: Callable[[int, int | None], bool]
+    ) -> Iterator[_Case]:
+        settings, max_tokens = self._job.settings, _longest_reply(self._job)
         targets: Sequence[int | None] = budgets or [None]
         for target, index in product(targets, range(len(problems))):
+            if not is_due(index, target):
+                continue
             problem = self._job.data.frame(problems[index])
             # The same noise for every version, so that a difference is the weights' doing.
             if sampling := self._sampler.plan(problem, target, "evaluation", settings.eval_samples, max_tokens):
@@ -114,6 +146,25 @@ class Examiner:
             return None
         prompt, texts = prompter.messages(problem, target)[-1].content, tuple(reply.text for reply in replies)
         return Trial(index, target, scores.rewards, uncut.lenient, tuple(map(len, cut)), scores.parts, prompt, texts)
+
+
+def open_examiner(folder: Path, job: Job) -> Examiner:
+    """On the fastest engine, for a process that does not train."""
+    settings = job.settings
+    gpus = () if settings.device == "cpu" else settings.eval_gpus or ((0,) if settings.device == "cuda" else None)
+    engine = choose_engine(
+        settings.eval_engine, gpus, max_sequence_tokens=job.run.max_prompt_tokens + _longest_reply(job)
+    )
+    if engine.name == "torch":  # the same decoding, without its proofs
+        return Examiner(folder, choose_devices(gpus), job)
+    engine.batch_rows = settings.eval_batch_rows
+    engine.load(folder)
+    return Examiner(folder, (), job, engine)
+
+
+def _longest_reply(job: Job) -> int:
+    """Own reward functions have no lenient form."""
+    return max(job.run.max_tokens, 0 if job.rewards else job.settings.eval_max_tokens)
 
 
 def pass_at(k: int, rewards: Sequence[float]) -> float:

@@ -115,7 +115,7 @@ class Origin:
                 serve(self._store.path) as server,
                 Client(Path(cache), [server.url], self._run.read_rules().publisher) as client,
             ):
-                _copy_whole(client.fetch(version, manifest.content_hash), folder)
+                _copy_whole(client.fetch(version, manifest.content_hash, wait_seconds=1), folder)
         return manifest
 
 

@@ -2,23 +2,29 @@
 
 import threading
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from prime_common.environments import Prompter
-from prime_common.policy import OutOfMemory, Policy, generate
+from prime_common.policy import Policy
 from prime_common.policy.base_model import read_stop_tokens
+from prime_common.policy.decoding import Decoding
+from prime_common.policy.stream import generate_all
 from prime_common.protocol.group import Completion, Problem, Sampling
 from prime_common.protocol.signing import hash_bytes
 from prime_trainer.job import Job
 
 
 class Sampler:
-    def __init__(self, folder: Path, device: str, job: Job) -> None:
-        self._run = job.run
+    def __init__(self, folder: Path, devices: Sequence[str], job: Job) -> None:
+        self._run, self._folder, self._devices = job.run, folder, devices
         self._stop_tokens = read_stop_tokens(folder)
         self._batch_rows = job.settings.eval_batch_rows
         self.prompter = Prompter.for_data(folder, job.data)
-        self.policy = Policy(folder, (device,))
+
+    @cached_property
+    def policy(self) -> Policy:
+        return Policy(self._folder, self._devices)
 
     def plan(
         self, problem: Problem, target_tokens: int | None, purpose: str, group_size: int, max_tokens: int
@@ -36,20 +42,6 @@ class Sampler:
             seed=hash_bytes(f"{purpose}/{self._run.seed}/{prompt}".encode()),
         )
 
-    def batch_groups(self, group_size: int) -> int:
-        return max(1, self._batch_rows // group_size)
-
-    def sample(
-        self, samplings: Sequence[Sampling], stop: threading.Event | None, *, proofs: bool, greedy: bool = False
-    ) -> list[list[Completion]]:
-        """Each sampling's group. Batches shrink until they fit in memory. Raises Cancelled on `stop`."""
-        groups: list[list[Completion]] = []
-        while rest := samplings[len(groups) :]:
-            batch = rest[: self.batch_groups(rest[0].group_size)]
-            try:
-                groups += generate(self.policy, batch, proofs=proofs, greedy=greedy, cancel=stop)
-            except OutOfMemory:
-                if len(batch) == 1:
-                    raise
-                self._batch_rows = len(batch) // 2 * rest[0].group_size
-        return groups
+    def sample(self, samplings: Sequence[Sampling], stop: threading.Event) -> list[list[Completion]]:
+        """Each sampling's group, with the proofs that a replay needs. Raises Cancelled on `stop`."""
+        return generate_all(Decoding(self.policy, self._batch_rows), samplings, stop)

@@ -55,6 +55,10 @@ class TrainerSettings(Settings):
     eval_greedy: bool = False
     eval_max_tokens: NonNegativeInt = 0  # room for the lenient accuracy, where it exceeds `[run] max_tokens`
     eval_batch_rows: PositiveInt = 64
+    eval_apart: bool = False  # `start` leaves every evaluation to `examine`
+    # Of `examine`, `eval` and `data filter`. The trainer's own ranks always sample with PyTorch.
+    eval_engine: Literal["auto", "torch", "vllm"] = "auto"
+    eval_gpus: tuple[NonNegativeInt, ...] = ()  # that share the model; by default the first
 
     @property
     def clip_range(self) -> tuple[float, float]:

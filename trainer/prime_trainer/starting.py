@@ -4,9 +4,12 @@ import threading
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+import structlog
+
 from prime_common.errors import Cancelled, PrimeError
 from prime_common.p2p.client import Link
 from prime_common.protocol.rules import Rules
+from prime_common.protocol.signing import Key
 from prime_common.runtime.files import own_folder
 from prime_common.runtime.metrics import serve_metrics
 from prime_common.runtime.retrying import wait_for
@@ -16,14 +19,16 @@ from prime_common.shardcast import serve
 from prime_contracts.client import Chain
 from prime_contracts.deployment import load_deployment
 from prime_contracts.errors import ChainUnavailable
-from prime_contracts.records import Pool
 from prime_trainer.daemon import Trainer
+from prime_trainer.examining import RunFollower
 from prime_trainer.job import Job
 from prime_trainer.learning.ranks import join_ranks
 from prime_trainer.preparing import read_prepared_rules
 from prime_trainer.records.metrics import open_metrics
 from prime_trainer.supply.pool import PoolSupply
 from prime_trainer.supply.publisher import Leader
+
+log = structlog.get_logger()
 
 _ORIGIN_MBPS = 100_000  # its one client is the orchestrator, and the run waits for it
 
@@ -42,20 +47,36 @@ def start_trainer(
             serve_metrics(metrics_port)
             if port := job.settings.origin_port:
                 stack.enter_context(serve(run.store_path, job.settings.origin_host, port, _ORIGIN_MBPS))
-            chain = stack.enter_context(Chain(load_deployment(run.deployment), run.rpc_urls))
-            if pool := _find_pool(chain, run, rules, stop):
-                latest = chain.follow_pool(pool)
-                leader = Leader(key, stack.enter_context(Link(key, pool.orchestrator, lambda: latest().endpoints)))
+            if link := _connect(stack, run, rules, key, stop):
+                leader = Leader(key, link)
                 metrics = stack.enter_context(closing(open_metrics(job)))
         if ranks.share(leader is not None):
             Trainer(job, ranks, PoolSupply(job, ranks, leader, stop), metrics, stop).run()
 
 
-def _find_pool(chain: Chain, run: RunSettings, rules: Rules, stop: threading.Event) -> Pool | None:
+def start_examiner(
+    job: Job, wallet: Path, password_file: Path | None, metrics_port: int | None, stop: threading.Event
+) -> None:
+    if not job.settings.eval_apart:
+        raise PrimeError("This run's trainer evaluates by itself. Set [trainer] eval_apart = true for both commands.")
+    key = load_wallet(wallet, password_file)
+    rules = read_prepared_rules(job, key)
+    with own_folder(job.run.dir / "trainer" / "examiner") as folder, ExitStack() as stack:
+        serve_metrics(metrics_port)
+        if link := _connect(stack, job.run, rules, key, stop):
+            try:
+                RunFollower(job, folder, link, stop).run()
+            except Cancelled:
+                log.info("stopped")
+
+
+def _connect(stack: ExitStack, run: RunSettings, rules: Rules, key: Key, stop: threading.Event) -> Link | None:
+    chain = stack.enter_context(Chain(load_deployment(run.deployment), run.rpc_urls))
     try:
         pool = wait_for("the chain", lambda: chain.choose_pool(run.pool), ChainUnavailable, stop)
     except Cancelled:
         return None  # the other ranks must still be told
     if pool.run_hash != rules.hash():
         raise PrimeError(f"Pool {pool.id} was not created from {run.rules_path}. Set [run] pool to the one that was.")
-    return pool
+    latest = chain.follow_pool(pool)
+    return stack.enter_context(Link(key, pool.orchestrator, lambda: latest().endpoints))

@@ -83,6 +83,19 @@ def start(config: Config, wallet: Wallet, password_file: PasswordFile = None, me
 
 
 @app.command()
+def examine(
+    config: Config, wallet: Wallet, password_file: PasswordFile = None, metrics_port: MetricsPort = None
+) -> None:
+    """Evaluate a run beside its trainer, on other GPUs, and report to the pool. The same command resumes."""
+    job = read_job(config)
+    job.run.read_rules()
+    stop = stop_on_signal()
+    from prime_trainer.starting import start_examiner
+
+    start_examiner(job, wallet, password_file, metrics_port, stop)
+
+
+@app.command()
 def local(
     config: Config,
     dataset: Annotated[str | None, typer.Option(metavar="FILE", help="In place of the config's sources.")] = None,

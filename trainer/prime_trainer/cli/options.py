@@ -60,7 +60,6 @@ def match_sources(file: str, data: "DataSettings") -> list["Source"]:
 def load_examiner(folder: Path, job: "Job") -> "Examiner":
     if not folder.is_dir():
         raise PrimeError(f"{folder} is not a folder. Pass --model with a model's folder.")
-    from prime_trainer.evaluation import Examiner
-    from prime_trainer.learning.ranks import choose_device
+    from prime_trainer.evaluation import open_examiner
 
-    return Examiner(folder, str(choose_device(job.settings.device)), job)
+    return open_examiner(folder, job)

@@ -42,6 +42,8 @@ class RunPlan:
     def evaluation_bytes(self) -> int:
         """Each rank samples from a whole copy of the weights, one problem at a time if it must."""
         shape, settings, kind = self.shape, self.settings, self.device_class
+        if settings.eval_apart:  # rank 0 still loads the base model once, for the workers' reference
+            return shape.weight_bytes(kind) + self.step.runtime
         tokens = self.run.max_prompt_tokens + max(self.run.max_tokens, settings.eval_max_tokens)
         cache = settings.eval_samples * tokens * shape.cache_bytes_per_token(kind)
         held = shape.weight_bytes(kind) + self.step.runtime + (self._resting_bytes if settings.eval_every else 0)
@@ -50,7 +52,7 @@ class RunPlan:
     @property
     def local_bytes(self) -> int:
         """A run in one process also keeps the weights that it samples from, and samples between its steps."""
-        alone = replace(self, ranks=1)
+        alone = replace(self, ranks=1, settings=self.settings.model_copy(update={"eval_apart": False}))
         sampling = worker_bytes(self.shape, *self._group, self.device_class) + alone._resting_bytes
         return max(alone.trainer_bytes + self.shape.weight_bytes(self.device_class), sampling)
 

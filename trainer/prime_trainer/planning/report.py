@@ -38,7 +38,7 @@ def plan_lines(plan: RunPlan, free_disk_bytes: int) -> Iterator[str]:
     yield _row("Trainer", plan.trainer_bytes, f"of {memory} on {_count(plan.ranks, 'rank', 'each of ')}")
     row = f"{(step.kept + step.working) / GIB:,.1f} for a row of {longest_row(run, plan.settings):,} tokens"
     yield _row("  a step", step.total, f"with {step.state / GIB:,.1f} for weights, gradients and AdamW, and {row}")
-    yield _row("  evaluating", plan.evaluation_bytes, "")
+    yield _row("  starting" if plan.settings.eval_apart else "  evaluating", plan.evaluation_bytes, "")
     if plan.ranks == 1 and plan.fits:
         yield _row("Local run", plan.local_bytes, f"of {memory}, for `prime-trainer local`")
     for role, (size, gpus) in {"Worker": plan.worker(), "Validator": plan.validator()}.items():

@@ -51,7 +51,7 @@ class LocalSupply:
         self._folder = folder
         self._grader = grader
         self._stop = stop
-        self._sampler = Sampler(job.run.base_model_path, device, job)
+        self._sampler = Sampler(job.run.base_model_path, (device,), job)
         self._seen: list[_Group] = []
         self._next_draw = 0
         self.run_hash = folder.state.run_hash
@@ -120,7 +120,7 @@ class LocalSupply:
 
     def _sample(self, count: int) -> Iterable[_Group]:
         draws, samplings = zip(*(self._draw() for _ in range(count)), strict=True)
-        groups = self._sampler.sample(samplings, self._stop, proofs=True)  # a replay needs them
+        groups = self._sampler.sample(samplings, self._stop)
         for draw, sampling, completions in zip(draws, samplings, groups, strict=True):
             tokens = [completion.tokens for completion in completions]
             try:

@@ -29,6 +29,7 @@ _RUN_SETTINGS = {"model", "groups_per_step", "group_size", "temperature", "max_p
 _FREE_SETTINGS = {
     *("device", "row_tokens", "loss_chunk_tokens", "gradient_checkpointing", "checkpoint_every"),
     *("keep_rollouts", "wandb_project", "eval_every", "eval_batch_rows", "origin_host", "origin_port"),
+    *("eval_apart", "eval_engine", "eval_gpus"),
 }
 
 
