@@ -29,12 +29,11 @@ ARG EXTRAS=
 RUN case "$EXTRAS" in *gym*) pip install --constraint constraints.txt reasoning-gym ;; esac
 
 FROM build AS build-full
-RUN --mount=type=cache,target=/root/.cache/pip \
-    pip install --constraint constraints.txt .
-# Without the constraints, because vLLM pins its own torch.
+# The tested torch, unless vLLM brings its own.
 ARG EXTRAS=
 RUN --mount=type=cache,target=/root/.cache/pip \
-    if [ -n "$EXTRAS" ]; then pip install ".[$EXTRAS]"; fi
+    case "$EXTRAS" in *vllm*) torch= ;; *) torch=$(sed -n 's/^torch>\(=[^,]*\).*/torch=\1/p' constraints.txt) ;; esac \
+    && pip install --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}" $torch
 
 FROM base AS server
 COPY --from=build-server /opt/venv /opt/venv

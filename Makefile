@@ -1,16 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# EXTRAS=vllm, or a list with commas, adds the project's extras to an install.
+EXTRAS ?=
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# The tested torch, unless one is there already or vLLM brings its own.
+TORCH = $(if $(findstring vllm,$(EXTRAS))$(wildcard $(VENV)/lib/*/site-packages/torch),,$(shell sed -n 's/^torch>\(=[^,]*\).*/torch=\1/p' constraints.txt))
 FORGE := contracts/tools/foundry forge
-BENCHMARKS ?= toploc replay verification_cost engine training_step load_problems shardcast_speed shardcast_relays updates worker_memory learning api scale real_size default_run
+BENCHMARKS ?= toploc replay verification_cost engine training_step plan_memory plan_ranks load_problems shardcast_speed shardcast_relays updates worker_memory learning api scale real_size default_run
 
-.PHONY: devnet install test lint test-solidity test-python test-slow test-gpu test-vllm bench
+.PHONY: devnet install test lint test-solidity test-python test-slow test-gpu gpu-report test-vllm bench
 
 # ARGS="--model tiny" passes flags on. With exec, make waits while Ctrl-C stops the network.
 devnet: install
 	@exec $(BIN)/prime-devnet up $(ARGS)
 
 install: $(VENV)/.installed
+	$(if $(EXTRAS),$(PIP) --editable ".[$(EXTRAS)]")
 
 # The installs come first, and the three parts then run side by side.
 test: $(VENV)/.dev-installed contracts/node_modules/.package-lock.json
@@ -37,6 +43,10 @@ test-slow: $(VENV)/.dev-installed contracts/node_modules/.package-lock.json
 test-gpu: $(VENV)/.dev-installed
 	$(BIN)/pytest -ra tests/gpu
 
+# It installs nothing, so it also runs on a machine with only PyTorch and transformers.
+gpu-report:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) tests/gpu/report $(ARGS)
+
 test-vllm: install
 	tests/vllm/run.sh
 
@@ -54,12 +64,12 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 		echo "  Fedora:         sudo dnf install gcc gmp-devel python3-devel"; \
 		exit 1; }
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(PIP) --editable .$(if $(EXTRAS),"[$(EXTRAS)]") $(TORCH)
 	@$(BIN)/python -m compileall -q */prime_*  # an editable install leaves this to each start, which may not write
 	@touch $@
 
 $(VENV)/.dev-installed: $(VENV)/.installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(PIP) --editable ".[dev]"
 	@touch $@
 
 contracts/node_modules/.package-lock.json: contracts/package-lock.json

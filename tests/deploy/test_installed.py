@@ -21,7 +21,7 @@ from prime_contracts.deployment import load_deployment
 from tests.support.chain import anvil_url, new_key  # noqa: F401
 from tests.support.compose import STACKS, contain, read_stack
 from tests.support.guide import Shell, guide_lines
-from tests.support.installing import ROOT, build_wheel, make_venv, pip_install, run
+from tests.support.installing import ROOT, THIS_TORCH, build_wheel, make_venv, pip_install, run
 from tests.support.postgres import new_postgres_url  # noqa: F401
 from tests.support.shardcast import free_port
 
@@ -36,7 +36,7 @@ def wheel(tmp_path_factory):
 @pytest.fixture(scope="module")
 def full_venv(tmp_path_factory, wheel):
     venv = make_venv(tmp_path_factory.mktemp("full") / "venv")
-    pip_install(venv, wheel)
+    pip_install(venv, wheel, THIS_TORCH)
     return venv
 
 
@@ -185,6 +185,6 @@ def stop_inside(bubblewrap):
 def test_a_git_url_runs_the_tiny_devnet(full_venv, tmp_path):
     """Installs the last commit. It comes last, because it takes the wheel's place among the same dependencies."""
     run(full_venv / "bin/pip", "uninstall", "--yes", "prime-swarm", cwd=tmp_path)
-    pip_install(full_venv, f"git+{ROOT.as_uri()}")
+    pip_install(full_venv, f"git+{ROOT.as_uri()}", THIS_TORCH)
     commit = run("git", "-C", ROOT, "rev-parse", "HEAD", cwd=tmp_path).strip()
     assert run_devnet(full_venv, tmp_path)["vcs_info"]["commit_id"] == commit

@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+THIS_TORCH = f"torch=={version('torch').split('+')[0]}"  # the constraints alone would give vLLM's
 
 
 def run(*command, cwd):
