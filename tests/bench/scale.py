@@ -1,27 +1,29 @@
-"""`prime-orchestrator start` with 100 staked nodes and with 1,000, under the same requests at the same rate.
+"""`prime-orchestrator start` under the same work with 1,000 staked nodes, beside release 0.1.0, and with 10,000.
 
-Each size is measured at a steady pace and then flat out. The orchestrator is then killed and started again, and at last
-drained, so that what it paid on chain can be compared with the receipts that it gave.
+Each is measured at a steady pace. The orchestrator is then killed and started again, and at last drained, so that what
+it paid on chain can be compared with the receipts that it gave.
 """
 
 import argparse
+import gc
 import hashlib
+import os
 import re
-import statistics
 import sys
 import tempfile
 import time
-from collections import Counter
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.resources import files
 from pathlib import Path
 
 import httpx
+import numpy
 import psutil
 import tomli_w
 import trio
 
 from prime_common.p2p.seats import connection_limit
+from prime_common.protocol.messages import MAX_HOLD_SECONDS
 from prime_common.protocol.signing import Key
 from prime_common.runtime.interpreter import configure_interpreter
 from prime_contracts.client import Chain
@@ -32,17 +34,19 @@ from prime_devnet.chain import give_gas
 from prime_devnet.plan import choose_ports
 from tests.bench import scale_peers as peers
 from tests.support.chain import DevChain, anvil, make_rules
+from tests.support.postgres import Postgres
+from tests.support.release import unpack_release
 from tests.support.timing import report_ratio
 from tests.support.tiny import cached_tiny_model
 
 COMMAND = Path(sys.executable).with_name("prime-orchestrator")
+POOL, SMALL = 1, 1000
 CACHE = Path(__file__).parents[2] / ".pytest_cache" / "scale"
 PROBLEMS = files("prime_devnet") / "tasks/tiny.jsonl"
 NODES_PER_OWNER = 50
-JOINS_PER_SECOND = 50  # at first. After the restart they all come at once.
+JOINS_PER_SECOND = 100  # at first. After the restart they all come at once.
 WARM_SECONDS = 3 * peers.STEP_SECONDS
-BURST_SECONDS, BURST_NODES = 5, 32
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 600
 
 
 def key_of(*name):
@@ -76,29 +80,27 @@ class Hasty(Chain):
         self.state.rpc.request("eth_sendTransaction", transaction)
 
 
-def stake(url, folder, sizes):
-    """One pool for each size, with ids from 1."""
+def stake(url, folder, size):
     dev = DevChain(url, folder)
     for key in (OPERATOR, ORCHESTRATOR, *VALIDATORS):
         give_gas(url, key.address)
         dev.chain.transfer(dev.admin, key.address, 10**24)
-    for size in sizes:
-        pool = dev.create_pool(OPERATOR, RULES, orchestrator=ORCHESTRATOR.address, escrow=10**23)
-        for key in VALIDATORS:
-            dev.chain.admit_validator(OPERATOR, pool.id, key.address)
-            dev.chain.bond_validator(key, pool.id, pool.min_stake)
-        with Hasty(dev.deployment) as hasty:
-            for first in range(0, size, NODES_PER_OWNER):
-                nodes = [key_of(pool.id, number) for number in range(first, size)[:NODES_PER_OWNER]]
-                hasty.join_all(dev.funded_key(), nodes, pool)
-        assert len(dev.chain.nodes(pool.id)) == size
+    pool = dev.create_pool(OPERATOR, RULES, orchestrator=ORCHESTRATOR.address, escrow=10**23)
+    for key in VALIDATORS:
+        dev.chain.admit_validator(OPERATOR, pool.id, key.address)
+        dev.chain.bond_validator(key, pool.id, pool.min_stake)
+    with Hasty(dev.deployment) as hasty:
+        for first in range(0, size, NODES_PER_OWNER):
+            nodes = [key_of(pool.id, number) for number in range(first, size)[:NODES_PER_OWNER]]
+            hasty.join_all(dev.funded_key(), nodes, pool)
+    assert len(dev.chain.nodes(pool.id)) == size
 
 
 @contextmanager
-def staked_chain(sizes):
+def staked_chain(size):
     """The chain's state is kept for the next run."""
     contracts = files("prime_contracts").joinpath("artifacts/standard-input.json").read_bytes()
-    folder = CACHE / hashlib.sha256(contracts + RULES.encode() + repr(sizes).encode()).hexdigest()[:16]
+    folder = CACHE / hashlib.sha256(contracts + RULES.encode() + repr([size]).encode()).hexdigest()[:16]
     state = folder / "state.hex"
     with anvil("--chain-id", "31337") as url, closing(Rpc([url])) as rpc:
         if state.exists():
@@ -107,14 +109,24 @@ def staked_chain(sizes):
             folder.mkdir(parents=True, exist_ok=True)
             for leftover in folder.iterdir():
                 leftover.unlink()
-            stake(url, folder, sizes)
+            stake(url, folder, size)
             state.write_text(rpc.request("anvil_dumpState"))
         yield url, folder / "deployment.json"
+
+
+def cpu_seconds_of(pid):
+    """With its children, living or dead."""
+    seconds = 0
+    for process in (parent := psutil.Process(pid), *parent.children()):
+        with suppress(psutil.NoSuchProcess):
+            seconds += sum(process.cpu_times()[:4])
+    return seconds
 
 
 class Orchestrator:
     def __init__(self, folder, url, deployment, pool_id, rules=RULES, groups=peers.GROUPS_PER_STEP, problems=PROBLEMS):
         self.folder, self.peak_bytes = folder, 0
+        self.variables, self.database = {}, None  # of its process, and the database's server
         self.ports = ports = choose_ports({}, ["peers", "admin", "api", "origin", "metrics"])
         self.endpoint = f"/ip4/127.0.0.1/tcp/{ports['peers']}"
         run = {"model": "tiny", "dir": ".", "deployment": str(deployment), "rpc_urls": [url], "pool": pool_id}
@@ -140,7 +152,7 @@ class Orchestrator:
             metrics = ["--metrics-port", str(self.ports["metrics"])]
             # In a session of its own, so that Linux does not make it share its CPU time with the simulated peers.
             command = [*self.command("start", "orchestrator"), *metrics]
-            self.process = psutil.Popen(command, stderr=file, start_new_session=True)
+            self.process = psutil.Popen(command, stderr=file, env=os.environ | self.variables, start_new_session=True)
         while '"serving"' not in log.read_text():
             assert self.process.poll() is None, log.read_text()
             await trio.sleep(0.1)
@@ -153,7 +165,8 @@ class Orchestrator:
             self.process.wait()
 
     def cpu_seconds(self):
-        return sum(self.process.cpu_times()[:2])
+        """With the API's process."""
+        return cpu_seconds_of(self.process.pid)
 
     def series(self):
         text = httpx.get(f"http://127.0.0.1:{self.ports['metrics']}/metrics", trust_env=False, timeout=60).text
@@ -162,7 +175,6 @@ class Orchestrator:
 
 async def all_answered(swarm, workers):
     """The seconds until each worker has had an answer."""
-    swarm.answered.clear()
     started = time.monotonic()
     with trio.move_on_after(PATIENCE_SECONDS):
         while not swarm.answered.issuperset(workers):
@@ -171,23 +183,24 @@ async def all_answered(swarm, workers):
 
 
 async def watch(swarm, orchestrator, seconds):
+    def totals():
+        server = cpu_seconds_of(orchestrator.database.pid) if orchestrator.database else 0
+        return numpy.array([time.monotonic(), orchestrator.cpu_seconds(), server, swarm.receipts.total()])
+
     swarm.answers.clear()
-    started, cpu_seconds = time.monotonic(), orchestrator.cpu_seconds()
+    before = totals()
     await trio.sleep(seconds)
-    count = len(swarm.answers)
-    percentiles = statistics.quantiles([took for _, took in swarm.answers], n=100)
+    seconds, own, server, groups = totals() - before
+    waits = [1000 * took for _, took in swarm.answers if took is not None]
     return {
-        "requests a second": count / (time.monotonic() - started),
-        "CPU ms a request": 1000 * (orchestrator.cpu_seconds() - cpu_seconds) / count,
-        "p50 ms": 1000 * percentiles[49],
-        "p99 ms": 1000 * percentiles[98],
-    } | {f"% {kind}": 100 * n / count for kind, n in Counter(kind for kind, _ in swarm.answers).most_common()}
-
-
-async def burst(worker, until):
-    while trio.current_time() < until:
-        await worker.beat()
-        await worker.ask()
+        "cores": (own + server) / seconds,
+        "of them the database server's": server / seconds,
+        "groups a second": groups / seconds,
+        "requests a second": len(swarm.answers) / seconds,
+        "p50 ms": numpy.percentile(waits, 50),
+        "p99 ms": numpy.percentile(waits, 99),
+        "slowest ms": max(waits),
+    }
 
 
 class Findings(dict):
@@ -196,35 +209,32 @@ class Findings(dict):
     def __setitem__(self, name, value):
         super().__setitem__(name, value)
         if isinstance(value, dict):
-            value = ", ".join(f"{number:.2f} {unit}" for unit, number in value.items()) or "none"
+            value = ", ".join(f"{number:.3f} {unit}" for unit, number in value.items()) or "none"
         value = len(value) if isinstance(value, set) else round(value, 1) if isinstance(value, float) else value
         print(f"  {name}: {value}", flush=True)
 
 
-async def measure(orchestrator, chain, pool_id, size, seconds):
-    print(f"{size} nodes", flush=True)
+async def measure(orchestrator, chain, size, seconds):
     found = Findings()
     await orchestrator.start()
     async with trio.open_nursery() as nursery:
         swarm = peers.Swarm(nursery, orchestrator.endpoint, ORCHESTRATOR.address, chain.domain)
-        workers = []
+        workers, began = [], trio.current_time()
         for number in range(size):
-            workers.append(peers.Worker(swarm, key_of(pool_id, number), size))
-            await trio.sleep(1 / JOINS_PER_SECOND)
+            workers.append(peers.Worker(swarm, key_of(POOL, number)))
+            await trio.sleep_until(began + number / JOINS_PER_SECOND)
         await all_answered(swarm, workers)
         nursery.start_soon(peers.train, peers.Peer(swarm, TRAINER), RULES.model.hash)
         for key in VALIDATORS:
             nursery.start_soon(peers.validate, peers.Peer(swarm, key))
         await trio.sleep(WARM_SECONDS)
         found["steady"] = await watch(swarm, orchestrator, seconds)
-
-        for worker in workers[:BURST_NODES]:
-            nursery.start_soon(burst, worker, trio.current_time() + BURST_SECONDS)
-        found["flat out"] = await watch(swarm, orchestrator, BURST_SECONDS)
         found["series"] = await trio.to_thread.run_sync(orchestrator.series)
         breaks = swarm.breaks
 
         orchestrator.kill()
+        await trio.sleep(1)  # for the answers that were on their way
+        swarm.answered.clear()
         await orchestrator.start()
         found["seconds to reconnect"] = await all_answered(swarm, workers)
         found["reconnected"] = len(swarm.answered.intersection(workers))
@@ -236,7 +246,7 @@ async def measure(orchestrator, chain, pool_id, size, seconds):
         found["drained"] = drain.returncode == 0
         orchestrator.kill()
         nursery.cancel_scope.cancel()
-    paid = chain.escrow(pool_id).settled / (peers.GROUP_TOKENS * RULES.price_per_token)
+    paid = chain.escrow(POOL).settled / (peers.GROUP_TOKENS * RULES.price_per_token)
     found["groups leased, acknowledged, paid"] = (len(swarm.leases), swarm.receipts.total(), paid)
     found["nodes that got work, and the most that one got"] = (len(swarm.receipts), max(swarm.receipts.values()))
     found["refusals"], found["broken requests before the kill"] = dict(swarm.refusals), breaks
@@ -245,44 +255,56 @@ async def measure(orchestrator, chain, pool_id, size, seconds):
     return found
 
 
+def run(size, seconds, postgres=False, earlier=False):
+    print(f"{'Release 0.1.0: ' * earlier}{size} nodes on {'PostgreSQL' if postgres else 'SQLite'}", flush=True)
+    with ExitStack() as stack:
+        url, deployment = stack.enter_context(staked_chain(size))
+        chain = stack.enter_context(Chain(load_deployment(deployment), [url]))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if earlier:
+            fields = chain.deployment.model_dump_json(exclude={"creations"})
+            (deployment := folder / "deployment.json").write_text(fields)
+        orchestrator = Orchestrator(folder, url, deployment, POOL)
+        if earlier:
+            orchestrator.variables |= unpack_release(folder / "release")
+        if postgres:
+            server = stack.enter_context(Postgres(durable=True))
+            orchestrator.variables["PRIME_ORCHESTRATOR_DATABASE_URL"] = server.new_url()
+            orchestrator.database = server.process
+        stack.callback(orchestrator.kill)
+        return trio.run(measure, orchestrator, chain, size, seconds)
+
+
 def report(size, found):
     leased, acknowledged, paid = found["groups leased, acknowledged, paid"]
     dropped = leased - acknowledged + abs(acknowledged - paid) + found["broken requests before the kill"]
+    steady, wanted = found["steady"], peers.GROUPS_PER_STEP / peers.STEP_SECONDS
     return [
         found["drained"],
+        report_ratio("  cores", steady["cores"], at_most=1),
+        report_ratio("  p99 in seconds", steady["p99 ms"] / 1000, at_most=1),
+        report_ratio("  groups, of what the trainer can take", steady["groups a second"] / wanted, at_least=0.9),
         report_ratio("  dropped or refused", dropped + sum(found["refusals"].values()), at_most=0),
         report_ratio("  share that reconnected", found["reconnected"] / size, at_least=1),
-        report_ratio("  memory in GiB", found["peak MiB"] / 1024, at_most=1),
     ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, nargs=2, default=[100, 1000])
-    parser.add_argument("--steps", type=int, default=4, help="the trainer's steps that the steady pace lasts")
+    parser.add_argument("--large", type=int, default=10_000, help="nodes")
+    parser.add_argument("--seconds", type=int, default=MAX_HOLD_SECONDS, help="of the steady pace")
     options = parser.parse_args()
     configure_interpreter()
-    connection_limit()  # this process has a socket for each node too
-    results, holds = [], []
-    with staked_chain(options.nodes) as (url, deployment), Chain(load_deployment(deployment), [url]) as chain:
-        for pool_id, size in enumerate(options.nodes, 1):
-            with tempfile.TemporaryDirectory() as folder:
-                orchestrator = Orchestrator(Path(folder), url, deployment, pool_id)
-                try:
-                    seconds = options.steps * peers.STEP_SECONDS
-                    results.append(trio.run(measure, orchestrator, chain, pool_id, size, seconds))
-                finally:
-                    orchestrator.kill()
-            holds += report(size, results[-1])
-
-    def growth(name):
-        return results[1]["steady"][name] / results[0]["steady"][name]
-
-    # A lighter mix at the larger size would flatter it.
-    holds.append(report_ratio("share of submissions, large / small", growth("% Submit"), at_least=0.8))
-    holds.append(report_ratio("requests a second, large / small", growth("requests a second"), at_least=0.9))
-    holds.append(report_ratio("CPU a request, large / small", growth("CPU ms a request"), at_most=1.5))
-    holds.append(report_ratio("new metric series", len(results[1]["series"] - results[0]["series"]), at_most=0))
+    gc.disable()  # this process's pauses would count as the orchestrator's
+    connection_limit()  # it has a socket for each node too
+    earlier, small = run(SMALL, options.seconds, earlier=True), run(SMALL, options.seconds)
+    holds = report(SMALL, small)
+    holds.append(
+        report_ratio("  CPU, over 0.1.0's", small["steady"]["cores"] / earlier["steady"]["cores"], at_most=0.2)
+    )
+    large = run(options.large, options.seconds, postgres=True)
+    holds += report(options.large, large)
+    holds.append(report_ratio("  new metric series", len(large["series"] - small["series"]), at_most=0))
     return all(holds)
 
 

@@ -24,8 +24,7 @@ GROUP_SIZE, COMPLETION_TOKENS = 8, 256
 GROUP_TOKENS = GROUP_SIZE * COMPLETION_TOKENS
 GROUPS_PER_STEP, STEP_SECONDS = 32, 8
 GENERATING_SECONDS = 3
-# Of heartbeats, and again of work requests, whatever the number of nodes. It is the pace of 1,000 real workers.
-CALLS_PER_SECOND = 100
+POLL_SECONDS = 10  # for a heartbeat, and again for work: what release 0.1.0 asks of 1,000 nodes that it cannot call
 _PROOF = struct.pack(">H", 65_497) + bytes(256)
 _LOGPROBS = struct.pack("<f", -1) * GROUP_TOKENS
 
@@ -37,7 +36,7 @@ class Swarm:
         self.nursery, self.endpoint, self.orchestrator, self.domain = nursery, endpoint, orchestrator, domain
         completion = Completion(tokens=(5,) * (COMPLETION_TOKENS - 1) + (0,), proofs=(_PROOF,) * 8)
         self.payload = encode_payload([completion] * GROUP_SIZE)
-        self.answers = []  # the kind and the seconds of each request that was answered
+        self.answers = []  # the kind and the seconds of each request that was answered. None if it could be held.
         self.answered = set()  # peers
         self.refusals, self.breaks, self.dealt_again = Counter(), 0, 0
         self.leases, self.receipts = set(), Counter()
@@ -70,7 +69,7 @@ class Peer:
             try:
                 channel = idle.pop() if idle else await self._connection.open_channel()
                 await channel.send(pack(request))
-                frame = await channel.receive(await channel.receive_length(60))
+                frame = await channel.receive(await channel.receive_length(60 + messages.MAX_HOLD_SECONDS))
                 idle.append(channel)
                 reply = unpack_reply(request, frame)
             except transport.TransportError:
@@ -84,21 +83,32 @@ class Peer:
                 swarm.refusals[refused.detail] += 1
                 await trio.sleep(1)
             else:
-                swarm.answers.append((type(request).__name__, time.perf_counter() - started))
+                seconds = None if request.may_be_held else time.perf_counter() - started
+                swarm.answers.append((type(request).__name__, seconds))
                 swarm.answered.add(self)
                 return reply
 
 
 class Worker(Peer):
-    def __init__(self, swarm, key, nodes):
+    """It calls as `prime-worker` does."""
+
+    def __init__(self, swarm, key):
         super().__init__(swarm, key)
         self._held, self._sequence = set(), 0
-        for step in (self.beat, self.ask):
-            swarm.nursery.start_soon(_repeat, step, nodes / CALLS_PER_SECOND)
+        swarm.nursery.start_soon(self._listen)
 
-    async def beat(self):
-        report = await self.call(messages.Heartbeat(results_after=self._sequence))
+    async def _listen(self):
+        news = ""
+        while (news := await self.beat(news)) is not None:
+            self.swarm.nursery.start_soon(self.ask)
+            await trio.sleep(0.1)
+        for step in (self.beat, self.ask):
+            self.swarm.nursery.start_soon(_repeat, step, POLL_SECONDS)
+
+    async def beat(self, news=None):
+        report = await self.call(messages.Heartbeat(results_after=self._sequence, news=news))
         self._sequence = max((result.sequence for result in report.results), default=self._sequence)
+        return report.news
 
     async def ask(self):
         for lease in (await self.call(messages.RequestWork(capacity=4, held=tuple(self._held)))).leases:

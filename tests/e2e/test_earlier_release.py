@@ -23,13 +23,12 @@ from prime_common.runtime.wallets import create_key_file, load_wallet
 from prime_devnet.chain import give_gas
 from prime_devnet.chain_setup import STAKE
 from tests.common.p2p.test_link import ANY_PORT, CLIENT, SERVER, echo
-from tests.formats.surface import ROOT
 from tests.support.devnet import Devnet, assert_books_balance, assert_trained_on_verified_work
 from tests.support.owner import Shell
+from tests.support.release import unpack_release
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
 
-COMMIT = "24dc354"
 STEPS = 16
 RUN = """
 [run]
@@ -78,15 +77,10 @@ with Link(CLIENT, SERVER.address, lambda: sys.argv[1:]) as link:
 """
 
 
-def unpack_release(folder):
-    """Gives the variables under which this installation's commands run the release's code."""
-    archive = subprocess.run(["git", "-C", ROOT, "archive", COMMIT], capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this checkout lacks commit {COMMIT}, which is release 0.1.0: run git fetch --unshallow")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+def witnessed_release(folder):
+    variables = unpack_release(folder)
     (folder / "sitecustomize.py").write_text(WITNESS)
-    roots = [folder, *(package.parent for package in folder.glob("*/prime_*"))]
-    return {"PYTHONPATH": os.pathsep.join(map(str, roots))}
+    return variables
 
 
 @contextmanager
@@ -162,7 +156,7 @@ class Guest:
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
-    return SimpleNamespace(folder=folder, variables=unpack_release(folder))
+    return SimpleNamespace(folder=folder, variables=witnessed_release(folder))
 
 
 @pytest.fixture(scope="module")

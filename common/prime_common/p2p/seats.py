@@ -10,7 +10,8 @@ from prime_common.protocol.base import Address
 
 log = structlog.get_logger()
 
-MAX_CONNECTIONS = 4096
+MAX_CONNECTIONS = 16_384
+MAX_STRANGERS = 4096  # of those. A peer is one until its handshake is over.
 CONNECTIONS_PER_PEER = 2
 _OTHER_FILES = 512  # for the database, the RPC and the HTTP servers
 
@@ -44,21 +45,27 @@ class Seats:
     def __init__(self, limit: int, is_member: Callable[[Address], bool]) -> None:
         self._limit = limit
         self._is_member = is_member
-        self._taken: dict[Seat, None] = {}  # oldest first
+        self._taken: set[Seat] = set()
+        self._strangers: dict[Seat, None] = {}  # oldest first
         self._of_peer: dict[Address, list[Seat]] = {}
 
     def take(self, seat: Seat) -> bool:
-        if len(self._taken) >= self._limit:
-            stranger = next((one for one in self._taken if one.peer is None or not self._is_member(one.peer)), None)
-            if stranger is None:
+        while len(self._taken) >= self._limit or len(self._strangers) >= MAX_STRANGERS:
+            if (oldest := next(iter(self._strangers), None)) is None:
                 return False
-            self.free(stranger)
-        self._taken[seat] = None
+            if oldest.peer and self._is_member(oldest.peer):  # it has staked since
+                del self._strangers[oldest]
+            else:
+                self.free(oldest)
+        self._taken.add(seat)
+        self._strangers[seat] = None
         return True
 
     def name(self, seat: Seat, peer: Address) -> None:
         if seat in self._taken:
             seat.peer = peer
+            if self._is_member(peer):
+                del self._strangers[seat]
             seats = self._of_peer.setdefault(peer, [])
             seats.append(seat)
             if len(seats) > CONNECTIONS_PER_PEER:
@@ -67,7 +74,8 @@ class Seats:
     def free(self, seat: Seat) -> None:
         if seat not in self._taken:
             return
-        del self._taken[seat]
+        self._taken.remove(seat)
+        self._strangers.pop(seat, None)
         if seat.peer is not None:
             self._of_peer[seat.peer].remove(seat)
             if not self._of_peer[seat.peer]:
