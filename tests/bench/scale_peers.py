@@ -98,9 +98,11 @@ class Worker(Peer):
         swarm.nursery.start_soon(self._listen)
 
     async def _listen(self):
-        news = ""
-        while (news := await self.beat(news)) is not None:
-            self.swarm.nursery.start_soon(self.ask)
+        seen = ""
+        while (news := await self.beat(seen)) is not None:
+            if news != seen:
+                self.swarm.nursery.start_soon(self.ask)
+            seen = news
             await trio.sleep(0.1)
         for step in (self.beat, self.ask):
             self.swarm.nursery.start_soon(_repeat, step, POLL_SECONDS)

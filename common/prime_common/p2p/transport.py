@@ -39,6 +39,7 @@ with name_server_optional():
     from libp2p.security.noise.transport import PROTOCOL_ID as NOISE
     from libp2p.security.noise.transport import Transport as NoiseTransport
     from libp2p.stream_muxer.exceptions import MuxedConnUnavailable
+    from libp2p.stream_muxer.yamux import yamux
     from libp2p.stream_muxer.yamux.yamux import PROTOCOL_ID as YAMUX
     from libp2p.stream_muxer.yamux.yamux import Yamux, YamuxStream
     from libp2p.transport.tcp.tcp import TCP
@@ -57,6 +58,8 @@ _STREAMS_PER_CONNECTION = 32
 
 # libp2p logs every peer that goes away as an error. Failures that matter reach the caller.
 logging.getLogger("libp2p").setLevel(logging.CRITICAL)
+# Each connection would ping and tidy up every 30 s, which costs more than all of an idle node's requests.
+yamux.RTT_MEASURE_INTERVAL, yamux._STALE_STREAM_SWEEP_INTERVAL = 1800, 600
 
 
 class TransportError(Exception):

@@ -101,7 +101,7 @@ NewsTag = Annotated[str, Field(max_length=64)]
 
 
 class NodeReport(Message):
-    """With `news`, send the next heartbeat at once, and ask for work if there is room: this may be the node's call."""
+    """With `news`, send the next heartbeat at once, and if it has changed, ask for work."""
 
     policy: PolicyVersion | None
     finished: bool

@@ -96,8 +96,9 @@ class Reports:
         totals = self._ledger.totals()
         metrics.EARNED.set(totals.owed / TOKEN)
         if report.news is not None:
+            if not news or report.news != news:
+                self.called.set()
             self._news = report.news
-            self.called.set()
             return _BETWEEN_HOLDS_SECONDS
         if len(report.results) >= _FULL_PAGE and totals.sequence > before:
             return 0

@@ -1,7 +1,7 @@
 """Hands a fraud decision to a validator to send to the chain, unless the breaker holds it back."""
 
 import structlog
-from sqlalchemy import select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from prime_common.protocol.base import Address
@@ -9,18 +9,23 @@ from prime_common.protocol.verdict import Accusation, SignedVerdict
 from prime_orchestrator.cases.breaker import hold_accusations
 from prime_orchestrator.context import Run
 from prime_orchestrator.store.groups import LostFile
+from prime_orchestrator.store.memory import remembered_value
 from prime_orchestrator.store.tables import AccusationRow, AccusationState, SubmissionRow
 
 log = structlog.get_logger()
 
 _OFFER_SECONDS = 15
 _MAX_DOUBLINGS = 5
+_IS_PENDING = AccusationRow.state == AccusationState.PENDING
+_COUNT_PENDING = select(func.count()).where(_IS_PENDING)
 
 
 def next_accusation(db: Session, run: Run, peer: Address, now: float) -> Accusation | None:
     """It is offered until a case opens or the evidence expires, so that a short outage or pause frees no cheater."""
+    if not remembered_value(db, _COUNT_PENDING):
+        return None
     hold_accusations(db, now)
-    pending = db.scalars(select(AccusationRow).where(AccusationRow.state == AccusationState.PENDING)).all()
+    pending = db.scalars(select(AccusationRow).where(_IS_PENDING)).all()
     last_offer: dict[Address, float] = {}
     for row in pending:
         last_offer[row.node] = max(last_offer.get(row.node, 0), row.offered_at)

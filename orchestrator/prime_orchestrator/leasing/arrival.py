@@ -2,7 +2,6 @@
 
 from sqlalchemy.orm import Session
 
-from prime_common.protocol.base import Address
 from prime_common.protocol.work import Assignment, check_deadline
 from prime_orchestrator.context import Context
 from prime_orchestrator.leasing.issue import expire_lease
@@ -11,10 +10,9 @@ from prime_orchestrator.training.batches import read_progress
 from prime_orchestrator.verdicts.pace import read_pace
 
 
-def note_arrival(db: Session, context: Context, peer: Address, assignment: Assignment, now: float) -> None:
+def note_arrival(db: Session, context: Context, lease: LeaseRow, assignment: Assignment, now: float) -> None:
     """Call it before the intake and in the same transaction, so that a refused submission changes nothing."""
-    lease = db.get(LeaseRow, assignment.hash())
-    if lease is None or lease.node != peer or lease.state != LeaseState.OPEN:
+    if lease.state != LeaseState.OPEN:
         return
     if check_deadline(assignment, int(now)):
         expire_lease(db, context.run, lease, now)  # the sweep has not come to it yet

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from prime_common.protocol.base import Address
 from prime_orchestrator.context import Context, Run
 from prime_orchestrator.store.database import count_rows
-from prime_orchestrator.store.memory import remembered
+from prime_orchestrator.store.memory import remembered, remembered_rows, remembered_value
 from prime_orchestrator.store.tables import FIRST_WINDOW, EpochRow, LeaseRow, LeaseState, NodeRow, SubmissionRow
 from prime_orchestrator.training.batches import Progress
 from prime_orchestrator.verdicts.advances import total_advanced
@@ -101,7 +101,7 @@ def _groups_needed(db: Session, run: Run, progress: Progress) -> int:
     missing = (last_step - progress.next_step + 1) * run.plan.groups_per_step - progress.ready
     if missing <= 0:
         return 0
-    queued = db.scalar(_FRESH_IN_QUEUE, {"oldest": progress.oldest_version}) or 0
+    queued = remembered_value(db, _FRESH_IN_QUEUE, oldest=progress.oldest_version) or 0
     return max(math.ceil(missing / _recent_yield(db)) - queued, 0)
 
 
@@ -110,7 +110,7 @@ def open_leases(db: Session, context: Context, pace: Pace) -> list[OpenLease]:
     present, now = context.nodes, context.clock()
     reconnecting = now < context.run.started_at + present.reconnect_seconds
     leases = []
-    for node, window, turnaround, version, issued_at in db.execute(_OPEN_LEASES):
+    for node, window, turnaround, version, issued_at in remembered_rows(db, _OPEN_LEASES):
         age = now - issued_at if reconnecting or node in present else math.inf
         leases.append(OpenLease(node, window, turnaround, version, pace.is_late(age), pace.is_overdue(age, turnaround)))
     return leases
@@ -118,7 +118,7 @@ def open_leases(db: Session, context: Context, pace: Pace) -> list[OpenLease]:
 
 def _recent_yield(db: Session) -> float:
     """The share of recent accepts that have a signal. Two imagined good groups keep it steady at the start."""
-    recent = db.scalars(_SIGNALS).all()
+    recent = [has_signal for (has_signal,) in remembered_rows(db, _SIGNALS)]
     return max((sum(recent) + 2) / (len(recent) + 2), _MIN_YIELD)
 
 
@@ -129,8 +129,8 @@ def can_cover_a_lease(db: Session, context: Context) -> bool:
 
 def _leases_covered(db: Session, run: Run, funded: int) -> int:
     """How many may be open. Each reserves the most that it can cost, so work and its replays are always covered."""
-    accepted, queued = int(db.scalar(_TOKENS_ACCEPTED) or 0), int(db.scalar(_TOKENS_IN_QUEUE) or 0)
+    accepted, queued = (int(remembered_value(db, tokens) or 0) for tokens in (_TOKENS_ACCEPTED, _TOKENS_IN_QUEUE))
     left, replays = funded - run.pay(accepted + queued) - total_advanced(db), run.wage(run.paid_replays)
     if replays:  # until an epoch takes it, accepted work can be replayed again
-        left -= read_wages(db, run) + replays * (queued + accepted - int(db.scalar(_TOKENS_IN_EPOCHS) or 0))
+        left -= read_wages(db, run) + replays * (queued + accepted - int(remembered_value(db, _TOKENS_IN_EPOCHS) or 0))
     return left // (run.lease_tokens * (run.pay(1) + replays))

@@ -6,7 +6,8 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from prime_common.protocol.base import Address
-from prime_common.protocol.messages import MAX_HOLD_SECONDS, RequestWork, Work
+from prime_common.protocol.leases import MAX_PACE_SECONDS
+from prime_common.protocol.messages import RequestWork, Work
 from prime_common.protocol.work import SignedAssignment
 from prime_contracts.records import Node
 from prime_orchestrator.context import Context
@@ -17,7 +18,7 @@ from prime_orchestrator.leasing.turns import Turns
 from prime_orchestrator.members.presence import pace_seconds
 from prime_orchestrator.members.reputation import Record, held_leases
 from prime_orchestrator.store.database import count_rows, get_fact
-from prime_orchestrator.store.memory import remembered
+from prime_orchestrator.store.memory import remembered, remembered_rows
 from prime_orchestrator.store.tables import UNRESOLVED, AccusationRow, LeaseRow, SubmissionRow
 from prime_orchestrator.training.batches import Progress, read_progress
 from prime_orchestrator.verdicts.states import IN_QUEUE
@@ -67,12 +68,11 @@ class LeasePolicy:
         banned = context.bans.why_banned(node.address, node.owner)
         unfit = banned or context.members.why_no_work(node, now) or _why_benched(db, record, now)
         halted = self._why_halted(db, progress)
-        # Whatever makes work for a node, or room in its window, is news. The end of a ban or a pause is not.
-        if is_told := node.address in context.news.listeners and not unfit:
-            retry_seconds = 2 * MAX_HOLD_SECONDS
         if waits := not unfit and appetite > 0:
             wanted = Demand() if halted else read_demand(db, context, progress)
-            until = None if is_told else now + 2 * retry_seconds + 1
+            until: float | None = now + 2 * retry_seconds + 1
+            if node.address in context.news.listeners:
+                until, retry_seconds = None, MAX_PACE_SECONDS
             proven = wanted.is_proven(node.address, record.window, record.turnaround_seconds)
             for _ in range(self._turns.share(node.address, proven, appetite, wanted, now, until)):
                 assert progress.policy is not None
@@ -96,14 +96,14 @@ class LeasePolicy:
             return _HALTED[mode]
         if progress.policy is None:
             return "The trainer has not started."
-        if len(self._asking) < min_nodes and remembered(db, get_fact, "draws", key="draws") is None:
+        if len(self._asking) < min_nodes and get_fact(db, "draws") is None:
             return f"The run starts once {min_nodes} nodes ask for work."
         return ""
 
 
 def _queue_by_node(db: Session) -> tuple[Counter[Address], set[Address]]:
     """How many submissions each node has in the queue, and the nodes with one that a validator called fraud."""
-    rows = db.execute(_QUEUE).all()
+    rows = remembered_rows(db, _QUEUE)
     return Counter(node for node, _ in rows), {node for node, suspect in rows if suspect}
 
 

@@ -53,6 +53,7 @@ class Turns:
         for line, supply in ((self._everyone, demand.for_anyone), (self._proven, demand.for_proven)):
             reach = supply and supply + self._missed
             while absent := [node for node in line.first(reach) if not (node in self._polling or is_present(node))]:
+                called += absent  # so that they line up again when they are back
                 for node in absent:
                     self.leave(node)
             for node in line.first(reach):

@@ -14,7 +14,7 @@ from prime_orchestrator.leasing.policy import LeasePolicy
 from prime_orchestrator.leasing.prompts import Prompts
 from prime_orchestrator.members.presence import BEATS_TO_MISS, HEARTBEATS_PER_SECOND, pace_seconds
 from prime_orchestrator.members.reputation import enrol
-from prime_orchestrator.recovery.reclaiming import adopt_lease, reclaim
+from prime_orchestrator.recovery.reclaiming import find_lease, reclaim
 from prime_orchestrator.training.batches import read_progress
 from prime_orchestrator.verdicts.intake import inspect, take_submission
 from prime_orchestrator.verdicts.results import results_after
@@ -37,8 +37,8 @@ def answer(context: Context, policy: LeasePolicy, prompts: Prompts, peer: Addres
         work = inspect(run, peer, request.submission)
         with context.database.transaction() as db:
             now = context.clock()
-            adopt_lease(db, context, prompts, node, work)
-            note_arrival(db, context, peer, request.submission.assignment, now)
+            if lease := find_lease(db, context, prompts, node, work):
+                note_arrival(db, context, lease, request.submission.assignment, now)
             return messages.Submitted(receipt=take_submission(db, run, work, now))
     with context.database.transaction() as db:
         return policy.give_work(db, node, enrol(db, node, context.clock()), request, read_progress(db, run))

@@ -28,10 +28,12 @@ from prime_orchestrator.verdicts.wages import credit_replay
 log = structlog.get_logger()
 
 
-def adopt_lease(db: Session, context: Context, prompts: Prompts, node: Node, work: Inspected) -> None:
-    """For an answer to a lease that the database lacks."""
-    if db.get(LeaseRow, work.lease_hash) is None and can_cover_a_lease(db, context):
-        _open_again(db, context, prompts, node, work)
+def find_lease(db: Session, context: Context, prompts: Prompts, node: Node, work: Inspected) -> LeaseRow | None:
+    """One that the database lacks is adopted, if the escrow covers it."""
+    if (lease := db.get(LeaseRow, work.lease_hash)) or not can_cover_a_lease(db, context):
+        return lease
+    _open_again(db, context, prompts, node, work)
+    return db.get(LeaseRow, work.lease_hash)
 
 
 def _open_again(db: Session, context: Context, prompts: Prompts, node: Node, work: Inspected) -> None:

@@ -3,23 +3,25 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, ColumnElement, Engine, bindparam, create_engine, event, func, make_url, select
-from sqlalchemy.exc import ArgumentError, DatabaseError
+from sqlalchemy import URL, ColumnElement, Engine, bindparam, create_engine, event, func, make_url, select, update
+from sqlalchemy.exc import ArgumentError, DatabaseError, SQLAlchemyError
 from sqlalchemy.orm import Session, sessionmaker
 
 from prime_common.errors import PrimeError
 from prime_orchestrator.store.groups import GroupFiles
-from prime_orchestrator.store.memory import Memory
+from prime_orchestrator.store.memory import Memory, memory_of
 from prime_orchestrator.store.tables import Fact
 from prime_orchestrator.store.writer import claim_sole_writer
 
 _FACT = select(Fact.value).where(Fact.name == bindparam("name"))
+_SET_FACT = update(Fact).where(Fact.name == bindparam("fact"))
 _NOT_A_URL = "database_url is not a database URL, such as postgresql+psycopg://host/name."
 
 
@@ -97,9 +99,10 @@ class Database:
             try:
                 with session.begin():
                     yield session
-            except BaseException:
-                if self._memory.writes != writes:
-                    self._memory.forget()  # what it holds may rest on writes that were rolled back
+            except BaseException as error:
+                # What it holds may rest on writes that were rolled back, or on a lock that was lost.
+                if self._memory.writes != writes or isinstance(error, SQLAlchemyError):
+                    self._memory.forget()
                 raise
 
     @contextmanager
@@ -128,8 +131,12 @@ def count_rows(db: Session, condition: ColumnElement[bool]) -> int:
 
 
 def get_fact(db: Session, name: str) -> Any:
-    return db.scalar(_FACT, {"name": name})
+    if name not in (facts := memory_of(db).facts):
+        facts[name] = db.connection().scalar(_FACT, {"name": name})
+    return deepcopy(facts[name])
 
 
 def set_fact(db: Session, name: str, value: Any) -> None:
-    db.merge(Fact(name=name, value=value))
+    memory_of(db).facts.pop(name, None)
+    if not db.connection().execute(_SET_FACT, {"fact": name, "value": value}).rowcount:
+        db.add(Fact(name=name, value=value))

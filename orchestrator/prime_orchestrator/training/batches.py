@@ -1,6 +1,8 @@
 """The trainer's side: policy versions, batches, and whether the run is over."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 import structlog
@@ -26,7 +28,7 @@ from prime_common.runtime.metrics import counter_by, reading
 from prime_orchestrator.context import Run
 from prime_orchestrator.store.database import get_fact, set_fact
 from prime_orchestrator.store.groups import LostFile
-from prime_orchestrator.store.memory import remembered
+from prime_orchestrator.store.memory import remembered, remembered_rows, remembered_value
 from prime_orchestrator.store.tables import IS_KEPT, BatchRow, LeaseRow, NodeRow, PolicyRow, SubmissionRow, Use
 from prime_orchestrator.training.pages import GroupOutline, Outline
 from prime_orchestrator.training.rollouts import accepting_verdict, ungraded_group
@@ -46,6 +48,7 @@ _COUNT_UNUSED = select(
     func.count(case((~SubmissionRow.has_signal, 1))),
     func.avg(SubmissionRow.task_reward),
 ).where(states.IS_UNUSED)
+_decode_policy = lru_cache(maxsize=1)(PolicyVersion.decode)
 
 
 @dataclass(frozen=True)
@@ -68,13 +71,13 @@ def read_progress(db: Session, run: Run) -> Progress:
 
 
 def _read_progress(db: Session, run: Run) -> Progress:
-    policy = PolicyVersion.decode(document) if (document := db.scalar(_NEWEST_POLICY)) else None
+    policy = _decode_policy(document) if (document := remembered_value(db, _NEWEST_POLICY)) else None
     lost_until = _lost_until(db)
-    next_step = max(db.scalar(_LAST_STEP) or 0, lost_until) + 1
+    next_step = max(remembered_value(db, _LAST_STEP) or 0, lost_until) + 1
     oldest_version = next_step - 1 - run.rules.max_lag
     if lost_until:  # a lost batch may have held any older group
         oldest_version = max(oldest_version, lost_until)
-    unused, ready, flat, reward = db.execute(_COUNT_UNUSED, {"oldest": oldest_version}).one()
+    unused, ready, flat, reward = remembered_rows(db, _COUNT_UNUSED, oldest=oldest_version)[0]
     wanted, factor = run.plan.groups_per_step, run.settings.give_up_factor
     # Once the trainer has been told to stop, groups that arrive later do not start the run again.
     told = get_fact(db, "gave_up")
@@ -212,10 +215,12 @@ def _build_batch(db: Session, run: Run, progress: Progress, now: float) -> Outli
         _GROUPS.labels(use).inc()
         seen.append(row)
         if use is Use.TRAINED:
-            db.get_one(NodeRow, row.node).trained += 1
             trained.append(row)
             if len(trained) == run.plan.groups_per_step:
                 break
+    shares = Counter(row.node for row in trained)
+    for node in db.scalars(select(NodeRow).where(NodeRow.address.in_(shares))):
+        node.trained += shares[node.address]
     task_reward = sum(row.task_reward or 0 for row in seen) / len(seen)
     parts = mean_parts(accepting_verdict(row).reward_parts or {} for row in seen) if run.rules.grading else {}
     outline = Outline(groups=tuple(map(_outline_group, trained)), task_reward=task_reward, reward_parts=parts)

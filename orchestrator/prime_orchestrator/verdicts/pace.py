@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session, aliased
 
 from prime_orchestrator.context import Run
 from prime_orchestrator.members.presence import Presence
+from prime_orchestrator.store.memory import remembered_rows
 from prime_orchestrator.store.tables import NodeRow, SubmissionRow
 
 _TURNAROUNDS_TO_WAIT = 3
@@ -43,7 +44,7 @@ class Pace:
 
 def read_pace(db: Session, run: Run, present: Presence) -> Pace:
     """A node that has left sets no pace. Nor does one that has long done no work while others have."""
-    quickest = db.execute(_QUICKEST, {"recent_seconds": 2 * run.settings.lease_seconds}).all()
+    quickest = remembered_rows(db, _QUICKEST, recent_seconds=2 * run.settings.lease_seconds)
     seconds = next(
         (seconds for node, seconds in quickest if present.may_be_present(node)), run.settings.lease_seconds / 10
     )

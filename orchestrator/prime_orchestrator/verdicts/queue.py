@@ -7,8 +7,8 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 import structlog
-from sqlalchemy import func, select
-from sqlalchemy.orm import Session, selectinload
+from sqlalchemy import bindparam, func, select
+from sqlalchemy.orm import Session, joinedload, selectinload
 
 from prime_common.p2p.frames import Refused
 from prime_common.protocol.base import Address
@@ -18,8 +18,8 @@ from prime_common.protocol.verdict import SignedVerdict
 from prime_orchestrator.context import Context, Run
 from prime_orchestrator.members.reputation import read_bias
 from prime_orchestrator.store.groups import LostFile
-from prime_orchestrator.store.memory import remembered
-from prime_orchestrator.store.tables import NodeRow, SubmissionRow, ValidatorRow, VoteRow
+from prime_orchestrator.store.memory import remembered_rows
+from prime_orchestrator.store.tables import LeaseRow, NodeRow, SubmissionRow, ValidatorRow, VoteRow
 from prime_orchestrator.verdicts import states
 from prime_orchestrator.verdicts.decision import STRIKES_TO_BAR, Decision, Vote, decide
 from prime_orchestrator.verdicts.disputes import count_disputes
@@ -39,6 +39,22 @@ DOUBT_PATIENCE_SECONDS = 86400
 ROOM = 8  # checks that a validator may hold: the job in hand, and the next
 _DRAW_KEY = secrets.token_bytes(32)
 _URGENCY = (SubmissionRow.suspect.desc(), SubmissionRow.policy_version, SubmissionRow.received_at)
+# Built once, since validators ask all the time, and building a query takes longer than running it.
+_VALIDATORS = select(ValidatorRow.address, ValidatorRow.barred, ValidatorRow.passed_over_until)
+_HANDS = (
+    select(SubmissionRow.checker, func.count(), func.min(SubmissionRow.dealt_at), func.min(SubmissionRow.not_before))
+    .where(states.IN_QUEUE)
+    .group_by(SubmissionRow.checker)
+)
+_WITH_VOTES = select(SubmissionRow).options(joinedload(SubmissionRow.votes))
+_WAITING = _WITH_VOTES.where(states.IS_WAITING, SubmissionRow.not_before <= bindparam("now")).order_by(*_URGENCY)
+_SUSPECT_AND_WAITING = _WAITING.where(SubmissionRow.suspect)
+_DEALT_TO = (
+    _WITH_VOTES.options(joinedload(SubmissionRow.lease).undefer(LeaseRow.problem).undefer(LeaseRow.document))
+    .where(states.dealt_to(bindparam("validator")))
+    .order_by(*_URGENCY)
+)
+_BY_HASH = _WITH_VOTES.options(joinedload(SubmissionRow.lease)).where(SubmissionRow.hash == bindparam("hash"))
 
 
 @dataclass(frozen=True)
@@ -55,10 +71,13 @@ def read_panel(context: Context) -> Panel:
 
 
 def next_checks(db: Session, run: Run, panel: Panel, peer: Address, request: RequestJob, now: float) -> list[Check]:
-    if validator_row(db, peer).barred:
+    if all(address != peer for address, *_ in remembered_rows(db, _VALIDATORS)):
+        validator_row(db, peer)
+    if peer in barred_validators(db):
         raise Refused(RefusalCode.NOT_ADMITTED, "Other validators contradicted this one's verdicts. Ask the operator.")
-    _deal(db, run, panel, now)
-    rows = db.scalars(select(SubmissionRow).where(states.dealt_to(peer)).order_by(*_URGENCY)).all()
+    if not _deal(db, run, panel, now)[peer]:
+        return []
+    rows = db.scalars(_DEALT_TO, {"validator": peer}).unique().all()
     # Changing weights is slow, so finish the loaded version first. But a fraud vote cannot wait behind the rechecks
     # that it caused: its evidence expires.
     versions = {row.policy_version for row in rows if row.suspect == rows[0].suspect}
@@ -77,28 +96,38 @@ def _give_up(db: Session, run: Run, row: SubmissionRow, lost: LostFile, now: flo
     record_decision(db, run, row, Decision(Outcome.REJECT, Reason.UNCHECKED, "the orchestrator lost its payload"), now)
 
 
-def _deal(db: Session, run: Run, panel: Panel, now: float) -> None:
-    """Takes checks back from validators that are late or silent, and deals the waiting submissions."""
-    patience_seconds = run.settings.check_seconds
-    if now > run.started_at + patience_seconds:
-        overdue = states.IS_DEALT & (SubmissionRow.dealt_at < now - patience_seconds)
-        for row in db.scalars(select(SubmissionRow).where(overdue)).all():
-            validator_row(db, row.checker or "").passed_over_until = now + 3 * patience_seconds
-            _take_back(db, run, row, "no verdict came in time", now)
+def _deal(db: Session, run: Run, panel: Panel, now: float) -> Counter[Address]:
+    """Deals the waiting submissions. Returns how many checks each validator then holds."""
     present = panel.present - barred_validators(db)
-    for row in db.scalars(select(SubmissionRow).where(states.dealt_to_none_of(present))).all():
-        states.take_back(row)
-    held = Counter(db.scalars(select(SubmissionRow.checker).where(states.IS_DEALT)))
+    _take_back_idle_checks(db, run, present, now)
+    hands = remembered_rows(db, _HANDS)
+    held = Counter({checker: count for checker, count, *_ in hands if checker})
+    if all(checker or not_before > now for checker, _, _, not_before in hands):
+        return held
     with_room = {validator for validator in present if held[validator] < ROOM}
-    passed_over = set(db.scalars(select(ValidatorRow.address).where(ValidatorRow.passed_over_until > now)))
-    query = select(SubmissionRow).where(states.IS_WAITING, SubmissionRow.not_before <= now).order_by(*_URGENCY)
-    for row in db.scalars(query.options(selectinload(SubmissionRow.votes))).all():
+    passed_over = {address for address, _, until in remembered_rows(db, _VALIDATORS) if until > now}
+    for row in db.scalars(_WAITING if with_room else _SUSPECT_AND_WAITING, {"now": now}).unique().all():
         able = _yet_to_vote(present, row)
         if drawn := _draw(row, able - passed_over - {row.returned_by} or able, with_room):
             states.deal(row, drawn, now)
             held[drawn] += 1
             if held[drawn] == ROOM:
                 with_room.remove(drawn)
+    return held
+
+
+def _take_back_idle_checks(db: Session, run: Run, present: Set[Address], now: float) -> None:
+    """From validators that are late or silent."""
+    patience_seconds = run.settings.check_seconds
+    dealt_since = {checker: since for checker, _, since, _ in remembered_rows(db, _HANDS) if checker}
+    if now > max(run.started_at, min(dealt_since.values(), default=now)) + patience_seconds:
+        overdue = states.IS_DEALT & (SubmissionRow.dealt_at < now - patience_seconds)
+        for row in db.scalars(select(SubmissionRow).where(overdue)).all():
+            validator_row(db, row.checker or "").passed_over_until = now + 3 * patience_seconds
+            _take_back(db, run, row, "no verdict came in time", now)
+    if dealt_since.keys() - present:
+        for row in db.scalars(select(SubmissionRow).where(states.dealt_to_none_of(present))).all():
+            states.take_back(row)
 
 
 def _draw(row: SubmissionRow, able: Set[Address], with_room: Set[Address]) -> Address | None:
@@ -121,7 +150,7 @@ def _yet_to_vote(validators: Set[Address], row: SubmissionRow) -> Set[Address]:
 
 def voters(db: Session, panel: Panel) -> Set[Address]:
     """The validators whose verdicts count, present or not."""
-    return panel.bonded - remembered(db, barred_validators)
+    return panel.bonded - barred_validators(db)
 
 
 def count_stranded(db: Session, panel: Panel) -> int:
@@ -132,14 +161,14 @@ def count_stranded(db: Session, panel: Panel) -> int:
 
 
 def barred_validators(db: Session) -> set[Address]:
-    return set(db.scalars(select(ValidatorRow.address).where(ValidatorRow.barred)))
+    return {address for address, barred, _ in remembered_rows(db, _VALIDATORS) if barred}
 
 
 def validator_row(db: Session, address: Address) -> ValidatorRow:
-    if db.get(ValidatorRow, address) is None:
-        db.add(ValidatorRow(address=address))
+    if (row := db.get(ValidatorRow, address)) is None:
+        db.add(row := ValidatorRow(address=address))
         db.flush()
-    return db.get_one(ValidatorRow, address)
+    return row
 
 
 def return_check(db: Session, run: Run, peer: Address, request: ReturnCheck, now: float) -> None:
@@ -160,7 +189,7 @@ def _take_back(db: Session, run: Run, row: SubmissionRow, cause: str, now: float
 
 def take_verdict(db: Session, run: Run, panel: Panel, peer: Address, report: ReportVerdict, now: float) -> None:
     verdict = report.verdict.verdict
-    row = db.get(SubmissionRow, verdict.submission_hash)
+    row = db.scalars(_BY_HASH, {"hash": verdict.submission_hash}).unique().one_or_none()
     if row is not None and any(vote.validator == peer for vote in row.votes):
         return
     if row is None or row.checker != peer:
@@ -174,9 +203,9 @@ def take_verdict(db: Session, run: Run, panel: Panel, peer: Address, report: Rep
         return
     if verdict.outcome is Outcome.ACCEPT:
         run.groups.put(row.hash, report.logprobs)
+    node = db.get_one(NodeRow, row.node)
     row.votes.append(VoteRow(validator=peer, cast_at=now, document=report.verdict.encode()))
     states.take_back(row, called_fraud=verdict.outcome is Outcome.FRAUD)
-    node = db.get_one(NodeRow, row.node)
     if casts_doubt(outcomes_of(row)):
         _doubt(db, panel, node, now)
     drop_overtaken_accepts(row, verdict)

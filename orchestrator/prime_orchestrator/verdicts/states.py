@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from enum import Flag, auto
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, update
+from sqlalchemy import BindParameter, ColumnElement, Select, update
 from sqlalchemy.orm import Session
 
 from prime_common.protocol.base import Address
@@ -33,7 +33,7 @@ BETWEEN_VALIDATORS = IS_WAITING & SubmissionRow.votes.any()
 WAS_ACCEPTED: Condition = SubmissionRow.task_reward.is_not(None)  # has no index of its own
 
 
-def dealt_to(validator: Address) -> Condition:
+def dealt_to(validator: Address | BindParameter[Address]) -> Condition:
     return IN_QUEUE & (SubmissionRow.checker == validator)
 
 

@@ -10,6 +10,7 @@ from prime_common.protocol.base import Address
 from prime_common.protocol.verdict import Verdict
 from prime_orchestrator.context import Run
 from prime_orchestrator.store.database import count_rows
+from prime_orchestrator.store.memory import remembered_value
 from prime_orchestrator.store.tables import ReplayRow, SubmissionRow, ValidatorRow
 from prime_orchestrator.verdicts.spot_checks import payable_tokens
 from prime_orchestrator.verdicts.states import IN_QUEUE
@@ -19,6 +20,7 @@ log = structlog.get_logger()
 IS_HELD = ReplayRow.epoch.is_(None) & ReplayRow.forfeited.is_(False)
 # While a submission is undecided, the next verdict on it may bar the validators that have voted.
 _IS_PAYABLE = IS_HELD & ReplayRow.submission.not_in(select(SubmissionRow.hash).where(IN_QUEUE))
+_REPLAYED = select(func.sum(ValidatorRow.replayed_tokens))
 
 
 def credit_replay(db: Session, run: Run, row: SubmissionRow, validator: Address, verdict: Verdict, now: float) -> None:
@@ -63,4 +65,4 @@ def release_held(db: Session, epoch: int, done_by: float) -> Counter[Address]:
 
 def read_wages(db: Session, run: Run) -> int:
     """All that validators have earned, held or settled."""
-    return run.wage(db.scalar(select(func.sum(ValidatorRow.replayed_tokens))))
+    return run.wage(remembered_value(db, _REPLAYED))
