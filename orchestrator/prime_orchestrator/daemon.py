@@ -1,5 +1,6 @@
 """Checks a run against its pool, and serves it until stopped."""
 
+import sys
 import threading
 import time
 from contextlib import ExitStack, closing
@@ -46,6 +47,7 @@ _DATA_READER = 2
 
 
 def orchestrate(config: Path, key: Key, stop: threading.Event) -> None:
+    sys.setswitchinterval(0.001)  # after each query, a request waits this long for the thread that serves connections
     plan = load_section(config, "run", RunSettings)
     data = load_section(config, "data", DataSettings)
     settings = load_section(config, "orchestrator", OrchestratorSettings)

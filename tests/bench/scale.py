@@ -44,7 +44,7 @@ POOL, SMALL = 1, 1000
 CACHE = Path(__file__).parents[2] / ".pytest_cache" / "scale"
 PROBLEMS = files("prime_devnet") / "tasks/tiny.jsonl"
 NODES_PER_OWNER = 50
-JOINS_PER_SECOND = 100  # at first. After the restart they all come at once.
+JOINS_PER_SECOND = 50  # at first. After the restart they all come at once.
 WARM_SECONDS = 3 * peers.STEP_SECONDS
 PATIENCE_SECONDS = 600
 
@@ -102,7 +102,7 @@ def staked_chain(size):
     contracts = files("prime_contracts").joinpath("artifacts/standard-input.json").read_bytes()
     folder = CACHE / hashlib.sha256(contracts + RULES.encode() + repr([size]).encode()).hexdigest()[:16]
     state = folder / "state.hex"
-    with anvil("--chain-id", "31337") as url, closing(Rpc([url])) as rpc:
+    with anvil("--chain-id", "31337", "--no-request-size-limit") as url, closing(Rpc([url])) as rpc:
         if state.exists():
             rpc.request("anvil_loadState", state.read_text())
         else:

@@ -62,7 +62,7 @@ class Peer:
             await trio.sleep(backoff.delay())
 
     async def call(self, request):
-        swarm = self.swarm
+        swarm, backoff = self.swarm, Backoff(limit_seconds=5)
         while True:
             await self._up.wait()
             started, idle, broken = time.perf_counter(), self._idle, self._broken
@@ -81,7 +81,7 @@ class Peer:
                 if not refused.may_pass_later:
                     raise
                 swarm.refusals[refused.detail] += 1
-                await trio.sleep(1)
+                await trio.sleep(backoff.delay())
             else:
                 seconds = None if request.may_be_held else time.perf_counter() - started
                 swarm.answers.append((type(request).__name__, seconds))

@@ -30,6 +30,7 @@ STREAMS_PER_PEER = 8
 IDLE_SECONDS = 300
 BACKLOG_REQUESTS = 2048  # read and not yet answered. Members and strangers each have a backlog of their own.
 BACKLOG_BYTES = 2**28
+_BUSY_REQUESTS = 64
 # These share one queue. Otherwise, under overload, submissions would overtake heartbeats and nodes would seem silent.
 _SAME_LANE = (Heartbeat, RequestWork, Submit)
 _SAME_LANE_BYTES = 2**16  # a larger one takes long enough to hold up the heartbeats behind it
@@ -53,7 +54,7 @@ class Server:
         max_bytes: Callable[[Address], int] = lambda _: MAX_FRAME_BYTES,
         connections: int | None = None,
     ) -> None:
-        self._listen = lambda: transport.listen(key, endpoint, self._serve, self._is_member, connections)
+        self._listen = lambda: transport.listen(key, endpoint, self._serve, self._is_member, self._is_busy, connections)
         self._handler = handler
         self._max_bytes = max_bytes
         self._streams: Counter[Address] = Counter()
@@ -75,6 +76,9 @@ class Server:
 
     def _is_member(self, peer: Address) -> bool:
         return self._max_bytes(peer) > OPEN_FRAME_BYTES
+
+    def _is_busy(self) -> bool:
+        return self._backlog_requests[True] >= _BUSY_REQUESTS
 
     async def _serve(self, peer: Address, channel: transport.Channel) -> None:
         self._streams[peer] += 1

@@ -18,7 +18,7 @@ from multiaddr import Multiaddr
 from prime_common.errors import PrimeError
 from prime_common.p2p.background import first_cause
 from prime_common.p2p.offline import name_server_optional
-from prime_common.p2p.seats import MAX_CONNECTIONS, Seat, Seats, connection_limit
+from prime_common.p2p.seats import Seat, Seats, connection_limit
 from prime_common.protocol.base import Address
 from prime_common.protocol.signing import Key, address_of
 from prime_common.runtime.rates import warn_sparingly
@@ -55,6 +55,9 @@ _NAME_BYTES = 1024
 _UNREAD_BYTES = 1 << 25  # twice Yamux's largest window
 _UNREAD_BYTES_OF_STRANGER = 1 << 20  # four times Yamux's first window: small, since strangers may fill every seat
 _STREAMS_PER_CONNECTION = 32
+# A handshake takes about 10 ms. After a restart, a longer queue would hold only peers that are about to give up.
+_BACKLOG = 512
+_BUSY_ACCEPT_SECONDS = 0.05
 
 # libp2p logs every peer that goes away as an error. Failures that matter reach the caller.
 logging.getLogger("libp2p").setLevel(logging.CRITICAL)
@@ -291,20 +294,35 @@ class _Inbound:
             await channel.close()
 
 
+class _Listener(trio.abc.Listener[trio.SocketStream]):
+    """Slows down while requests queue up. Handshakes would take the CPU from those, and each brings more of them."""
+
+    def __init__(self, listener: trio.SocketListener, is_busy: Callable[[], bool]) -> None:
+        self._listener, self._is_busy = listener, is_busy
+
+    async def accept(self) -> trio.SocketStream:
+        if self._is_busy():
+            await trio.sleep(_BUSY_ACCEPT_SECONDS)
+        return await self._listener.accept()
+
+    async def aclose(self) -> None:
+        await self._listener.aclose()
+
+
 def _bind(endpoint: str) -> socket.socket:
     try:
         _, kind, host, protocol, port = endpoint.split("/")
         family = {("ip4", "tcp"): socket.AF_INET, ("ip6", "tcp"): socket.AF_INET6}[kind, protocol]
         socket.inet_pton(family, host)
         both = host == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server((host, int(port)), family=family, backlog=MAX_CONNECTIONS, dualstack_ipv6=both)
+        return socket.create_server((host, int(port)), family=family, backlog=_BACKLOG, dualstack_ipv6=both)
     except (ValueError, KeyError, OSError, OverflowError):
         raise PrimeError(f"Cannot listen on {endpoint}. Give a free port, as in /ip4/127.0.0.1/tcp/4001.") from None
 
 
 @asynccontextmanager
 async def listen(
-    key: Key, endpoint: str, serve: Serve, is_member: Callable[[Address], bool], limit: int | None = None
+    key: Key, endpoint: str, serve: Serve, is_member: Callable[[Address], bool], is_busy: Callable[[], bool], limit: int | None
 ) -> AsyncIterator[list[str]]:
     """Calls `serve` for each stream, with the peer's authenticated address. Yields the endpoints that it bound."""
     upgrader, seats = _upgrader(key), Seats(limit or connection_limit(), is_member)
@@ -314,6 +332,7 @@ async def listen(
 
     with trio.socket.from_stdlib_socket(_bind(endpoint)) as listener:
         async with trio.open_nursery() as nursery:
-            await nursery.start(partial(trio.serve_listeners, on_connection, [trio.SocketListener(listener)]))
+            listeners = [_Listener(trio.SocketListener(listener), is_busy)]
+            await nursery.start(partial(trio.serve_listeners, on_connection, listeners))
             yield [f"{endpoint.rpartition('/')[0]}/{listener.getsockname()[1]}"]
             nursery.cancel_scope.cancel()

@@ -6,6 +6,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from prime_common.protocol.base import Address
+from prime_common.protocol.group import PolicyVersion
 from prime_common.protocol.leases import MAX_PACE_SECONDS
 from prime_common.protocol.messages import RequestWork, Work
 from prime_common.protocol.work import SignedAssignment
@@ -24,7 +25,7 @@ from prime_orchestrator.training.batches import Progress, read_progress
 from prime_orchestrator.verdicts.states import IN_QUEUE
 
 _IDLE_POLLS_PER_SECOND = 50  # of all nodes together
-_TOLD_AT_ONCE = 32  # of a new policy, or as many as a step has groups. A large pool's other nodes are in no hurry.
+_TOLD_AT_ONCE = 32  # nodes that hear of a new policy or a halt, or as many as a step has groups
 _WINDOW_IS_FULL = "This node holds all the leases that it may. The limit grows as its work is accepted."
 _HALTED = {
     "paused": "The operator has paused the pool. Leased work is still paid.",
@@ -39,7 +40,8 @@ class LeasePolicy:
     def __init__(self, context: Context, prompts: Prompts) -> None:
         self._context, self._prompts, self._turns = context, prompts, Turns()
         self._asking: set[Address] = set()
-        self._told: object = None
+        self._told_state: tuple[bool, str] | None = None
+        self._told_policy: PolicyVersion | None = None
 
     def call_nodes(self) -> float:
         """A duty. Returns the seconds until its next round."""
@@ -47,9 +49,12 @@ class LeasePolicy:
         with context.database.transaction() as db:
             progress = read_progress(db, run)
             halted = self._why_halted(db, progress)
-            if (state := (progress.policy, progress.finished, halted)) != self._told:
-                self._told, at_once = state, max(_TOLD_AT_ONCE, run.plan.groups_per_step)
-                context.news.tell_all(self._turns.first(at_once), at_once)
+            if (state := (progress.finished, halted)) != self._told_state:
+                context.news.change_all_tags()  # so that each node asks again, and learns why it gets no work
+            if (state, progress.policy) != (self._told_state, self._told_policy):
+                self._told_state, self._told_policy = state, progress.policy
+                count = max(_TOLD_AT_ONCE, run.plan.groups_per_step)
+                context.news.tell_some(self._turns.first(count), count)
             if not halted and self._turns.first(1):
                 wanted = read_demand(db, context, progress)
                 for node in self._turns.call(wanted, context.clock(), context.nodes.__contains__):
@@ -71,7 +76,7 @@ class LeasePolicy:
         if waits := not unfit and appetite > 0:
             wanted = Demand() if halted else read_demand(db, context, progress)
             until: float | None = now + 2 * retry_seconds + 1
-            if node.address in context.news.listeners:
+            if context.news.listens(node.address):
                 until, retry_seconds = None, MAX_PACE_SECONDS
             proven = wanted.is_proven(node.address, record.window, record.turnaround_seconds)
             for _ in range(self._turns.share(node.address, proven, appetite, wanted, now, until)):

@@ -10,6 +10,7 @@ from prime_common.protocol.base import Address
 from prime_orchestrator.leasing.demand import Demand
 
 ANSWER_SECONDS = 3
+_MAX_EXTRA_CALLS = 256  # calls are also missed under overload, which more of them would keep up
 
 
 class Turns:
@@ -51,7 +52,7 @@ class Turns:
             self._missed = 0
         called = []
         for line, supply in ((self._everyone, demand.for_anyone), (self._proven, demand.for_proven)):
-            reach = supply and supply + self._missed
+            reach = supply and supply + min(self._missed, _MAX_EXTRA_CALLS)
             while absent := [node for node in line.first(reach) if not (node in self._polling or is_present(node))]:
                 called += absent  # so that they line up again when they are back
                 for node in absent:

@@ -17,7 +17,7 @@ _ENDS_PER_SECOND = 8  # of all holds together, until they are as long as they ma
 
 
 class News:
-    """A node's tag changes with any news for it, and its heartbeat repeats the last that it saw. So none is missed."""
+    """A node's tag changes when it is told, and its heartbeat repeats the last one that it saw. So none is missed."""
 
     def __init__(self, nodes: Presence, silence_seconds: float) -> None:
         self._nodes = nodes
@@ -27,7 +27,15 @@ class News:
         self._for_node: Counter[Address] = Counter()
         self._holds: dict[Address, Hold] = {}
         self._lock = threading.Lock()
-        self.listeners: set[Address] = set()  # release 0.1.0 is none: it polls
+        self._listeners: set[Address] = set()
+
+    def note_listener(self, node: Address, listens: bool) -> None:
+        """Release 0.1.0 does not listen: it polls."""
+        with self._lock:
+            (self._listeners.add if listens else self._listeners.discard)(node)
+
+    def listens(self, node: Address) -> bool:
+        return node in self._listeners
 
     def tag(self, node: Address) -> str:
         return f"{self._for_all}.{self._for_node[node]}"
@@ -49,12 +57,15 @@ class News:
             self._for_node[node] += 1
             self._release(node)
 
-    def tell_all(self, first: Iterable[Address], at_once: int) -> None:
-        """Only so many are told now, `first` among them. The others hear of it when their holds end."""
+    def tell_some(self, first: Iterable[Address], count: int) -> None:
+        """`first`, and others up to `count`. The rest of a large pool is in no hurry, and hears as its holds end."""
         with self._lock:
-            self._for_all = secrets.token_hex(8)
-            for node in list(dict.fromkeys(chain(first, islice(self._holds, at_once))))[:at_once]:
-                self._release(node)
+            others = list(islice(self._holds if len(self._listeners) > count else self._listeners, count))
+        for node in list(dict.fromkeys(chain(first, others)))[:count]:
+            self.tell(node)
+
+    def change_all_tags(self) -> None:
+        self._for_all = secrets.token_hex(8)
 
     def _release(self, node: Address) -> None:
         if hold := self._holds.get(node):

@@ -46,12 +46,11 @@ def answer(context: Context, policy: LeasePolicy, prompts: Prompts, peer: Addres
 
 def _take_heartbeat(context: Context, node: Node, request: messages.Heartbeat) -> Message | Hold:
     peer, news = node.address, context.news
+    news.note_listener(peer, request.news is not None)
     if request.news is None:
-        news.listeners.discard(peer)
         next_seconds = pace_seconds(len(context.nodes) + (peer not in context.nodes), HEARTBEATS_PER_SECOND)
         context.nodes.hear(peer, BEATS_TO_MISS * next_seconds)
         return _report(context, node, request, next_seconds)
-    news.listeners.add(peer)
     if hold := news.hold(peer, request.news, partial(_report, context, node, request)):
         return hold
     context.nodes.hear(peer, 0)
