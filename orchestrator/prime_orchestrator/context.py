@@ -18,6 +18,7 @@ from prime_orchestrator.members.bans import Bans
 from prime_orchestrator.members.membership import Members
 from prime_orchestrator.members.news import News
 from prime_orchestrator.members.presence import Presence
+from prime_orchestrator.members.reputation import recall_records
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.database import Database, get_fact
 from prime_orchestrator.store.groups import GroupFiles
@@ -94,6 +95,7 @@ class Context:
         self.read_orders()
         with database.transaction() as db:
             self.gaps = read_gaps(db)
+            recall_records(db)
 
     def read_orders(self) -> None:
         """Puts in force what the operator's orders have left in the database."""

@@ -40,8 +40,8 @@ class Duties:
 
     def keep_time(self) -> None:
         context, versions = self._context, self._context.weights.versions()
+        context.nodes.save_uptime(context.database)
         with context.database.transaction() as db:
-            context.nodes.save_uptime(db)
             expire_leases(db, context.run, context.clock())
             give_up_without_weights(db, context.run, versions, context.clock())
             conclude_overdue(db, context.run, read_panel(context), context.clock())

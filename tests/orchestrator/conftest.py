@@ -288,5 +288,7 @@ def pool(make_pool):
 def silence(monkeypatch):
     """Moves the monotonic clock by which peers fall silent."""
     ahead = [0]
-    monkeypatch.setattr(presence, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(ahead)))
+    monkeypatch.setattr(
+        presence, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(ahead), sleep=lambda _: None)
+    )
     return ahead.append

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
-from sqlalchemy import event, func, insert, select
+from sqlalchemy import delete, event, func, insert, select, update
 
 from prime_common.protocol import messages
 from prime_common.protocol.reasons import Outcome
@@ -16,7 +16,7 @@ from prime_orchestrator.leasing.turns import ANSWER_SECONDS, Turns
 from prime_orchestrator.members import roster
 from prime_orchestrator.members.reputation import read_record
 from prime_orchestrator.store.database import Database, get_fact, set_fact
-from prime_orchestrator.store.memory import remembered
+from prime_orchestrator.store.memory import remembered, remembered_rows
 from prime_orchestrator.store.tables import LeaseRow, LeaseState, NodeRow, SubmissionRow
 from tests.orchestrator.conftest import one_database
 from tests.support.chain import new_key
@@ -67,7 +67,7 @@ def test_a_thousand_deaf_nodes_are_passed_in_a_few_rounds_and_absent_ones_at_onc
         rounds = (turns.call(Demand(for_anyone=2), number * (ANSWER_SECONDS + 1), is_present) for number in range(500))
         return next(number for number, called in enumerate(rounds, 1) if "honest" in called)
 
-    assert rounds_until_called(lambda node: True) == 9
+    assert rounds_until_called(lambda node: True) == 13
     assert rounds_until_called(lambda node: node == "honest") == 1
 
 
@@ -146,6 +146,52 @@ def test_a_remembered_answer_never_outlives_a_write_or_a_rollback(database_url):
         raise ZeroDivisionError
     assert answer() == 1
     store.close()
+
+
+def test_remembered_rows_outlive_only_writes_that_cannot_change_them(database_url):
+    store, statements = Database(database_url), []
+    query = select(NodeRow.window).where(NodeRow.fraud == 0)
+    writes = [
+        (insert(NodeRow).values(address="a", owner="", first_seen=0), True),
+        (update(NodeRow).values(expired=1).where(NodeRow.window == 2), False),
+        (update(NodeRow).values(expired=2, window=NodeRow.window + 1), True),
+        (delete(LeaseRow), False),
+        (
+            update(NodeRow).values(expired=select(func.count()).where(LeaseRow.attempt > 1).scalar_subquery(), fraud=1),
+            True,
+        ),
+        (update(NodeRow).values(fraud=0), True),
+        (delete(NodeRow), True),
+    ]
+    event.listen(store.engine, "before_cursor_execute", lambda *arguments: statements.append(arguments[2]))
+    with store.transaction() as db:
+        remembered_rows(db, query)
+        for write, changes in writes:
+            db.execute(write)
+            statements.clear()
+            rows = remembered_rows(db, query)
+            assert bool(statements) == changes, write
+            assert rows == db.execute(query).all()
+    store.close()
+
+
+@one_database
+def test_after_a_restart_idle_nodes_cost_no_query_and_a_holder_gets_its_lease_again(make_pool):
+    pool = make_pool(validators=1)
+    holder, paid, first, statements = pool.add_node(), pool.add_node(), pool.add_node(), []
+    pool.accepted(paid)
+    leases = pool.work(holder).leases
+    pool.work(first, held=pool.work(first).leases)
+    pool.order("pause")
+    pool.restart()
+    sequence = pool.results(paid)[-1].sequence
+    pool.work(first)
+    event.listen(pool.database.engine, "before_cursor_execute", lambda *arguments: statements.append(arguments[2]))
+    assert pool.call(holder, messages.Heartbeat()).earned == 0
+    assert pool.call(paid, messages.Heartbeat(results_after=sequence)).earned > 0
+    assert not pool.work(paid).leases
+    assert statements == []
+    assert pool.work(holder).leases == leases
 
 
 @one_database

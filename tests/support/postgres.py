@@ -16,6 +16,9 @@ import pytest
 class Postgres:
     """It has a folder of its own and no port, so several can run side by side."""
 
+    def __init__(self, durable=False):
+        self._options = () if durable else ("-F",)
+
     def __enter__(self):
         initdb = shutil.which("initdb") or next(Path("/usr/lib/postgresql").glob("*/bin/initdb"), None)
         if initdb is None:
@@ -35,7 +38,7 @@ class Postgres:
         shutil.rmtree(self._folder)
 
     def start(self):
-        self.process = self._spawn("postgres", "-k", self._folder, "-h", "", "-F")
+        self.process = self._spawn("postgres", "-k", self._folder, "-h", "", *self._options)
         while True:
             try:
                 return self._connect().close()

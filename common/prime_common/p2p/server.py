@@ -28,7 +28,7 @@ OPEN_FRAME_BYTES = 16 * 1024  # what any peer may send
 REQUESTS_PER_SECOND = 200
 STREAMS_PER_PEER = 8
 IDLE_SECONDS = 300
-BACKLOG_REQUESTS = 2048  # read and not yet answered. Members and strangers each have a backlog of their own.
+BACKLOG_REQUESTS = 8192  # read and not yet answered. Members and strangers each have a backlog of their own.
 BACKLOG_BYTES = 2**28
 _BUSY_REQUESTS = 64
 # These share one queue. Otherwise, under overload, submissions would overtake heartbeats and nodes would seem silent.

@@ -322,7 +322,12 @@ def _bind(endpoint: str) -> socket.socket:
 
 @asynccontextmanager
 async def listen(
-    key: Key, endpoint: str, serve: Serve, is_member: Callable[[Address], bool], is_busy: Callable[[], bool], limit: int | None
+    key: Key,
+    endpoint: str,
+    serve: Serve,
+    is_member: Callable[[Address], bool],
+    is_busy: Callable[[], bool],
+    limit: int | None,
 ) -> AsyncIterator[list[str]]:
     """Calls `serve` for each stream, with the peer's authenticated address. Yields the endpoints that it bound."""
     upgrader, seats = _upgrader(key), Seats(limit or connection_limit(), is_member)

@@ -9,8 +9,8 @@ from itertools import count
 from prime_common.protocol.base import Address
 from prime_orchestrator.leasing.demand import Demand
 
-ANSWER_SECONDS = 3
-_MAX_EXTRA_CALLS = 256  # calls are also missed under overload, which more of them would keep up
+ANSWER_SECONDS = 5
+_MAX_EXTRA_CALLS = 128  # calls are also missed under overload, which more of them would keep up
 
 
 class Turns:
@@ -24,6 +24,7 @@ class Turns:
         self._polling: OrderedDict[Address, float] = OrderedDict()
         self._called: OrderedDict[Address, float] = OrderedDict()
         self._missed = 0  # calls, since all the work was last taken
+        self._tried: set[Address] = set()  # the nodes called since then
 
     def share(
         self, node: Address, proven: bool, appetite: int, demand: Demand, now: float, until: float | None = None
@@ -49,7 +50,7 @@ class Turns:
         """
         self._drop_the_late(now)
         if not demand.for_anyone and not demand.for_proven:
-            self._missed = 0
+            self._missed, self._tried = 0, set()
         called = []
         for line, supply in ((self._everyone, demand.for_anyone), (self._proven, demand.for_proven)):
             reach = supply and supply + min(self._missed, _MAX_EXTRA_CALLS)
@@ -57,8 +58,9 @@ class Turns:
                 called += absent  # so that they line up again when they are back
                 for node in absent:
                     self.leave(node)
-            for node in line.first(reach):
-                if node not in self._polling and node not in self._called:
+            for place, node in enumerate(line.first(reach)):
+                if not (node in self._polling or node in self._called or (place >= supply and node in self._tried)):
+                    self._tried.add(node)
                     self._called[node] = now + ANSWER_SECONDS
                     called.append(node)
         return called

@@ -7,15 +7,21 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from sqlalchemy import bindparam, update
-from sqlalchemy.orm import Session
 
 from prime_common.protocol.base import Address
 from prime_common.protocol.leases import MAX_PACE_SECONDS
+from prime_orchestrator.store.database import Database
 from prime_orchestrator.store.tables import NodeRow
 
 HEARTBEATS_PER_SECOND = 100  # of all nodes together
 BEATS_TO_MISS = 3
 _SAVE_SECONDS = 60  # a crash loses up to this much of each node's uptime
+_SAVED_AT_ONCE, _SAVE_PAUSE_SECONDS = 500, 0.02  # every request waits for a write
+_ADD_UPTIME = (
+    update(NodeRow)
+    .where(NodeRow.address == bindparam("node"))
+    .values(last_seen=bindparam("seen"), online_seconds=NodeRow.online_seconds + bindparam("more"))
+)
 
 
 def pace_seconds(nodes: int, requests_per_second: float) -> float:
@@ -82,12 +88,14 @@ class Presence:
         with self._lock:
             return _SAVE_SECONDS + max((heard.patience_seconds for heard in self._heard.values()), default=0)
 
-    def save_uptime(self, db: Session) -> None:
+    def save_uptime(self, database: Database) -> None:
         """Writes what has been counted, if the last write is old enough."""
         with self._lock:
             if not self._unsaved or 0 <= self._clock() - self._saved_at < _SAVE_SECONDS:
                 return
             rows = [{"node": node, "seen": seen, "more": more} for node, (seen, more) in self._unsaved.items()]
             self._unsaved, self._saved_at = {}, self._clock()
-        change = {"last_seen": bindparam("seen"), "online_seconds": NodeRow.online_seconds + bindparam("more")}
-        db.connection().execute(update(NodeRow).where(NodeRow.address == bindparam("node")).values(change), rows)
+        for start in range(0, len(rows), _SAVED_AT_ONCE):
+            time.sleep(_SAVE_PAUSE_SECONDS if start else 0)  # the database's lock does not make threads take turns
+            with database.transaction() as db:
+                db.connection().execute(_ADD_UPTIME, rows[start : start + _SAVED_AT_ONCE])

@@ -11,14 +11,14 @@ from prime_common.protocol.bias import Bias
 from prime_common.protocol.rules import Rules
 from prime_common.protocol.verdict import Verdict
 from prime_contracts.records import Node
-from prime_orchestrator.store.memory import remembered_of
+from prime_orchestrator.store.memory import remember_of, remembered_of
 from prime_orchestrator.store.tables import LeaseRow, LeaseState, NodeRow, ResultRow
 
 _MAX_WINDOW = 1024
 _BIAS_PAUSE_SECONDS = 6 * 3600
 
 _NODE = bindparam("node", type_=String)
-_RECORD = select(
+_RECORDS = select(
     NodeRow.address,
     NodeRow.window,
     NodeRow.turnaround_seconds,
@@ -26,8 +26,9 @@ _RECORD = select(
     NodeRow.paused_for,
     NodeRow.fraud,
     NodeRow.accepted_tokens,
-    select(func.coalesce(func.max(ResultRow.sequence), 0)).where(ResultRow.node == _NODE).scalar_subquery(),
-).where(NodeRow.address == _NODE)
+    select(func.coalesce(func.max(ResultRow.sequence), 0)).where(ResultRow.node == NodeRow.address).scalar_subquery(),
+)
+_RECORD = _RECORDS.where(NodeRow.address == _NODE)
 _LEASES = (
     select(LeaseRow.hash, LeaseRow.deadline)
     .where(LeaseRow.state == LeaseState.OPEN, LeaseRow.node == _NODE)
@@ -54,6 +55,15 @@ def enrol(db: Session, node: Node, now: float) -> Record:
         return record
     db.add(NodeRow(address=node.address, owner=node.owner, first_seen=now, last_seen=now))
     return enrol(db, node, now)
+
+
+def recall_records(db: Session) -> None:
+    """After a start all nodes call at once, and two queries for each would hold them up."""
+    holders = set(db.scalars(select(LeaseRow.node).where(LeaseRow.state == LeaseState.OPEN)))
+    for row in db.execute(_RECORDS):
+        remember_of(db, _read_record, row.address, Record(*row))
+        if row.address not in holders:
+            remember_of(db, _read_leases, row.address, {})
 
 
 def read_record(db: Session, node: Address) -> Record | None:

@@ -48,7 +48,8 @@ def _may_change(write: str, query: Select[Any]) -> bool:
     """It errs towards yes: any word of the query counts as a table or a column that it reads."""
     read = set(re.findall(r"\w+", str(query)))
     if update := re.match(r'UPDATE "?(\w+)"? SET (.*)', write, re.DOTALL):
-        return update[1] in read and not read.isdisjoint(re.findall(r'(\w+)"?\s*=', update[2].rsplit(" WHERE ", 1)[0]))
+        # SQLAlchemy puts spaces around a comparison's equals sign, and none around an assignment's.
+        return update[1] in read and not read.isdisjoint(re.findall(r'(\w+)"?=', update[2]))
     table = re.match(r'(?:INSERT INTO|DELETE FROM) "?(\w+)', write)
     return table is None or table[1] in read
 
@@ -88,3 +89,8 @@ def remembered_of(db: Session, read: Callable[[Session, Address], T], node: Addr
     if read not in answers:
         answers[read] = read(db, node)
     return cast(T, answers[read])
+
+
+def remember_of(db: Session, read: Callable[[Session, Address], T], node: Address, answer: T) -> None:
+    """`answer` is what `read(db, node)` would give now."""
+    memory_of(db).of_nodes.setdefault(node, {})[read] = answer

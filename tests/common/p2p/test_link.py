@@ -328,6 +328,46 @@ def test_strangers_who_fill_the_backlog_keep_no_member_out(monkeypatch):
         assert member.call(RequestBatch(step=3)).task_reward == 3
 
 
+def test_strangers_have_fewer_seats_and_one_that_has_staked_since_keeps_its_own(monkeypatch):
+    monkeypatch.setattr(seats, "MAX_STRANGERS", 2)
+    members, closed = {"member"}, []
+    room = seats.Seats(10, members.__contains__)
+    for name in ("member", "late", "first", "second", "third"):
+        seat = seats.Seat(lambda name=name: closed.append(name))
+        assert room.take(seat)
+        room.name(seat, name)
+        members.add("late")
+    assert closed == ["first"]
+
+
+def test_connections_are_taken_slowly_while_requests_queue_up(monkeypatch):
+    monkeypatch.setattr(server_module, "_BUSY_REQUESTS", 1)
+    monkeypatch.setattr(transport, "_BUSY_ACCEPT_SECONDS", 3600)
+    monkeypatch.setattr(transport, "_STALL_SECONDS", 2)
+    entered, release = threading.Event(), threading.Event()
+
+    def slow(peer, request):
+        if isinstance(request, RequestBatch):
+            entered.set()
+            release.wait(30)
+        return Done()
+
+    with (
+        Server(SERVER, ANY_PORT, slow) as server,
+        link_to(server) as first,
+        link_to(server, Key(b"\3" * 32)) as second,
+        link_to(server, Key(b"\4" * 32)) as third,
+        ThreadPoolExecutor(1) as pool,
+        ExitStack() as stack,
+    ):
+        stack.callback(release.set)
+        pool.submit(first.call, RequestBatch(step=1))
+        assert entered.wait(30)
+        second.call(large_request(1))  # the listener was already waiting for this one
+        with pytest.raises(Unreachable):
+            third.call(large_request(1))
+
+
 def test_the_limit_on_open_files_is_raised_for_the_connections():
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))

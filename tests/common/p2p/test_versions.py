@@ -8,7 +8,7 @@ import pytest
 from prime_common.errors import PrimeError, TooNew
 from prime_common.p2p import client, server
 from prime_common.p2p.frames import Refused, pack, unpack_reply, unpack_request, version_of
-from prime_common.protocol.messages import Heartbeat, RefusalCode, RequestBatch, Result
+from prime_common.protocol.messages import Batch, Heartbeat, RefusalCode, RequestBatch, Result
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.signing import Domain, hash_bytes
 from tests.common.p2p.test_link import ANY_PORT, CLIENT, SERVER, echo, link_to
@@ -38,7 +38,7 @@ def test_peers_agree_once_on_the_newest_version_that_both_speak(speak, peer, poo
     sent = speak(peer, pool)
     with server.Server(SERVER, ANY_PORT, echo) as listening, link_to(listening) as link:
         assert [link.call(RequestBatch(step=step)).task_reward for step in (1, 2)] == [1, 2]
-        reply = listening._answer(CLIENT.address, pack(RequestBatch(step=1), versions[-1]))
+        reply = server._packed(CLIENT.address, pack(RequestBatch(step=1), versions[-1]), Batch)
     assert (sent, version_of(reply)) == (versions, versions[-1])
 
 
