@@ -13,6 +13,7 @@ from prime_common.protocol.base import Address
 from prime_orchestrator.store.tables import NodeRow
 
 T = TypeVar("T")
+_Query = Select[*tuple[Any, ...]]
 _Rows = Sequence[Sequence[Any]]
 
 
@@ -21,7 +22,7 @@ class Memory:
     """It relies on this process being the database's only writer."""
 
     answers: dict[Callable[..., Any], tuple[Hashable, Any]] = field(default_factory=dict)
-    rows: dict[Select[Any], tuple[dict[str, Any], _Rows]] = field(default_factory=dict)
+    rows: dict[_Query, tuple[dict[str, Any], _Rows]] = field(default_factory=dict)
     of_nodes: dict[Address | None, dict[Callable[..., Any], Any]] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
     writes: int = 0
@@ -44,7 +45,7 @@ class Memory:
 
 
 @lru_cache(maxsize=4096)
-def _may_change(write: str, query: Select[Any]) -> bool:
+def _may_change(write: str, query: _Query) -> bool:
     """It errs towards yes: any word of the query counts as a table or a column that it reads."""
     read = set(re.findall(r"\w+", str(query)))
     if update := re.match(r'UPDATE "?(\w+)"? SET (.*)', write, re.DOTALL):
@@ -69,7 +70,7 @@ def remembered(db: Session, read: Callable[..., T], *arguments: Any, key: Hashab
     return cast(T, known[1])
 
 
-def remembered_rows(db: Session, query: Select[Any], **values: Any) -> _Rows:
+def remembered_rows(db: Session, query: _Query, **values: Any) -> _Rows:
     """It runs again only after a write to a column that it reads, or with other values. Build the query only once."""
     memory = memory_of(db)
     known = memory.rows.get(query)
@@ -78,7 +79,7 @@ def remembered_rows(db: Session, query: Select[Any], **values: Any) -> _Rows:
     return known[1]
 
 
-def remembered_value(db: Session, query: Select[Any], **values: Any) -> Any:
+def remembered_value(db: Session, query: _Query, **values: Any) -> Any:
     """The same, for a query that gives one value or none."""
     return rows[0][0] if (rows := remembered_rows(db, query, **values)) else None
 
