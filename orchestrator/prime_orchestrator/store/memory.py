@@ -92,6 +92,6 @@ def remembered_of(db: Session, read: Callable[[Session, Address], T], node: Addr
     return cast(T, answers[read])
 
 
-def remember_of(db: Session, read: Callable[[Session, Address], T], node: Address, answer: T) -> None:
+def remember_of(db: Session, read: Callable[[Session, Address], object], node: Address, answer: object) -> None:
     """`answer` is what `read(db, node)` would give now."""
     memory_of(db).of_nodes.setdefault(node, {})[read] = answer
