@@ -14,10 +14,13 @@ from prime_node.pool.membership import PoolMember
 from prime_node.pool.standing import Standing
 from prime_node.state.activity import Activity
 from prime_node.state.ledger import Ledger
+from prime_node.work.asking import Asker
 from prime_node.work.generator import Generator
+from prime_node.work.hand import Hand
 from prime_node.work.leases import Leases
 from prime_node.work.loop import WorkLoop
 from prime_node.work.outbox import Outbox, Packer
+from prime_node.work.speed import Speed
 from prime_node.work.weights import Weights, disk_cap, records_budget
 
 
@@ -57,15 +60,18 @@ def run_daemon(member: PoolMember, generator: Generator, packer: Packer, stop: t
         pay = PayWatch(member, standing, reports, clock, ledger)
         leases = Leases(member, link, ledger, policies, clock)
         outbox = Outbox(member, link, ledger, packer, prune_if_full)
-        loop = WorkLoop(
-            leases, generator, weights, outbox, policies, standing, clock, reports, heart, guard, pay, activity, stop
-        )
+        speed = Speed(ledger)
+        stack.callback(speed.save)
+        asker, hand = Asker(leases, reports.called), Hand(generator, speed, clock, rules.max_tokens)
+        work = leases, asker, hand, generator, weights, outbox
+        loop = WorkLoop(*work, policies, standing, clock, reports, heart, guard, pay, activity, stop)
         prefetcher = Chore("prefetch", loop.prefetch, 60)
         pruner = Chore("prune", lambda: guard.prune_records(pay.settlements.settled_before, record_bytes, clock), 10)
         for chore in (guard.watcher, guard.defender, heart, outbox.sender, prefetcher, pruner, *pay.chores):
             stack.enter_context(chore)
         stack.enter_context(reclaimer.sender)
         stack.enter_context(Chore("clock", clock.look))
+        stack.enter_context(Chore("speed", speed.save, 60))
         stack.enter_context(Chore("report", activity.save))
         stack.callback(stop.set)  # after a crash too, so that no download holds up the exit
         loop.run()

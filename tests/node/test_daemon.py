@@ -5,10 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from prime_common.engines.torch_engine import TorchEngine
 from prime_common.errors import PrimeError
-from prime_common.policy import OutOfMemory
-from prime_common.policy.reference import is_reference_check
 from prime_common.protocol import messages
 from prime_common.protocol.messages import RefusalCode
 from prime_common.protocol.reasons import Outcome, Reason
@@ -17,26 +14,9 @@ from prime_node.defence.appeal import replay_submission
 from prime_node.work.weights import Weights
 from tests.support.calibration import relative_terms
 from tests.support.chain import new_key
+from tests.support.engines import Recording
 from tests.support.scripted_pool import Worker, eventually, make_pool, pool, worker  # noqa: F401
 from tests.support.tiny import cached_tiny_model
-
-
-class Recording(TorchEngine):
-    """Notes the size of each batch of groups, and runs out of memory above `fits`."""
-
-    def __init__(self, fits=100):
-        super().__init__()
-        self.fits, self.batches = fits, []
-
-    def generate(self, samplings, cancel=None):
-        if not is_reference_check(samplings[0]):
-            self.batches.append(len(samplings))
-            if len(samplings) > self.fits:
-                raise OutOfMemory("Out of memory while generating.")
-        return super().generate(samplings, cancel)
-
-    def __call__(self, *_, **__):
-        return self
 
 
 def totals(worker):
@@ -53,7 +33,7 @@ def test_a_node_stakes_and_submits_groups_that_a_replay_accepts_across_a_weight_
         assert worker.reaches("idle") == "Nothing is wanted."
     node = pool.chain.node(worker.address)
     assert (node.owner, node.stake) == (worker.owner.address, pool.pool.min_stake)
-    assert engine.batches == [4, 1]
+    assert len(engine.started) == 5
     assert [one.assignment.policy_version for one in pool.submissions.values()] == [0, 0, 0, 0, 1]
     assert totals(worker).owed == pool.earned(worker.address) > 0
     weights = Weights(tmp_path / "replay", lambda: pool.pool.relays, pool.rules, 2**30, threading.Event())
@@ -72,7 +52,7 @@ def test_finished_work_survives_a_restart_which_needs_no_wallet_and_no_flags(poo
     engine, pool.refusals = Recording(), {}
     with worker.running({"deployment": None, "pool": None}, engine_factory=engine):
         eventually(lambda: totals(worker).accept == 2)
-    assert engine.batches == []
+    assert engine.started == []
     assert worker.read(lambda ledger: ledger.outbox()) == []
 
 
@@ -111,7 +91,7 @@ def test_a_lease_that_breaks_the_terms_is_never_worked_on(pool, worker):
         eventually(lambda: pool.submissions)
         worker.reaches("idle")
     assert [one.lease for one in pool.submissions.values()] == [sound]
-    assert engine.batches == [1]
+    assert engine.started == [sound.assignment.sampling]
 
 
 def test_the_reason_for_refusing_a_lease_stays_in_the_status(pool, worker):
@@ -153,31 +133,18 @@ def test_an_engine_with_stale_weights_signs_nothing_until_it_matches_the_referen
         pool.publish()
         pool.wanted = 1
         assert "does not reproduce the pool's reference" in worker.reaches("engine-fault")
-        assert engine.batches == []
+        assert engine.started == []
         assert "reference" in read_status(worker.start().settings, None, None)["stopped"]
         engine.broken = False
         eventually(lambda: pool.submissions)
     assert read_status(worker.start().settings, None, None)["stopped"] is None
 
 
-def test_running_out_of_memory_shrinks_the_batch_and_loses_no_lease(pool, worker):
-    engine, pool.wanted = Recording(fits=1), 5
+def test_a_stop_finishes_and_sends_the_groups_that_have_started(pool, worker):
+    engine, pool.wanted = Recording(0.01), 100
     with worker.running(engine_factory=engine):
-        eventually(lambda: len(pool.submissions) == 5)
-    assert engine.batches == [4, 2, 1, 1, 1, 1, 1]
-
-
-def test_a_stop_finishes_and_sends_the_batch_in_hand(pool, worker):
-    class Slow(Recording):
-        def generate(self, samplings, cancel=None):
-            groups = super().generate(samplings, cancel)
-            time.sleep(0.5 if self.batches else 0)
-            return groups
-
-    engine, pool.wanted = Slow(), 100
-    with worker.running(engine_factory=engine):
-        eventually(lambda: engine.batches)
-    assert len(pool.submissions) == sum(engine.batches) < 100
+        eventually(lambda: len(engine.running) > 1)
+    assert len(pool.submissions) == len(engine.started) < 100
 
 
 def test_it_asks_for_nothing_while_the_pool_is_paused_or_the_run_is_finished(pool, worker):

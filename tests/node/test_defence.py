@@ -17,7 +17,7 @@ from prime_devnet.chain import give_gas
 from prime_node.defence import guard
 from prime_node.defence.findings import Finding, read_finding
 from prime_node.state.activity import read_snapshot
-from prime_node.work.loop import WorkLoop
+from prime_node.work.asking import Asker
 from tests.support.scripted_pool import eventually, make_pool, pool, worker  # noqa: F401
 
 
@@ -180,9 +180,9 @@ def test_a_node_that_was_told_to_wait_ten_minutes_stays_alive_answers_a_case_and
     pool, worker, monkeypatch
 ):
     monkeypatch.setattr("prime_node.state.activity.KEEP_ALIVE_SECONDS", 0)
-    asked, rest = [], WorkLoop._rest
+    asked, pause = [], Asker._pause
     monkeypatch.setattr(
-        WorkLoop, "_rest", lambda loop, seconds, *more: asked.append(seconds) or rest(loop, seconds, *more)
+        Asker, "_pause", lambda asker, why, seconds: asked.append(seconds) or pause(asker, why, seconds)
     )
 
     def requests():

@@ -86,7 +86,7 @@ def test_a_lease_shows_that_the_orchestrators_clock_moved_and_is_not_lost_to_it(
         assert "3.33 minutes behind" in worker.reaches("wrong-clock")
         assert_asks_for_nothing(pool)
         offered, pool.wanted = len(pool.leases), 0
-        assert offered == 4  # one batch
+        assert offered == 1  # a node that has timed no group asks for one
         pool.clock_offset = 100  # close enough for those leases too
         machine.offset = 100
         eventually(lambda: len(pool.submissions) == offered)
@@ -102,6 +102,7 @@ def test_a_dead_daemon_does_not_look_alive_once_the_clock_is_put_back():
 
 def test_refusals_that_repeat_pause_the_asking_for_longer_each_time(pool, worker, monkeypatch):
     monkeypatch.setattr("prime_node.work.leases.FIRST_PAUSE_SECONDS", 2)
+    monkeypatch.setattr("prime_node.work.hand.groups_in_time", lambda *_: 4)
     sound = pool.sampling
     pool.sampling, pool.wanted = sound.model_copy(update={"temperature": 0.01}), 100
     with worker.running():

@@ -178,6 +178,22 @@ def test_a_group_held_just_long_enough_to_be_passed_over_fares_the_same(pool):
 
 
 @one_database
+@pytest.mark.parametrize(("tokens", "blamed"), [(3, True), (12, False)])
+def test_a_long_group_gets_time_for_its_length_since_a_node_sends_its_short_ones_first(pool, tokens, blamed):
+    other, node = crowd(pool, 2)
+    for one in (other, node):
+        steps(pool, one, 4, seconds=10)
+    (lease,), window, started = pool.work(node).leases, standing(pool, node)[0], pool.ahead_seconds
+    steps(pool, other, 3, seconds=10)
+    pool.ahead_seconds = started + 2 * patience_seconds(pool)
+    pool.call(node, messages.Submit(submission=pool.sign(node, lease, (5,) * (tokens - 1) + (0,))))
+    pool.judge()
+    steps(pool, other, 1)
+    assert uses(pool, lease)[node.address] == Use.STALE
+    assert (standing(pool, node)[0] < window) == blamed
+
+
+@one_database
 def test_late_work_that_is_still_trained_on_costs_nothing_and_is_not_repeated(pool):
     honest, slow = crowd(pool, 2)
     (lease,) = pool.work(slow).leases

@@ -183,7 +183,7 @@ class ScriptedPool:
     def _answer(self, peer, request):
         match request:
             case messages.GetRules():
-                return RulesReply(rules=self.rules, time=time.time() + self.clock_offset)
+                return RulesReply(rules=self.rules, time=time.time() + self.clock_offset, lease_seconds=300)
             case messages.Heartbeat():
                 results = self.results.get(peer, [])[request.results_after :][:100]
                 return messages.NodeReport(
@@ -293,7 +293,7 @@ def make_pool(tmp_path, monkeypatch):
     monkeypatch.setattr("prime_node.pool.clock.LOOK_SECONDS", 0.05)
     monkeypatch.setattr("prime_node.pool.standing.MAX_POLL_SECONDS", 0.1)
     monkeypatch.setattr("prime_node.work.loop.OBSTACLE_SECONDS", 0.05)
-    monkeypatch.setattr("prime_node.work.loop.LEAST_PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr("prime_node.work.asking.LEAST_PAUSE_SECONDS", 0.05)
     monkeypatch.setattr("prime_node.pay.watch.LEAST_PAUSE_SECONDS", 0.1)
     monkeypatch.setattr("prime_common.runtime.retrying.Backoff.delay", lambda _: 0.1)
     with ExitStack() as stack:

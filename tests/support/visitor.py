@@ -29,11 +29,11 @@ class Visitor:
         self._flags = ("--wallet", wallet, "--state-dir", net.folder / "visitor")
 
     @contextmanager
-    def working(self):
+    def working(self, worker=None, variables=None):
         """Ends with SIGKILL: the machine is gone, with whatever leases it holds."""
-        command = [program("prime-worker"), "start", *self._flags, "--yes"]
+        command = [*(worker or [program("prime-worker")]), "start", *self._flags, "--yes"]
         with (self._net.folder / "logs" / "visitor.log").open("ab") as log, self._at_home():
-            process = subprocess.Popen(command, env=self._shell.environment, stdout=log, stderr=log)
+            process = subprocess.Popen(command, env=self._shell.environment | (variables or {}), stdout=log, stderr=log)
         self._net.guests.append(process)
         try:
             yield process

@@ -21,9 +21,10 @@ from tests.support.tiny import cached_tiny_model, tiny_sampling
 
 ROOT = Path(__file__).parents[2]
 PYTHON = os.environ.get("PRIME_VLLM_PYTHON")
-pytestmark = pytest.mark.skipif(not PYTHON, reason="needs vLLM in an environment of its own: make test-vllm")
-ENVIRONMENT = os.environ | {
-    "PYTHONPATH": os.pathsep.join(str(ROOT / part) for part in (".", "common", "node")),
+needs_vllm = pytest.mark.skipif(not PYTHON, reason="needs vLLM in an environment of its own: make test-vllm")
+pytestmark = needs_vllm
+VARIABLES = {
+    "PYTHONPATH": os.pathsep.join(str(ROOT / part) for part in (".", "common", "contracts", "node")),
     "CUDA_VISIBLE_DEVICES": "",
     "HF_HUB_OFFLINE": "1",
     "TRITON_INTERPRET": "1",
@@ -31,6 +32,7 @@ ENVIRONMENT = os.environ | {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_TARGET_DEVICE": "cpu",
 }
+ENVIRONMENT = os.environ | VARIABLES
 
 
 @pytest.fixture(scope="module")

@@ -35,6 +35,7 @@ from prime_common.policy.stream import Ended, refuse_if_busy
 from prime_common.protocol.group import Sampling
 
 _MEMORY_SIGNS = ("memoryerror", "out of memory", "allocate memory", "free memory", "available memory", "cache memory")
+_MOST_ROWS = 1024
 _BYTES_PER_FAILURE = 2**30
 _LEAST_MEMORY_SHARE = 0.1
 _CPU_MEMORY_SHARE = 0.5  # only tests run it there
@@ -154,7 +155,9 @@ class VllmEngine(Engine):
         if self.device_class != "cuda":
             return _CPU_MEMORY_SHARE
         total = min(torch.cuda.get_device_properties(device).total_memory for device in self._devices)
-        headroom = RUNTIME_BYTES["cuda"] + engine_headroom_bytes(Shape.from_config(config), self.batch_rows)
+        headroom = RUNTIME_BYTES["cuda"] + engine_headroom_bytes(
+            Shape.from_config(config), min(self.batch_rows, _MOST_ROWS)
+        )
         return float(max(1 - (headroom + self._failures * _BYTES_PER_FAILURE) / total, _LEAST_MEMORY_SHARE))
 
     def _arguments(self, folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -169,7 +172,7 @@ class VllmEngine(Engine):
             "generation_config": "vllm",  # a model's own sampling defaults must not apply
             "dtype": "bfloat16",
             "max_model_len": self._max_sequence_tokens,
-            "max_num_seqs": self.batch_rows,
+            "max_num_seqs": min(self.batch_rows, _MOST_ROWS),
             "gpu_memory_utilization": self._memory_share(config),
             "device_ids": [device.index for device in self._devices if device.type == "cuda"] or None,
             "tensor_parallel_size": len(self._devices),

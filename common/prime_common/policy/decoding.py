@@ -21,9 +21,9 @@ from prime_common.policy.stream import Ended, generate_all
 from prime_common.protocol.group import Completion, Sampling
 
 # After running out of memory, the cache may hold this share of what it tried to. Each group that ends raises that
-# again, since whatever took the memory may have gone.
+# again, and an empty stream forgets it, since whatever took the memory may have gone.
 _SHARE_AFTER_FAILURE = 0.7
-_RECOVERY = 1.004
+_RECOVERY = 1.01
 _ROOM_TO_START_TOKENS = 32  # for each row to grow, so that a row is not started only to be preempted
 
 
@@ -63,6 +63,8 @@ class Decoding:
 
     def add(self, sampling: Sampling) -> int:
         self.policy.check_tokens(sampling.prompt_tokens)
+        if not self.rows:
+            self.cache_tokens = math.inf
         return self._roster.add(sampling)[0].ticket
 
     def drop(self, ticket: int) -> None:

@@ -69,6 +69,7 @@ class Refusal(Message):
 class RulesReply(Message):
     rules: Rules
     time: float
+    lease_seconds: Annotated[int, Field(ge=1, le=2**32)] | None = added_field()
 
 
 class GetRules(Request[RulesReply]):

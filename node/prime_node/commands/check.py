@@ -20,7 +20,8 @@ from prime_contracts.client import Chain
 from prime_contracts.records import Node, Pool, PoolStatus
 from prime_contracts.units import format_tokens
 from prime_node.commands.connecting import belongs_to, find_profile, trusted_rpc_urls
-from prime_node.machine.fitness import Diagnosis, diagnose, machine_checks, wallet_checks
+from prime_node.machine.diagnosis import Diagnosis, diagnose
+from prime_node.machine.fitness import machine_checks, wallet_checks
 from prime_node.machine.hardware import Gpu, read_gpus
 from prime_node.pay.roots import FalseRoot, RootAudit
 from prime_node.pool.clock import SYNC_ADVICE, read_clock
@@ -101,7 +102,7 @@ def run_checks(settings: WorkerSettings, network: str | None, owner: Address | N
         return
     yield Diagnosis("rules", True, "they match the chain, and put no honest worker's stake at risk")
     yield _engine(settings, rules, gpus)
-    yield from machine_checks(pool, rules, gpus, state, settings.max_disk_gib)
+    yield from machine_checks(pool, rules, gpus, state, settings)
 
 
 def _roots(chain: Chain, pool: Pool, state: StateFolder) -> Diagnosis:

@@ -183,7 +183,7 @@ class Start:
             raise PrimeError(f"Pool {pool.id} is {pool.status}, so it takes no new node. Choose another with --pool.")
         gpus = read_gpus(self.settings.gpus) if on_gpu else []
         checks = (
-            *machine_checks(pool, rules, gpus, state, self.settings.max_disk_gib),
+            *machine_checks(pool, rules, gpus, state, self.settings),
             *wallet_checks(chain, pool, owner.address),
         )
         if faults := [f"{check.name}: {check.detail}. {check.fix}" for check in checks if not check.ok]:

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 import psutil
@@ -14,28 +14,16 @@ from prime_contracts.client import Chain
 from prime_contracts.records import Hardware, Pool
 from prime_contracts.transactions.fees import quote_fees
 from prime_contracts.units import format_tokens
+from prime_node.machine.capacity import capacity_checks
+from prime_node.machine.diagnosis import Diagnosis, diagnose
 from prime_node.machine.hardware import Gpu
-from prime_node.settings import GIB
+from prime_node.settings import GIB, WorkerSettings
 from prime_node.state.folder import StateFolder, folder_bytes
-from prime_node.work.weights import disk_cap, model_bytes, weights_budget
+from prime_node.work.weights import disk_cap, weights_budget
 
 _MIB = 2**20
 _JOIN_GAS = 400_000
-# Beyond the weights, for one group's attention cache and activations.
-_MEMORY_HEADROOM = 1.2
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    name: str
-    ok: bool
-    detail: str
-    fix: str = ""  # empty when it passes
-
-
-def diagnose(name: str, ok: bool, detail: str, fix: str) -> Diagnosis:
-    return Diagnosis(name, ok, detail, "" if ok else fix)
 
 
 def describe_hardware(gpus: Sequence[Gpu], state: StateFolder) -> Hardware:
@@ -50,7 +38,7 @@ def describe_hardware(gpus: Sequence[Gpu], state: StateFolder) -> Hardware:
 
 
 def machine_checks(
-    pool: Pool, rules: Rules, gpus: Sequence[Gpu], state: StateFolder, max_disk_gib: float | None
+    pool: Pool, rules: Rules, gpus: Sequence[Gpu], state: StateFolder, settings: WorkerSettings
 ) -> Iterator[Diagnosis]:
     hardware = describe_hardware(gpus, state)
     short = [
@@ -61,14 +49,11 @@ def machine_checks(
     detail = "; ".join(short) or "this machine meets the pool's hardware requirements"
     yield diagnose("requirements", not short, detail, "Add GPUs with --gpus, or choose another pool.")
 
-    # A CPU holds the weights in fp32.
-    need = model_bytes(rules) * _MEMORY_HEADROOM * (1 if gpus else 2)
-    have = hardware.gpu_count * hardware.gpu_memory_mib * _MIB if gpus else _memory_bytes()
-    detail = f"{have / GIB:.1f} GiB of {'GPU memory' if gpus else 'RAM'}; the model needs about {need / GIB:.1f} GiB"
-    yield diagnose("memory", have >= need, detail, "Add GPUs with --gpus, or choose a pool with a smaller model.")
+    memory_bytes = hardware.gpu_count * hardware.gpu_memory_mib * _MIB if gpus else _memory_bytes()
+    yield from capacity_checks(pool, rules, settings, gpus, memory_bytes)
 
     try:
-        cap = disk_cap(rules, max_disk_gib)
+        cap = disk_cap(rules, settings.max_disk_gib)
     except PrimeError as error:
         yield Diagnosis("disk", False, "the cap is too low", str(error))
         return

@@ -70,6 +70,10 @@ class Clock:
     def is_right(self) -> bool:
         return (reading := self._current()) is not None and reading.is_within(self._tolerance_seconds)
 
+    def pool_time(self) -> float:
+        """The orchestrator's time, by the last reading."""
+        return time.time() - (reading.offset_seconds if (reading := self._current()) else 0)
+
     def complaint(self) -> str | None:
         if (reading := self._current()) is None or reading.is_within(self._tolerance_seconds):
             return None

@@ -82,7 +82,8 @@ class Activity:
             log.info("state", state=state, detail=self._now[1])
         export_state(state)
 
-    def count_batch(self, tokens: int, seconds: float) -> None:
+    def count_tokens(self, tokens: int, seconds: float) -> None:
+        """Those of groups that ended together, and the time spent generating since the last did."""
         metrics.TOKENS.inc(tokens)
         metrics.GENERATION_SECONDS.inc(seconds)
         with self._lock:
@@ -110,7 +111,7 @@ class Activity:
             log.warning("cannot record that the node has stopped", cause=str(error))
 
     def _rate(self) -> float:
-        """Tokens a second of late. The gaps between batches count, since they earn nothing."""
+        """Tokens a second of late. Idle spells count, since they earn nothing."""
         if not self._batches:
             return 0
         last_end, last_seconds, _ = self._batches[-1]

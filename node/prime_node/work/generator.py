@@ -1,4 +1,4 @@
-"""Runs the engine. It checks each version against its reference, and shrinks the batch when memory runs out."""
+"""Runs the engine. It checks each version against its reference, and knows how many more groups have room."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -7,18 +7,17 @@ from typing import Protocol
 import structlog
 
 from prime_common import policy
-from prime_common.engines import Engine, OutOfMemory
+from prime_common.engines import Engine
 from prime_common.engines.engine import Precision
 from prime_common.errors import PrimeError
-from prime_common.protocol.group import Completion, PolicyVersion, Sampling
+from prime_common.policy.stream import Ended
+from prime_common.protocol.group import PolicyVersion
 from prime_common.protocol.rules import Rules
 from prime_node import metrics
 from prime_node.settings import MAX_BATCH_GROUPS, WorkerSettings
 from prime_node.work.weights import Weights
 
 log = structlog.get_logger()
-
-_BATCHES_BEFORE_GROWING = 50
 
 
 class EngineFactory(Protocol):
@@ -60,18 +59,22 @@ class Generator:
         self._engine: Engine | None = None
         self._rules = rules
         self._wanted = batch_groups
-        self._fits = MAX_BATCH_GROUPS
-        self._successes = 0
+        self._starved = False  # the last step left rows waiting
 
     def engine(self) -> Engine:
         if self._engine is None:
             self._engine = self._make_engine()
+            if self._wanted:
+                self._engine.batch_rows = self._wanted * self._rules.group_size
         return self._engine
 
-    def batch_groups(self) -> int:
-        groups = min(self._wanted or max(self.engine().batch_rows // self._rules.group_size, 1), self._fits)
-        metrics.BATCH_GROUPS.set(groups)
-        return groups
+    def room(self, running_groups: int) -> int:
+        """The groups that would start at once. There are none while rows wait for memory."""
+        engine = self.engine()
+        if self._starved and engine.waiting_rows:
+            return 0
+        free = max((engine.batch_rows - engine.rows) // self._rules.group_size, 0 if engine.rows else 1)
+        return min(free, (self._wanted or MAX_BATCH_GROUPS) - running_groups)
 
     def load(self, version: PolicyVersion, weights: Weights) -> None:
         """A version counts as loaded only once the engine has reproduced its reference."""
@@ -94,24 +97,15 @@ class Generator:
         metrics.POLICY_VERSION.set(version.version)
         log.info("policy loaded", version=version.version)
 
-    def generate(self, samplings: Sequence[Sampling], cancel: threading.Event) -> list[list[Completion]]:
-        """The groups of the first samplings, as many as fit in memory. Raises OutOfMemory if not even one does."""
-        while True:
-            batch = samplings[: self.batch_groups()]
-            try:
-                groups = self.engine().generate(batch, cancel)
-            except OutOfMemory:
-                metrics.OUT_OF_MEMORY.inc()
-                if len(batch) == 1:
-                    raise
-                self._fits, self._successes = len(batch) // 2, 0
-                log.warning("out of memory, so the batch shrinks", groups=self._fits)
-                continue
-            # The batch slowly grows back, since whatever took the memory may have gone.
-            self._successes += 1
-            if self._successes % _BATCHES_BEFORE_GROWING == 0:
-                self._fits = min(self._fits + 1, MAX_BATCH_GROUPS)
-            return groups
+    def step(self, cancel: threading.Event) -> Ended:
+        engine = self.engine()
+        failures = engine.memory_failures
+        ended = engine.step(cancel)
+        self._starved = engine.waiting_rows > 0
+        if engine.memory_failures > failures:
+            metrics.OUT_OF_MEMORY.inc(engine.memory_failures - failures)
+            log.warning("out of memory, so fewer rows run at once", rows=engine.rows - engine.waiting_rows)
+        return ended
 
     def release(self) -> None:
         """Gives the device's memory back."""

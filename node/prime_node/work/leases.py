@@ -1,5 +1,6 @@
 """Asks the pool for leases, and keeps those that the node may work on."""
 
+import threading
 import time
 from collections.abc import Sequence
 
@@ -18,7 +19,7 @@ from prime_node.state.ledger import Ledger
 
 log = structlog.get_logger()
 
-# A request may name 4,096 leases: half for those in the outbox, and half for those that the node declined.
+# A request may name 4,096 leases: half for those in hand or in the outbox, and half for those that the node declined.
 _MAX_HELD = 2048
 # A refused lease expires, which counts against the node. So it soon stops asking, and then tries one lease at a time.
 _REFUSALS_BEFORE_PAUSING = 2
@@ -28,35 +29,36 @@ _NO_RECORD = "it is older than this node's records, as happens once ledger.sqlit
 
 
 class Leases:
+    """`request` runs on a thread of its own, one call at a time."""
+
     def __init__(self, member: PoolMember, link: Link, ledger: Ledger, policies: Policies, clock: Clock) -> None:
         self.refusal = ""  # for the status: why the last lease was refused
         self._member, self._link, self._ledger, self._policies, self._clock = member, link, ledger, policies, clock
         self._skew_seconds = member.parameters.clock_skew
         self._declined: dict[Hash, int] = {}  # assignment hash -> deadline
+        self._lock = threading.Lock()
         self._refusals = 0  # replies in a row whose leases were all refused
         self._paused_until, self._complaint = 0.0, ""
 
-    def request(self, capacity: int) -> Work:
-        """The reply, with only the leases that passed `screen`. Asks for none unless the clock is right."""
+    def request(self, capacity: int, in_hand: Sequence[Hash]) -> Work:
+        """The reply, with only the leases that are valid and new. Asks for none unless the clock is right."""
         self._clock.look()
         if not self._clock.is_right():
             return Work()
         expired = time.time() - self._skew_seconds
-        self._declined = dict([item for item in self._declined.items() if item[1] > expired][-_MAX_HELD:])
-        held = (*self._ledger.outbox()[:_MAX_HELD], *self._declined)
+        with self._lock:
+            self._declined = dict([item for item in self._declined.items() if item[1] > expired][-_MAX_HELD:])
+            declined = tuple(self._declined)
+        held = (*[*in_hand, *self._ledger.outbox()][:_MAX_HELD], *declined)
         on_trial = self._refusals >= _REFUSALS_BEFORE_PAUSING
         work = self._link.call(RequestWork(capacity=1 if on_trial else capacity, held=held))
         self._policies.learn(work.policy)
-        sound, faults = self._sort(work.leases)
+        sound, faults = self._sort(work.leases, set(in_hand))
         if sound:
             self._refusals = 0
         elif lasting := [fault for fault in faults if fault != _NO_RECORD]:
             self._count_refusal(lasting[-1])
         return work.model_copy(update={"leases": tuple(sound)})
-
-    def screen(self, leases: Sequence[SignedAssignment]) -> list[SignedAssignment]:
-        """The leases that are valid now and not yet answered. The others are declined."""
-        return self._sort(leases)[0]
 
     def complaint(self) -> str | None:
         """Why the node must not ask for leases now."""
@@ -64,15 +66,19 @@ class Leases:
 
     def forget_refusals(self) -> None:
         """A wrong clock explains them. Once it is right, the node can still work on those leases that are open."""
-        self.refusal, self._declined, self._refusals, self._paused_until = "", {}, 0, 0.0
+        with self._lock:
+            self.refusal, self._declined, self._refusals, self._paused_until = "", {}, 0, 0.0
 
     def decline(self, *leases: SignedAssignment) -> None:
         """Requests name them as held until they expire, so that the orchestrator does not send them again."""
-        self._declined |= {lease.assignment.hash(): lease.assignment.deadline for lease in leases}
+        with self._lock:
+            self._declined |= {lease.assignment.hash(): lease.assignment.deadline for lease in leases}
 
-    def _sort(self, leases: Sequence[SignedAssignment]) -> tuple[list[SignedAssignment], list[str]]:
+    def _sort(self, leases: Sequence[SignedAssignment], in_hand: set[Hash]) -> tuple[list[SignedAssignment], list[str]]:
         sound, faults = [], []
         for name, lease in {lease.assignment.hash(): lease for lease in leases}.items():
+            if name in in_hand:
+                continue
             if fault := self._fault(lease):
                 faults.append(fault)
                 metrics.LEASES_REFUSED.inc()

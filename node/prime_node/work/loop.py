@@ -1,16 +1,16 @@
-"""The work loop: asks for leases, generates their groups and submits them, while nothing stands in the way."""
+"""The work loop: keeps the engine fed with leases and submits each group as it ends, while nothing is in the way."""
 
 import threading
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import structlog
 
+from prime_common.engines import OutOfMemory
 from prime_common.errors import Cancelled, PrimeError
 from prime_common.p2p.client import Refused, Unreachable
 from prime_common.protocol.group import PolicyVersion
-from prime_common.protocol.leases import MAX_PACE_SECONDS
-from prime_common.protocol.work import SignedAssignment
 from prime_common.runtime.retrying import Backoff, Chore
 from prime_common.shardcast import Unavailable
 from prime_node.defence.guard import StakeGuard
@@ -20,7 +20,9 @@ from prime_node.pool.heartbeat import Policies, Reports
 from prime_node.pool.rules import needs_upgrade
 from prime_node.pool.standing import Standing
 from prime_node.state.activity import Activity, State
+from prime_node.work.asking import Asker
 from prime_node.work.generator import Generator
+from prime_node.work.hand import Hand
 from prime_node.work.leases import Leases
 from prime_node.work.outbox import Outbox
 from prime_node.work.weights import Weights
@@ -28,7 +30,8 @@ from prime_node.work.weights import Weights
 log = structlog.get_logger()
 
 OBSTACLE_SECONDS = 1  # how often a waiting loop looks whether an obstacle has come or gone
-LEAST_PAUSE_SECONDS = 0.2
+_POLICY_SECONDS = 0.1  # likewise, whether the heartbeat has brought the first policy version
+STOP_SECONDS = 20  # for the groups that have started. The pool repeats the others' leases at the next start.
 # These may end at any moment, so the model stays loaded.
 _PASSING = (State.UNPAID, State.WRONG_CLOCK, State.REFUSING)
 
@@ -36,6 +39,8 @@ _PASSING = (State.UNPAID, State.WRONG_CLOCK, State.REFUSING)
 @dataclass
 class WorkLoop:
     leases: Leases
+    asker: Asker
+    hand: Hand
     generator: Generator
     weights: Weights
     outbox: Outbox
@@ -48,21 +53,15 @@ class WorkLoop:
     pay: PayWatch
     activity: Activity
     stop: threading.Event
+    _backoff: Backoff = field(default_factory=Backoff)
+    _update_seconds: float = 0  # what the last change of weights took
 
     def run(self) -> None:
-        backoff = Backoff()
         while not self.stop.is_set():
-            self.reports.called.clear()
-            obstacle = self._obstacle()
-            try:
-                pause_seconds = self._stand_by(*obstacle) if obstacle else self._work()
-                backoff.reset()
-            except Cancelled:  # by a stop or a case, which the next round sees
-                continue
-            except Exception as error:  # a CUDA error too: ending the process would end its appeals
-                self._note_fault(error)
-                pause_seconds = backoff.delay()
-            self._rest(pause_seconds, obstacle)
+            self._guarded(self._round)
+        until = time.monotonic() + STOP_SECONDS
+        while self.hand.running_groups and time.monotonic() < until:
+            self._guarded(self._generate)
         self.outbox.drain()
 
     def prefetch(self) -> None:
@@ -71,27 +70,73 @@ class WorkLoop:
         if newest and newest != self.generator.loaded and not self._obstacle():
             self.weights.prefetch(newest.version, newest.hash)
 
-    def _work(self) -> float:
-        """One round of the protocol. Returns the seconds to wait before the next."""
+    def _round(self) -> None:
+        """One turn of the protocol. While groups run, it is one step of the engine's, and waits for nothing else."""
+        self.hand.take(self.asker.collect())
+        if obstacle := self._obstacle():
+            self._stand_by(*obstacle)
         # The first download can take longer than a lease lasts, so it comes before the first request.
-        if self.generator.loaded is None and not self._load_newest():
-            return LEAST_PAUSE_SECONDS
-        work = self.leases.request(self._capacity())
-        if not (leases := list(work.leases)):
-            if self._obstacle():  # the request found one
-                return 0
-            reason = work.idle_reason or "The pool needs no work just now."
-            self.activity.set(State.IDLE, self.leases.refusal + reason)
-            return min(max(work.retry_seconds, LEAST_PAUSE_SECONDS), MAX_PACE_SECONDS)
-        while leases and not self.stop.is_set() and not self._obstacle():
-            leases = self.leases.screen(self._work_on(leases))
-        return 0
+        elif self.generator.loaded is None and not self._load_newest():
+            self.stop.wait(_POLICY_SECONDS)
+        else:
+            self._start_groups()
+            if self.asker.is_due() and (capacity := self._capacity()):
+                self.asker.ask(capacity, self.hand.names())
+            if self.hand.running_groups:
+                self._generate()
+            elif not self.hand:
+                self._idle()
 
-    def _work_on(self, leases: list[SignedAssignment]) -> list[SignedAssignment]:
-        """Generates one batch of the first lease's policy version, and returns the leases that are left."""
-        if (version := self.policies.find(leases[0].assignment)) is None:
-            return leases
-        batch = [lease for lease in leases if self.policies.find(lease.assignment) == version]
+    def _start_groups(self) -> None:
+        """A lease of another version waits until the engine is empty, and so do all that came after it."""
+        self.leases.decline(*self.hand.drop_hopeless())
+        while (lease := self.hand.next) and self.hand.room() and self._allowance() != 0:
+            version = self.policies.find(lease.assignment)
+            if version and version == self.generator.loaded:
+                self.leases.refusal = ""
+                self.activity.set(State.WORKING)
+                self.hand.start_next()
+                continue
+            if not self.hand.running_groups and not (version and self._load_for_leases(version)):
+                self.leases.decline(*self.hand.drop_version(lease.assignment.policy_version))
+            return
+
+    def _generate(self) -> None:
+        ended = self.hand.step(self.guard.accused)
+        for lease, group in ended:
+            if self.guard.accused.is_set() or not self.outbox.put(lease, group):
+                self.leases.decline(lease)
+        if ended:
+            tokens = sum(len(completion.tokens) for _, group in ended for completion in group)
+            self.activity.count_tokens(tokens, self.hand.take_busy_seconds())
+            self.activity.set(State.WORKING)
+            self._backoff.reset()
+
+    def _capacity(self) -> int:
+        """The leases to ask for: only those that can start at once, since the pool times a lease from its issue."""
+        outdated = self.policies.newest != self.generator.loaded
+        if self.hand.next or (outdated and self.hand):
+            return 0
+        groups, allowance = self.hand.room(self._update_seconds if outdated else 0), self._allowance()
+        return groups if allowance is None else min(groups, allowance)
+
+    def _allowance(self) -> int | None:
+        """The groups that a node on trial may still start. A pause that has just begun is seen in the next round."""
+        if (allowance := self.pay.losses.allowance()) is None:
+            return None
+        running = self.hand.running_groups
+        return max(allowance - running, 0 if running else 1)
+
+    def _idle(self) -> None:
+        if isinstance(why := self.asker.why_idle, Exception):
+            self.activity.set(_state_after(why), str(why))
+        elif why:
+            self.activity.set(State.IDLE, self.leases.refusal + why)
+            self._backoff.reset()
+        self.asker.wait(OBSTACLE_SECONDS)
+
+    def _load_for_leases(self, version: PolicyVersion) -> bool:
+        started = time.monotonic()
         try:
             self._load(version)
         except Unavailable as error:
@@ -99,22 +144,9 @@ class WorkLoop:
                 raise
             # The relays may have dropped an old version, and its leases must not hold up the newer ones.
             log.warning("leases declined", version=version.version, cause=str(error))
-            self.leases.decline(*batch)
-            return [lease for lease in leases if lease not in batch]
-        self.leases.refusal = ""
-        self.activity.set(State.WORKING)
-        batch, started = batch[: self._capacity()], time.monotonic()
-        groups = self.generator.generate([lease.assignment.sampling for lease in batch], self.guard.accused)
-        self.activity.count_batch(sum(len(one.tokens) for group in groups for one in group), time.monotonic() - started)
-        for lease, group in zip(batch, groups, strict=False):
-            if self.guard.accused.is_set() or not self.outbox.put(lease, group):
-                self.leases.decline(lease)
-        return [lease for lease in leases if lease not in batch[: len(groups)]]
-
-    def _capacity(self) -> int:
-        """The groups to make next. A pause that has just begun is seen at the next look for an obstacle."""
-        groups, allowance = self.generator.batch_groups(), self.pay.losses.allowance()
-        return groups if allowance is None else max(min(groups, allowance), 1)
+            return False
+        self._update_seconds = time.monotonic() - started
+        return True
 
     def _load_newest(self) -> bool:
         if newest := self.policies.newest:
@@ -144,31 +176,56 @@ class WorkLoop:
             return State.REFUSING, complaint
         return None
 
-    def _stand_by(self, state: State, detail: str) -> float:
+    def _stand_by(self, state: State, detail: str) -> None:
+        """Groups that have started are finished first, unless the node is accused."""
+        self.hand.forget_waiting()
+        self.asker.hurry()
+        if self.hand.running_groups:
+            self.leases.decline(*self.hand.drop_hopeless())
+            self._generate()
+            return
         self.activity.set(state, detail)
         if state is State.WRONG_CLOCK:
             self.leases.forget_refusals()
         if state not in _PASSING:
             self.generator.release()
         self.guard.replay_case()
-        return OBSTACLE_SECONDS
+        self.stop.wait(OBSTACLE_SECONDS)
 
-    def _note_fault(self, error: Exception) -> None:
-        if isinstance(error, PrimeError | OSError):
-            self.activity.set(_state_after(error), str(error))
-            return
-        log.exception("the engine failed")
-        self.activity.set(State.ENGINE_FAULT, f"{type(error).__name__}: {error}")
+    def _guarded(self, work: Callable[[], None]) -> None:
         try:
-            self.generator.release()
+            work()
+        except Cancelled:  # by a stop or a case, which the next round sees
+            self._start_afresh()
+        except Exception as error:  # a CUDA error too: ending the process would end its appeals
+            expected = isinstance(error, PrimeError | OSError)
+            if not expected:
+                log.exception("the engine failed")
+            self.activity.set(_state_after(error), str(error) if expected else f"{type(error).__name__}: {error}")
+            # Memory may come back, and the engine still has every token.
+            if not (isinstance(error, OutOfMemory) and self.hand.running_groups and not self.stop.is_set()):
+                self._start_afresh(release=not expected)
+            self._rest(self._backoff.delay())
+
+    def _start_afresh(self, release: bool = False) -> None:
+        """The pool repeats the leases that are forgotten here."""
+        self.asker.hurry()
+        try:
+            self.hand.forget_all()
+        except Exception:
+            log.exception("the engine did not drop its groups")
+            release = True
+        try:
+            if release:
+                self.generator.release()
         except Exception:
             log.exception("the engine did not close")
 
-    def _rest(self, seconds: float, obstacle: tuple[State, str] | None) -> None:
-        """The pool may ask for minutes. Its call ends the wait, as does a stop, or an obstacle that comes or goes."""
-        until = time.monotonic() + seconds
-        while (left := until - time.monotonic()) > 0 and self._obstacle() == obstacle and not self.stop.is_set():
-            if self.reports.called.wait(min(left, OBSTACLE_SECONDS)):
+    def _rest(self, seconds: float) -> None:
+        """A stop ends the wait, and so does an obstacle that comes or goes, such as a new case."""
+        until, obstacle = time.monotonic() + seconds, self._obstacle()
+        while (left := until - time.monotonic()) > 0 and self._obstacle() == obstacle:
+            if self.stop.wait(min(left, OBSTACLE_SECONDS)):
                 return
 
 

@@ -41,7 +41,8 @@ class Router:
 
     def _route(self, peer: Address, request: Request[Any]) -> Message | Hold:
         if isinstance(request, GetRules):
-            return RulesReply(rules=self._context.run.rules, time=self._context.clock())
+            run = self._context.run
+            return RulesReply(rules=run.rules, time=self._context.clock(), lease_seconds=run.settings.lease_seconds)
         if isinstance(request, worker.Requests):
             return worker.answer(self._context, self.policy, self._prompts, peer, request)
         if isinstance(request, validator.Requests):

@@ -38,7 +38,7 @@ def answer(context: Context, policy: LeasePolicy, prompts: Prompts, peer: Addres
         with context.database.transaction() as db:
             now = context.clock()
             if lease := find_lease(db, context, prompts, node, work):
-                note_arrival(db, context, lease, request.submission.assignment, now)
+                note_arrival(db, context, lease, work, now)
             return messages.Submitted(receipt=take_submission(db, run, work, now))
     with context.database.transaction() as db:
         return policy.give_work(db, node, enrol(db, node, context.clock()), request, read_progress(db, run))

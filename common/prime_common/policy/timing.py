@@ -1,0 +1,81 @@
+"""How long a decode step takes on a device, from a model's shape alone: no weights need be downloaded."""
+
+import json
+import math
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from prime_common.policy.decoding import Decoding
+from prime_common.policy.folder import EMBEDDINGS
+from prime_common.policy.model import Policy
+from prime_common.policy.noise import add_noise, best_tokens
+from prime_common.policy.sizes import Shape
+from prime_common.protocol.group import Sampling
+
+_STAND_IN_PARAMETERS = 2**25  # in its layers, at least: more than a processor's cache holds
+_MOST_CONTEXT_TOKENS = {"cpu": 512, "cuda": 8192}  # so that the prefill is brief
+_STEPS = 5
+
+
+def time_decode_step(shape: Shape, device: str, dtype: torch.dtype | None, rows: int, context_tokens: int) -> float:
+    """The torch engine's seconds for a token of each of `rows` rows.
+
+    It runs a stand-in with the model's head and a few of its layers, and scales the layers' time up.
+    """
+    layers = min(shape.layers, math.ceil(_STAND_IN_PARAMETERS / shape.layer_parameters))
+    with tempfile.TemporaryDirectory() as folder:
+        _write_stand_in(Path(folder), shape, layers)
+        policy = Policy(Path(folder), [device], dtype)
+    prompt = (0,) * max(min(context_tokens, _MOST_CONTEXT_TOKENS[policy.device_class]), 1)
+    stream, seed = Decoding(policy, rows), "0x" + "00" * 32
+    stream.add(Sampling(prompt_tokens=prompt, group_size=rows, temperature=1, max_tokens=99, stop_tokens=(), seed=seed))
+    hidden = torch.zeros((rows, shape.hidden_size), dtype=policy.dtype, device=policy.device)
+    keys = torch.arange(rows, device=policy.device)
+    step_seconds = _least_seconds(stream.step)
+    head_seconds = _least_seconds(lambda: best_tokens(add_noise(policy.logits(hidden), keys)).tolist())
+    return step_seconds + max(step_seconds - head_seconds, 0) * (shape.layers / layers - 1)
+
+
+def _least_seconds(work: Callable[[], object]) -> float:
+    """`work` must wait for the device. The first two calls are a prefill and a new cache, and are not the least."""
+    times = []
+    for _ in range(_STEPS):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _write_stand_in(folder: Path, shape: Shape, layers: int) -> None:
+    """A Llama whose weights are zeros, in a sparse file that takes no room."""
+    hidden, mlp, queries, keys = shape.hidden_size, shape.mlp_size, shape.query_size, shape.key_size
+    head_size = queries // shape.heads
+    config = {
+        "model_type": "llama",
+        "vocab_size": shape.vocabulary_size,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": keys // head_size,
+        "head_dim": head_size,
+        "tie_word_embeddings": True,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    parts = {"input_layernorm": [hidden], "post_attention_layernorm": [hidden], "mlp.down_proj": [hidden, mlp]}
+    parts |= {"mlp.gate_proj": [mlp, hidden], "mlp.up_proj": [mlp, hidden], "self_attn.o_proj": [hidden, queries]}
+    parts |= {f"self_attn.{name}_proj": [size, hidden] for name, size in zip("qkv", (queries, keys, keys), strict=True)}
+    sizes = {f"model.layers.{layer}.{name}.weight": size for layer in range(layers) for name, size in parts.items()}
+    header, end = {}, 0
+    for name, size in (sizes | {EMBEDDINGS: [shape.vocabulary_size, hidden], "model.norm.weight": [hidden]}).items():
+        start, end = end, end + 2 * math.prod(size)
+        header[name] = {"dtype": "BF16", "shape": size, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)

@@ -1,0 +1,83 @@
+"""When the node asks for leases. A request travels on a thread of its own, so that the engine never waits for it."""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+
+import structlog
+
+from prime_common.errors import PrimeError
+from prime_common.protocol.base import Hash
+from prime_common.protocol.leases import MAX_PACE_SECONDS
+from prime_common.protocol.messages import Work
+from prime_common.protocol.work import SignedAssignment
+from prime_common.runtime.retrying import Backoff
+from prime_common.runtime.threads import start_thread
+from prime_node.work.leases import Leases
+
+log = structlog.get_logger()
+
+LEAST_PAUSE_SECONDS = 0.2
+
+
+class Asker:
+    """It asks when the pool has called, when the pause that the pool set is over, or after it was given leases."""
+
+    def __init__(self, leases: Leases, called: threading.Event) -> None:
+        self.why_idle: str | Exception | None = None  # the last request's end, if it brought no lease
+        self._leases, self._called = leases, called
+        self._reply: Future[Work] | None = None
+        self._next_at, self._backoff = 0.0, Backoff()
+
+    def is_due(self) -> bool:
+        return self._reply is None and (self._called.is_set() or time.monotonic() >= self._next_at)
+
+    def ask(self, capacity: int, in_hand: Sequence[Hash]) -> None:
+        def request() -> None:
+            try:
+                reply.set_result(self._leases.request(capacity, in_hand))
+            except Exception as error:
+                reply.set_exception(error)
+
+        self._called.clear()
+        reply: Future[Work] = Future()
+        self._reply = reply
+        start_thread("ask", request)
+
+    def collect(self) -> Sequence[SignedAssignment]:
+        """The reply's leases, once it has come."""
+        if self._reply is None or not self._reply.done():
+            return ()
+        reply, self._reply = self._reply, None
+        try:
+            work = reply.result()
+        except Exception as error:
+            if str(error) != str(self.why_idle):
+                log.warning(
+                    "cannot ask for work", cause=str(error), exc_info=not isinstance(error, PrimeError | OSError)
+                )
+            self._pause(error, self._backoff.delay())
+            return ()
+        self._backoff.reset()
+        if work.leases:
+            self._pause(None, 0)
+        else:
+            seconds = min(max(work.retry_seconds, LEAST_PAUSE_SECONDS), MAX_PACE_SECONDS)
+            self._pause(work.idle_reason or "The pool needs no work just now.", seconds)
+        return work.leases
+
+    def hurry(self) -> None:
+        """The node has let go of leases, which only a new request brings back. One under way still names them."""
+        self.why_idle = None
+        self._called.set()
+
+    def wait(self, seconds: float) -> None:
+        """Until the reply has come or a request is due, and at most this long."""
+        if self._reply:
+            wait([self._reply], seconds)
+        else:
+            self._called.wait(min(seconds, self._next_at - time.monotonic()))
+
+    def _pause(self, why: str | Exception | None, seconds: float) -> None:
+        self.why_idle, self._next_at = why, time.monotonic() + seconds
