@@ -50,15 +50,19 @@ def _newest_first(paths):
     return sorted(paths, key=lambda path: -path.stat().st_mtime_ns)
 
 
+def _checkpoint_folders(chaos):
+    return {int(it.name.removeprefix("step-")): it for it in chaos.net.folder.glob("run/trainer/checkpoints/step-*")}
+
+
 def _checkpoints(chaos, way, count):
     """The trainer is then killed, since only a start reads them."""
 
     def choose():
-        folders = sorted(chaos.net.folder.glob("run/trainer/checkpoints/step-*"), key=lambda it: -int(it.name[5:]))
+        folders = [folder for _, folder in sorted(_checkpoint_folders(chaos).items(), reverse=True)]
         files = (max(it.iterdir(), key=lambda path: path.stat().st_size) for it in folders[:count])
         return [chaos.random.choice([it, it, *it.parent.iterdir()]) for it in files], (f"{folders[0].name} is damaged",)
 
-    chaos.net.wait_for(lambda: len(list(chaos.net.folder.glob("run/trainer/checkpoints/step-*"))) >= 2)
+    chaos.net.wait_for(lambda: len(_checkpoint_folders(chaos)) >= 2)
     with chaos.frozen(chaos.process("trainer")):
         _damage(chaos, "checkpoint", way, ["trainer"], choose)
         chaos.kill("trainer")
@@ -75,16 +79,19 @@ def _group(chaos, way, has_verdict):
 
 
 def _batch(chaos, way):
-    """Every file of the newest batch. The trainer is then killed, so that it has to ask for that batch again."""
+    """Every file of the batch after the last checkpoint. The trainer is then killed, so that it asks for that batch."""
+    groups = chaos.net.folder / "run" / "orchestrator" / "groups"
 
-    def choose():
-        batches, groups = trained_groups(chaos.net), chaos.net.folder / "run" / "orchestrator" / "groups"
-        names = batches[max(batches)]
-        return [path for name in names for path in (groups / name).iterdir()], (names[0],)
+    def attempt():
+        with chaos.frozen(chaos.process("trainer")):
+            if names := trained_groups(chaos.net).get(max(_checkpoint_folders(chaos), default=0) + 1):
+                files = [path for name in names for path in (groups / name).iterdir()]
+                _damage(chaos, "batch", way, ["orchestrator"], lambda: (files, ("all of a batch's files are lost",)))
+                chaos.harm.groups.update(names)
+                chaos.kill("trainer")
+            return names
 
-    with chaos.frozen(chaos.process("trainer")):
-        chaos.harm.groups.update(path.parent.name for path in _damage(chaos, "batch", way, ["orchestrator"], choose))
-        chaos.kill("trainer")
+    chaos.net.wait_for(attempt)
 
 
 def _store(chaos, way, place, manifest):
