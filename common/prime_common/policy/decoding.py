@@ -98,7 +98,8 @@ class Decoding:
         for _, siblings in groupby(waiting, lambda row: row.ticket):
             group = list(siblings)
             # A group starts whole where it can, so that its prompt is computed once.
-            if (running or joining) and len(running) + len(joining) + len(group) > self.batch_rows:
+            full = len(running) + len(joining) + len(group) > self.batch_rows
+            if (running or joining) and full and group[0].sampling.max_tokens > 1:
                 break
             for row in group:
                 room -= row.length + _ROOM_TO_START_TOKENS
@@ -120,8 +121,10 @@ class Decoding:
         ending = [row for row, token in zip(rows, tokens, strict=True) if row.ends_with(token)]
         if self._recorder:
             self._recorder.record(np.array([row.number for row in rows]), np.array(positions), hidden)
-            for row in ending:
-                row.tops = self._recorder.tops(row.number, len(row.tokens) + 1)
+            for first, *others in _alike(ending):
+                first.tops = self._recorder.tops(first.number, len(first.tokens) + 1)
+                for row in others:
+                    row.tops = first.tops
         for row, token in zip(rows, tokens, strict=True):
             row.tokens.append(token)
         self._free([row.number for row in ending])
@@ -137,13 +140,9 @@ class Decoding:
             rows, parts = [unfinished[number] for number in numbers], [hidden]
         if not joining:
             return rows, hidden, self.policy.logits(hidden)
-        # A new group's rows are one sequence. Preempted ones still share their prompt.
-        alike = [list(own) for _, own in groupby(joining, lambda row: row.number if row.tokens else -1 - row.ticket)]
+        alike = _alike(joining)
         firsts = [own[0] for own in alike]
-        shared = [0] + [
-            len(row.sampling.prompt_tokens) if row.tokens and row.ticket == before.ticket else 0
-            for before, row in pairwise(firsts)
-        ]
+        shared = [0, *(_shared_tokens(before, row) for before, row in pairwise(firsts))]
         sequences = [(*row.sampling.prompt_tokens, *row.tokens) for row in firsts]
         owners = [[row.number for row in own] for own in alike]
         hidden = torch.cat([*parts, self._cache.prefill(sequences, shared, owners, lambda: _check_cancelled(cancel))])
@@ -154,6 +153,17 @@ class Decoding:
         self._cache.remove(numbers)
         if self._recorder:
             self._recorder.forget(numbers)
+
+
+def _alike(rows: Sequence[Row]) -> list[list[Row]]:
+    """Until their first token, a group's rows are one sequence."""
+    return [list(own) for _, own in groupby(rows, lambda row: row.number if row.tokens else -1 - row.ticket)]
+
+
+def _shared_tokens(before: Row, row: Row) -> int:
+    """Preempted rows share their prompt, and the prompts of a reference check extend each other."""
+    start = before.sampling.prompt_tokens
+    return min(len(start), row.length - 1) if row.sampling.prompt_tokens[: len(start)] == start else 0
 
 
 def _check_cancelled(cancel: threading.Event | None) -> None:

@@ -43,6 +43,11 @@ def gumbel(keys: Tensor, vocabulary_size: int) -> Tensor:
     return _noise(_draws(*_halves(keys), _token_keys(vocabulary_size, keys.device)))
 
 
+def gumbel_at(keys: Tensor, tokens: Tensor) -> Tensor:
+    """The same noise, for only these [rows, any] token ids."""
+    return _noise(_draws(*_halves(keys), _mix_tokens(tokens)))
+
+
 def add_noise(scores: Tensor, keys: Tensor) -> Tensor:
     """Adds each row's noise to [rows, vocabulary] float32 scores, in place.
 
@@ -112,7 +117,11 @@ def _noise(draws: Tensor) -> Tensor:
 
 @cache
 def _token_keys(vocabulary_size: int, device: torch.device) -> Tensor:
-    return (_mix((torch.arange(vocabulary_size) + 1) * _GOLDEN) >> 32).int().to(device)
+    return _mix_tokens(torch.arange(vocabulary_size)).to(device)
+
+
+def _mix_tokens(tokens: Tensor) -> Tensor:
+    return (_mix((tokens + 1) * _GOLDEN) >> 32).int()
 
 
 @cache

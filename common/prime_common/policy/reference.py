@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from prime_common.policy.errors import ReferenceMismatch
-from prime_common.policy.noise import completion_key, gumbel, row_keys
+from prime_common.policy.noise import completion_key, gumbel_at, row_keys
 from prime_common.protocol.group import PROOF_CHUNK_TOKENS, PROOF_TOPK, Completion, Reference, Sampling, TopLogits
 from prime_common.toploc import ProofError, verify_proofs_bytes
 
@@ -69,8 +69,10 @@ def is_reference_check(sampling: Sampling) -> bool:
 
 def check_reference(reference: Reference, generate: Generate) -> None:
     """Checks the engine's hidden state, and its tokens if the reference has logits. Raises ReferenceMismatch."""
-    _check_state(reference, generate)
-    if reference.logits is None or (gap := measure_mean_gap(reference, generate)) <= MAX_MEAN_GAP:
+    # In one call and shortest first, so that an engine computes the prompt once.
+    *groups, (completion,) = generate([*_draws(reference), _one_token(reference.prompt_tokens, 1, 1, 0)])
+    _check_state(reference, completion)
+    if reference.logits is None or (gap := _mean_gap(reference, groups)) <= MAX_MEAN_GAP:
         return
     cause = (
         "Its LM head or its sampling noise is wrong. Try another --engine, or tell the pool's operator."
@@ -85,24 +87,38 @@ def check_reference(reference: Reference, generate: Generate) -> None:
 
 def measure_mean_gap(reference: Reference, generate: Generate) -> float:
     """How far the engine's draws score below the best token, by the published logits and this release's own noise."""
-    return torch.cat([_gaps(reference, place, generate) for place in reference.logits or ()]).mean().item()
+    return _mean_gap(reference, generate(_draws(reference)))
 
 
-def _gaps(reference: Reference, place: TopLogits, generate: Generate) -> Tensor:
-    if place.prompt_length > len(reference.prompt_tokens):
-        raise ReferenceMismatch("The pool's reference has logits past the end of its prompt. Tell the pool's operator.")
-    below_best = torch.tensor(place.below_best)
-    # Where one token dominates, a higher temperature gives the next three a chance.
-    temperature = max(1.0, below_best[:4].max().item() / 3)
-    sampling = _one_token(reference.prompt_tokens[: place.prompt_length], _DRAWS, temperature, place.prompt_length)
-    (group,) = generate([sampling])
-    drawn, listed = torch.tensor([completion.tokens[0] for completion in group]), torch.tensor(place.tokens)
+def _draws(reference: Reference) -> list[Sampling]:
+    samplings = []
+    for place in reference.logits or ():
+        if place.prompt_length > len(reference.prompt_tokens):
+            raise ReferenceMismatch(
+                "The pool's reference has logits past the end of its prompt. Tell the pool's operator."
+            )
+        # Where one token dominates, a higher temperature gives the next three a chance.
+        temperature = max(1.0, torch.tensor(place.below_best[:4]).max().item() / 3)
+        prompt_tokens = reference.prompt_tokens[: place.prompt_length]
+        samplings.append(_one_token(prompt_tokens, _DRAWS, temperature, place.prompt_length))
+    return samplings
+
+
+def _mean_gap(reference: Reference, groups: Sequence[Sequence[Completion]]) -> float:
+    places = zip(reference.logits or (), _draws(reference), groups, strict=True)
+    return torch.cat([_gaps(*place) for place in places]).mean().item()
+
+
+def _gaps(place: TopLogits, sampling: Sampling, group: Sequence[Completion]) -> Tensor:
+    below_best, listed = torch.tensor(place.below_best), torch.tensor(place.tokens)
+    drawn = torch.tensor([completion.tokens[0] for completion in group])
     # A token that is not listed is given the highest logit that it could have.
     logits = (-below_best.max()).repeat(int(max(drawn.max(), listed.max())) + 1)
     logits[listed] = -below_best
     keys = row_keys(torch.tensor([completion_key(sampling.seed, index) for index in range(_DRAWS)]), 0)
-    scores = gumbel(keys, len(logits)).add_(logits / temperature)
-    return (scores[:, listed].amax(dim=1) - scores.gather(1, drawn[:, None])[:, 0]).clamp(min=0)
+    tokens = torch.cat([drawn[:, None], listed.expand(_DRAWS, -1)], dim=1)
+    scores = gumbel_at(keys, tokens).add_(logits[tokens] / sampling.temperature)
+    return (scores[:, 1:].amax(dim=1) - scores[:, 0]).clamp(min=0)
 
 
 def _one_token(prompt_tokens: tuple[int, ...], draws: int, temperature: float, seed: int) -> Sampling:
@@ -116,12 +132,11 @@ def _one_token(prompt_tokens: tuple[int, ...], draws: int, temperature: float, s
     )
 
 
-def _check_state(reference: Reference, generate: Generate) -> None:
-    """Generates one token and verifies its proof against the published state."""
+def _check_state(reference: Reference, completion: Completion) -> None:
+    """Verifies the proof of the token after the whole prompt against the published state."""
     if not reference.hidden_state or len(reference.hidden_state) % 2:
         raise ReferenceMismatch("The pool's reference holds no bf16 hidden state. Tell the pool's operator.")
     state = torch.from_numpy(np.frombuffer(reference.hidden_state, "<i2").astype(np.int16)).view(torch.bfloat16)
-    ((completion,),) = generate([_one_token(reference.prompt_tokens, 1, 1, 0)])
     try:
         (result,) = verify_proofs_bytes([state], completion.proofs, PROOF_CHUNK_TOKENS, PROOF_TOPK, skip_prefill=True)
     except ProofError as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import count
 
 from prime_common.policy.noise import completion_key
 from prime_common.policy.stream import Ended
@@ -51,8 +51,13 @@ class Roster:
         if not done:
             return {}
         groups = {ticket: self._groups.pop(ticket) for ticket in done}
-        proofs = iter(encode_proofs([top for own in groups.values() for row in own for top in row.tops], PROOF_TOPK))
+        # The rows of a group that end at their first token all have the same.
+        distinct = {top.tobytes(): top for own in groups.values() for row in own for top in row.tops}
+        proofs = dict(zip(distinct, encode_proofs([*distinct.values()], PROOF_TOPK), strict=True))
         return {
-            ticket: [Completion(tokens=tuple(row.tokens), proofs=tuple(islice(proofs, len(row.tops)))) for row in own]
+            ticket: [
+                Completion(tokens=tuple(row.tokens), proofs=tuple(proofs[top.tobytes()] for top in row.tops))
+                for row in own
+            ]
             for ticket, own in groups.items()
         }

@@ -15,7 +15,7 @@ Ended = dict[int, list[Completion]]
 class Stream(Protocol):
     """A row is one unfinished completion. Rows start in the order that they were added. Used from one thread."""
 
-    batch_rows: int  # the most rows that run at once, unless one group has more
+    batch_rows: int  # the most rows that run at once, unless one group has more, or they end at their first token
 
     @property
     def memory_failures(self) -> int:
@@ -51,7 +51,7 @@ def generate_all(
     ended: Ended = {}
     try:
         while len(ended) < len(samplings):
-            while unstarted and stream.rows < stream.batch_rows:
+            while unstarted and (stream.rows < stream.batch_rows or unstarted[0].max_tokens == 1):
                 tickets.append(stream.add(unstarted.popleft()))
             ended |= stream.step(cancel)
     finally:

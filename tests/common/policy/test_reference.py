@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from prime_common.engines.torch_engine import TorchEngine
 from prime_common.errors import PrimeError
 from prime_common.policy import Policy, ReferenceMismatch, check_reference, generate, make_reference, roster
 from prime_common.policy.folder import EMBEDDINGS, HEAD
@@ -77,6 +78,15 @@ def test_the_check_is_small_and_can_be_told_from_an_assignment(policy, tiny_mode
     check_reference(reference, lambda samplings: asked.extend(samplings) or generate(policy, samplings))
     assert [is_reference_check(sampling) for sampling in (*asked, assignment)] == [True] * 5 + [False]
     assert len(reference.encode()) - len(reference.model_copy(update={"logits": None}).encode()) < 1000
+
+
+def test_an_engine_checks_a_reference_in_one_pass_over_its_prompt(policy, prompt, tiny_model, monkeypatch):  # noqa: F811
+    engine, reference, passes = TorchEngine(), make_reference(policy, prompt), []
+    engine.load(tiny_model)
+    forward = engine.policy.forward
+    monkeypatch.setattr(engine.policy, "forward", lambda *inputs: passes.append(inputs[0].numel()) or forward(*inputs))
+    check_reference(reference, engine.generate)
+    assert passes in ([len(prompt)], [len(prompt) + 1])
 
 
 def test_a_prompt_of_one_token_has_a_reference(policy):
