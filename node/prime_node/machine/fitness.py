@@ -1,15 +1,14 @@
 """Whether this machine and this wallet can serve a pool. `check` prints these, and `start` stakes only if they pass."""
 
-import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from pathlib import Path
 
 import psutil
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Address
 from prime_common.protocol.rules import Rules
+from prime_common.runtime.machine import free_disk_bytes, memory_bytes
 from prime_contracts.client import Chain
 from prime_contracts.records import Hardware, Pool
 from prime_contracts.transactions.fees import quote_fees
@@ -23,15 +22,14 @@ from prime_node.work.weights import disk_cap, weights_budget
 
 _MIB = 2**20
 _JOIN_GAS = 400_000
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def describe_hardware(gpus: Sequence[Gpu], state: StateFolder) -> Hardware:
     return Hardware(
         gpu_count=len(gpus),
-        gpu_memory_mib=min((gpu.memory_bytes or _memory_bytes() for gpu in gpus), default=0) // _MIB,
+        gpu_memory_mib=min((gpu.memory_bytes or memory_bytes() for gpu in gpus), default=0) // _MIB,
         cpu_cores=psutil.cpu_count() or 1,
-        memory_mib=_memory_bytes() // _MIB,
+        memory_mib=memory_bytes() // _MIB,
         disk_gib=_disk_room(state) // GIB,
         gpu_model=gpus[0].name.encode("ascii", "replace").decode()[:64] if gpus else "",
     )
@@ -49,8 +47,8 @@ def machine_checks(
     detail = "; ".join(short) or "this machine meets the pool's hardware requirements"
     yield diagnose("requirements", not short, detail, "Add GPUs with --gpus, or choose another pool.")
 
-    memory_bytes = hardware.gpu_count * hardware.gpu_memory_mib * _MIB if gpus else _memory_bytes()
-    yield from capacity_checks(pool, rules, settings, gpus, memory_bytes)
+    total_bytes = hardware.gpu_count * hardware.gpu_memory_mib * _MIB if gpus else memory_bytes()
+    yield from capacity_checks(pool, rules, settings, gpus, total_bytes)
 
     try:
         cap = disk_cap(rules, settings.max_disk_gib)
@@ -71,17 +69,5 @@ def wallet_checks(chain: Chain, pool: Pool, owner: Address) -> Iterator[Diagnosi
     yield diagnose("stake", tokens >= pool.min_stake, detail, "Get SWARM: prime-contracts faucet --wallet FILE")
 
 
-def _memory_bytes() -> int:
-    """A container sees the host's memory, and is killed at its own limit."""
-    try:
-        limit = _CGROUP_LIMIT.read_text().strip()
-    except OSError:
-        limit = ""
-    total = psutil.virtual_memory().total
-    return min(total, int(limit)) if limit.isdigit() else total
-
-
 def _disk_room(state: StateFolder) -> int:
-    path = state.path.absolute()
-    existing = next(folder for folder in (path, *path.parents) if folder.exists())
-    return shutil.disk_usage(existing).free + folder_bytes(state.weights_path)
+    return free_disk_bytes(state.path) + folder_bytes(state.weights_path)
