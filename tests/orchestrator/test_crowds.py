@@ -71,6 +71,23 @@ def test_a_thousand_deaf_nodes_are_passed_in_a_few_rounds_and_absent_ones_at_onc
     assert rounds_until_called(lambda node: node == "honest") == 1
 
 
+@pytest.mark.parametrize("trick", ["answer only out of turn", "answer with no room"])
+def test_nodes_that_take_no_lease_cannot_hold_up_the_line_one_at_a_time(trick):
+    turns, demand, now = Turns(), Demand(for_anyone=1), 0
+    for node in [*map(str, range(100)), "honest"]:
+        turns.share(node, False, 1, Demand(), now)
+
+    def is_leased(node):
+        if node != "honest" and trick == "answer with no room":
+            return turns.leave(node)
+        answers = node == "honest" or (trick == "answer only out of turn" and [node] != turns.first(1))
+        return answers and turns.share(node, False, 1, demand, now)
+
+    while not any(map(is_leased, called := turns.call(demand, now, lambda _: True))):
+        now += ANSWER_SECONDS + 1
+        assert now < 60, called
+
+
 @one_database
 def test_nodes_share_scarce_work_equally_however_often_one_asks(make_pool):
     pool = make_pool(validators=1, poll_seconds=600, run={"steps": 100, "groups_per_step": 2})

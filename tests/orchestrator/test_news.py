@@ -121,6 +121,33 @@ def test_a_waiting_node_is_told_to_poll_only_for_what_is_no_news(idle_pool):
     assert pool.work(node).retry_seconds == pool.settings.poll_seconds
 
 
+def test_a_node_that_is_given_leases_is_in_no_line_and_so_asks_again_if_it_refuses_them(make_pool):
+    pool = make_pool(validators=1)
+    listen(pool, node := pool.add_node())
+    for _ in ("new", "repeated"):
+        work = pool.work(node, 2)
+        assert (len(work.leases), work.retry_seconds) == (2, pool.settings.poll_seconds)
+
+
+def test_a_waiting_node_is_called_once_the_pace_has_come_down_to_its_own(make_pool, silence):
+    pool = make_pool(validators=1, escrow=3 * 128 * 10**15, run={"groups_per_step": 8})
+    slow, quick, sitter = crowd(pool, 3)
+    (lease,) = pool.work(slow).leases
+    pool.ahead_seconds += 50
+    pool.submit(slow, lease), pool.judge()
+    pool.accepted(quick)
+    assert pool.work(sitter).leases  # all of the escrow that unproven nodes may reserve
+    (hold,) = line_up(pool, [slow])
+    pool.router.policy.call_nodes()
+    assert not hold.released
+    silence(pool.settings.silence_seconds + 1)
+    hold = listen(pool, slow)
+    pool.ahead_seconds += 1
+    pool.router.policy.call_nodes()
+    assert hold.released
+    assert pool.work(slow).leases
+
+
 def test_a_held_node_is_present_until_its_hold_is_over_and_runs_no_query(idle_pool, silence):
     pool, statements = idle_pool, []
     *_, hung_up, frozen = nodes = crowd(pool, 500)

@@ -1,6 +1,7 @@
 """Gives a node its share of the leases or the reason why it gets none, and calls a waiting node when its turn comes."""
 
 from collections import Counter
+from itertools import islice
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -20,7 +21,7 @@ from prime_orchestrator.members.presence import pace_seconds
 from prime_orchestrator.members.reputation import Record, held_leases
 from prime_orchestrator.store.database import count_rows, get_fact
 from prime_orchestrator.store.memory import remembered, remembered_rows
-from prime_orchestrator.store.tables import UNRESOLVED, AccusationRow, LeaseRow, SubmissionRow
+from prime_orchestrator.store.tables import FIRST_WINDOW, UNRESOLVED, AccusationRow, LeaseRow, SubmissionRow
 from prime_orchestrator.training.batches import Progress, read_progress
 from prime_orchestrator.verdicts.states import IN_QUEUE
 
@@ -40,6 +41,7 @@ class LeasePolicy:
     def __init__(self, context: Context, prompts: Prompts) -> None:
         self._context, self._prompts, self._turns = context, prompts, Turns()
         self._asking: set[Address] = set()
+        self._outpaced: dict[Address, Record] = {}  # waiting nodes that may become proven with no news of their own
         self._told_state: tuple[bool, str] | None = None
         self._told_policy: PolicyVersion | None = None
 
@@ -59,11 +61,21 @@ class LeasePolicy:
                 wanted = read_demand(db, context, progress)
                 for node in self._turns.call(wanted, context.clock(), context.nodes.__contains__):
                     context.news.tell(node)
+                self._call_newly_proven(wanted)
         return run.settings.poll_seconds
+
+    def _call_newly_proven(self, wanted: Demand) -> None:
+        """So that they line up for the work that only proven nodes get."""
+        records = self._outpaced.values()
+        proven = (it.address for it in records if wanted.is_proven(it.address, it.window, it.turnaround_seconds))
+        for node in list(islice(proven, wanted.for_proven)):
+            del self._outpaced[node]
+            self._context.news.tell(node)
 
     def give_work(self, db: Session, node: Node, record: Record, request: RequestWork, progress: Progress) -> Work:
         context, run, now = self._context, self._context.run, self._context.clock()
         self._asking.add(node.address)
+        self._outpaced.pop(node.address, None)
         retry_seconds = max(run.settings.poll_seconds, pace_seconds(len(context.nodes), _IDLE_POLLS_PER_SECOND))
         held, named = held_leases(db, node.address, now), set(request.held)
         lost = [name for name in held if name not in named][: request.capacity]
@@ -75,13 +87,15 @@ class LeasePolicy:
         halted = self._why_halted(db, progress)
         if waits := not unfit and appetite > 0:
             wanted = Demand() if halted else read_demand(db, context, progress)
-            until: float | None = now + 2 * retry_seconds + 1
-            if context.news.listens(node.address):
-                until, retry_seconds = None, MAX_PACE_SECONDS
+            until = None if context.news.listens(node.address) else now + 2 * retry_seconds + 1
             proven = wanted.is_proven(node.address, record.window, record.turnaround_seconds)
             for _ in range(self._turns.share(node.address, proven, appetite, wanted, now, until)):
                 assert progress.policy is not None
                 given.append(issue_lease(db, run, self._prompts, node.address, proven, progress.policy, now))
+            if until is None and not given:  # one that is given leases is in no line, and it may refuse them
+                retry_seconds = MAX_PACE_SECONDS
+                if not proven and record.window > FIRST_WINDOW:
+                    self._outpaced[node.address] = record
             idle_reason = halted or _why_none(wanted)
         else:
             idle_reason = unfit or halted or _WINDOW_IS_FULL
