@@ -191,7 +191,7 @@ async def watch(swarm, orchestrator, seconds):
     before = totals()
     await trio.sleep(seconds)
     seconds, own, server, groups = totals() - before
-    waits = [1000 * took for _, took in swarm.answers if took is not None]
+    waits = [1000 * took for _, took in swarm.answers if took is not None] or [0]
     return {
         "cores": (own + server) / seconds,
         "of them the database server's": server / seconds,
@@ -214,7 +214,7 @@ class Findings(dict):
         print(f"  {name}: {value}", flush=True)
 
 
-async def measure(orchestrator, chain, size, seconds):
+async def measure(orchestrator, chain, size, seconds, steady_only):
     found = Findings()
     await orchestrator.start()
     async with trio.open_nursery() as nursery:
@@ -224,11 +224,16 @@ async def measure(orchestrator, chain, size, seconds):
             workers.append(peers.Worker(swarm, key_of(POOL, number)))
             await trio.sleep_until(began + number / JOINS_PER_SECOND)
         await all_answered(swarm, workers)
+        if size == SMALL:
+            found["idle"] = await watch(swarm, orchestrator, seconds)
         nursery.start_soon(peers.train, peers.Peer(swarm, TRAINER), RULES.model.hash)
         for key in VALIDATORS:
             nursery.start_soon(peers.validate, peers.Peer(swarm, key))
         await trio.sleep(WARM_SECONDS)
         found["steady"] = await watch(swarm, orchestrator, seconds)
+        if steady_only:
+            nursery.cancel_scope.cancel()
+            return found
         found["series"] = await trio.to_thread.run_sync(orchestrator.series)
         breaks = swarm.breaks
 
@@ -272,7 +277,7 @@ def run(size, seconds, postgres=False, earlier=False):
             orchestrator.variables["PRIME_ORCHESTRATOR_DATABASE_URL"] = server.new_url()
             orchestrator.database = server.process
         stack.callback(orchestrator.kill)
-        return trio.run(measure, orchestrator, chain, size, seconds)
+        return trio.run(measure, orchestrator, chain, size, seconds, earlier)
 
 
 def report(size, found):
@@ -297,11 +302,12 @@ def main():
     configure_interpreter()
     gc.disable()  # this process's pauses would count as the orchestrator's
     connection_limit()  # it has a socket for each node too
-    earlier, small = run(SMALL, options.seconds, earlier=True), run(SMALL, options.seconds)
+    earlier = run(SMALL, 5 * peers.STEP_SECONDS, earlier=True)  # a whole number of its polls, and of steps
+    small = run(SMALL, options.seconds)
     holds = report(SMALL, small)
-    holds.append(
-        report_ratio("  CPU, over 0.1.0's", small["steady"]["cores"] / earlier["steady"]["cores"], at_most=0.2)
-    )
+    for phase in ("idle", "steady"):
+        ratio = small[phase]["cores"] / earlier[phase]["cores"]
+        holds.append(report_ratio(f"  CPU, {phase}, over 0.1.0's", ratio, at_most=0.2))
     large = run(options.large, options.seconds, postgres=True)
     holds += report(options.large, large)
     holds.append(report_ratio("  new metric series", len(large["series"] - small["series"]), at_most=0))
