@@ -10,7 +10,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.config import Config
 from alembic.migration import MigrationContext
 from sqlalchemy import MetaData, create_engine, delete, insert, select, text
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy.exc import DisconnectionError, IntegrityError
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.signing import hash_bytes
@@ -120,6 +120,27 @@ def test_an_orchestrator_that_lost_its_connection_writes_nothing_while_another_h
                 set_fact(db, "mode", "paused")
             with second.transaction() as db:
                 assert get_fact(db, "mode") is None
+
+
+def test_what_was_remembered_before_another_orchestrator_ran_is_never_written_back(new_postgres_url):
+    def draw(database):
+        with database.transaction() as db:
+            set_fact(db, "draws", (drawn := get_fact(db, "draws") or 0) + 1)
+        return drawn
+
+    with closing(Database(url := new_postgres_url(), sole_writer=True)) as first:
+        with first.transaction() as db:
+            assert get_fact(db, "draws") is None
+            backend = db.scalar(text("SELECT pg_backend_pid()"))
+        with first.snapshot() as db:
+            assert db.scalar(text(f"SELECT pg_terminate_backend({backend}, 30000)"))
+        with closing(Database(url, sole_writer=True)) as second:
+            assert draw(second) == 0
+            with second.transaction() as db:
+                db.execute(text("SELECT pg_advisory_unlock_all()"))  # closing frees it only a moment later
+        with pytest.raises(DisconnectionError):
+            draw(first)
+        assert draw(first) == 1
 
 
 def test_a_bad_database_is_named_and_its_password_is_not(tmp_path):

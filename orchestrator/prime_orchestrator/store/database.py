@@ -11,7 +11,7 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 from sqlalchemy import URL, ColumnElement, Engine, bindparam, create_engine, event, func, make_url, select, update
-from sqlalchemy.exc import ArgumentError, DatabaseError, SQLAlchemyError
+from sqlalchemy.exc import ArgumentError, DatabaseError, DisconnectionError, SQLAlchemyError
 from sqlalchemy.orm import Session, sessionmaker
 
 from prime_common.errors import PrimeError
@@ -49,12 +49,11 @@ class Database:
             event.listen(self.engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
         elif sole_writer:
             self.engine = self._make_engine(url, pool_size=1, max_overflow=0)
-            # Another orchestrator may have written while this one had no connection.
-            event.listen(self.engine, "connect", lambda *_: self._memory.forget())
+            event.listen(self.engine, "connect", self._on_connect)
         if sole_writer:
             claim_sole_writer(self.engine, self._stack)
         self._lock = threading.Lock()
-        self._begun = 0
+        self._begun, self._outdated = 0, False
         self._memory = Memory()
         self._sessions = sessionmaker(self.engine, expire_on_commit=False, info={Memory: self._memory})
         event.listen(self._sessions, "before_flush", self._memory.before_flush)
@@ -63,6 +62,11 @@ class Database:
         if self.engine.dialect.name == "sqlite":  # only now: a migration drops and remakes tables that others refer to
             self.engine.dispose()
             event.listen(self.engine, "connect", lambda connection, _: connection.execute("PRAGMA foreign_keys = ON"))
+
+    def _on_connect(self, *_: object) -> None:
+        """Another orchestrator may have written while this one had no connection."""
+        self._outdated = self._memory.consulted
+        self._memory.forget()
 
     def _make_engine(self, url: str, **options: int) -> Engine:
         try:
@@ -96,9 +100,13 @@ class Database:
         """Durable when the block ends. Never wait for the network inside it: every request takes this lock."""
         with self._lock, self._sessions() as session:
             writes, self._begun = self._memory.writes, self._begun + 1
+            self._outdated = self._memory.consulted = False
             try:
                 with session.begin():
                     yield session
+                    session.flush()
+                    if self._outdated:
+                        raise DisconnectionError("It used answers from before the database's connection was lost.")
             except BaseException as error:
                 # What it holds may rest on writes that were rolled back, or on a lock that was lost.
                 if self._memory.writes != writes or isinstance(error, SQLAlchemyError):

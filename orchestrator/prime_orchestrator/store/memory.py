@@ -26,6 +26,7 @@ class Memory:
     of_nodes: dict[Address | None, dict[Callable[..., Any], Any]] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
     writes: int = 0
+    consulted: bool = False  # by the transaction under way
 
     def before_statement(self, _connection: object, _cursor: object, statement: str, *_: object) -> None:
         if statement.startswith(("INSERT", "UPDATE", "DELETE")):
@@ -58,6 +59,7 @@ def _may_change(write: str, query: _Query) -> bool:
 def memory_of(db: Session) -> Memory:
     db.flush()
     memory: Memory = db.info.get(Memory) or Memory()  # a snapshot has none
+    memory.consulted = True
     return memory
 
 
