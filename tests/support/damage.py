@@ -107,7 +107,7 @@ def _store(chaos, way, place, manifest):
         path = largest.with_name("manifest.json") if manifest else largest
         whole = path.read_bytes() == (other / path.relative_to(own)).read_bytes()
         words = ("cannot rebuild the last version",) if place == "origin" else (path.name,)
-        return [path] if whole else [], ("manifest", "mended") if manifest else words
+        return [path] if whole else [], ("mended", str(path)) if manifest else words
 
     _damage(chaos, place, way, ["relay"] if place == "relay" else ["trainer", "orchestrator"], choose)
 
@@ -118,7 +118,8 @@ def _weights(chaos, way, name, then_kill):
     def choose():
         folder = chaos.net.folder / name / "weights"
         copies, deltas = (list(folder.glob(pattern)) for pattern in ("models/*/model.safetensors", "shards/*"))
-        return copies if then_kill else _newest_first(copies + deltas)[:1], ("damaged",)
+        paths = _newest_first(copies) if then_kill else _newest_first(copies + deltas)[:1]
+        return paths, ("damaged", (paths[0].parent if paths[0] in copies else paths[0]).name)
 
     _damage(chaos, name.partition("-")[0], way, [name], choose)
     if then_kill:
