@@ -22,10 +22,7 @@ class Update(Protocol):
 
 
 def add_to_bits(weight: Tensor, places: NDArray[np.int64], steps: Words) -> None:
-    """A bf16 number is the upper half of its fp32 form."""
-    words = weight.detach().view(-1).view(torch.int16)
-    if weight.dtype == torch.float32:
-        words = words[1::2]
+    words = _words(weight)
     if weight.is_cpu:
         np.add.at(words.numpy(), places, steps)
     else:
@@ -33,4 +30,11 @@ def add_to_bits(weight: Tensor, places: NDArray[np.int64], steps: Words) -> None
 
 
 def read_bits(weight: Tensor) -> Words:
-    return weight.detach().to(torch.bfloat16).view(-1).view(torch.int16).cpu().numpy()
+    """Never by a cast, which gives every NaN the same bits."""
+    return np.ascontiguousarray(_words(weight).cpu().numpy())
+
+
+def _words(weight: Tensor) -> Tensor:
+    """A bf16 number is the upper half of its fp32 form."""
+    words = weight.detach().view(-1).view(torch.int16)
+    return words[1::2] if weight.dtype == torch.float32 else words

@@ -84,7 +84,8 @@ class Follower(Client):
         except (Corrupt, Unavailable, OSError) as error:
             log.warning("cannot patch the weights, so they are loaded whole", version=version, cause=str(error))
             return False
-        if update.proven and (claim := _claim(loaded, expected_hash, update.shards)) not in self._proven:
+        claim = _claim(loaded, expected_hash, update.shards, update.backwards)
+        if update.proven and claim not in self._proven:
             self._proven.append(claim)
         return update.proven
 
@@ -127,9 +128,10 @@ class Follower(Client):
             newer = older if delta.base == older.content_hash else self._manifest(newer.version - 1, delta.base)
         if newer.content_hash != older.content_hash:
             return None
-        shards = delta_shards(steps)
-        proven = _claim(loaded, target.content_hash, shards) in self._proven or all(c in self._proven for c in claims)
-        return Update(target, layouts, shards, start.version > target.version, self._read_delta, proven)
+        shards, backwards = delta_shards(steps), start.version > target.version
+        whole = _claim(loaded, target.content_hash, shards, backwards)
+        proven = whole in self._proven or all(claim in self._proven for claim in claims)
+        return Update(target, layouts, shards, backwards, self._read_delta, proven)
 
     def _layouts_of(self, manifest: Manifest) -> dict[str, Layout] | None:
         """None unless all its weights are bf16, and a full copy here has the same headers."""
@@ -181,6 +183,7 @@ class Follower(Client):
         self._cache.tidy(max(1, self._keep - 1), route.stepping_stone(target), spared)
 
 
-def _claim(one: Hash, other: Hash, shards: Sequence[tuple[int, Shard]]) -> object:
-    """That these shards lead from one version to the other. A sum is undone exactly, so it holds in both directions."""
-    return frozenset((one, other)), tuple(shards)
+def _claim(start: Hash, end: Hash, shards: Sequence[tuple[int, Shard]], backwards: bool = False) -> object:
+    """That adding these shards to the older version gives the newer. So taking them from the newer gives the older."""
+    older, newer = (end, start) if backwards else (start, end)
+    return older, newer, tuple(shards)

@@ -214,6 +214,36 @@ def test_a_signed_delta_that_leads_elsewhere_leaves_no_model_in_use(training, no
         node.reach(0)
 
 
+def test_a_proven_delta_proves_nothing_with_its_two_versions_swapped(training, node, tmp_path):
+    training.step()
+    node.reach(1)
+    swapped = Training(tmp_path / "swapped", training.copy(1))
+    shutil.copytree(training.copy(0), swapped.model, dirs_exist_ok=True)
+    swapped.publish()
+    delta = training.store.manifest(1).delta.model_copy(update={"base": swapped.hashes[0]})
+    lie = swapped.store.manifest(1).model_copy(update={"delta": delta}).signed_by(PUBLISHER)
+    (swapped.store.path / manifest_path(1)).write_bytes(lie.encode())
+    shutil.copytree(swapped.store.path, training.store.path, dirs_exist_ok=True)
+    node.follower._trail.trim(0, 0)  # as later versions would
+    node.follower.prefetch(0, swapped.hashes[0])
+    with pytest.raises(PrimeError, match="cannot be rebuilt as published"):
+        node.replayer.follow(node.follower, 1, swapped.hashes[1])
+
+
+@pytest.mark.parametrize("name", [EMBEDDINGS, "model.layers.0.mlp.up_proj.weight", "model.norm.weight"])
+def test_the_check_sees_every_bit_as_it_is(tmp_path, name):
+    """If two NaNs passed for each other, undoing a proven delta would leave their difference in a real weight."""
+    random_model(tmp_path, "qwen2", intermediate_size=2048)
+    policy, bits = Policy(tmp_path), load_file(tmp_path / "model.safetensors")[name].view(-1).view(torch.int16).numpy()
+    places = np.arange(len(bits))
+    wanted, seen = (places + 0x7F81).astype(np.int16), []
+    update = SimpleNamespace(
+        changes=lambda: [(name, places, wanted - bits)], check=lambda read: seen.append(read(name))
+    )
+    policy.patch(update)
+    assert np.array_equal(seen[0], wanted)
+
+
 def test_weights_that_went_wrong_in_memory_are_found_by_the_next_new_patch(training, node):
     training.step()
     node.replayer._policy._model.model.norm.weight.data[0] += 1
