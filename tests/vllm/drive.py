@@ -76,6 +76,8 @@ def stream(engine, samplings, join_every, exhaust_memory_at):
 def run_step(engine, step):
     if "load" in step:
         return engine.load(Path(step["load"]))
+    if "touch" in step:
+        return Path(step["touch"]).touch()
     if "reference" in step:
         return check_reference(Reference.decode(step["reference"]), engine.generate)
     samplings = [Sampling.decode(sampling) for sampling in step["samplings"]]

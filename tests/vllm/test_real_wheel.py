@@ -79,6 +79,8 @@ def results(request, versions, samplings, short, tmp_path_factory):
         "new reference": {"reference": new},
         "old reference": {"reference": old},
         "out of memory": generating(short, join_every=3, exhaust_memory_at=6),
+        "damage": {"touch": str(versions[1] / "model.safetensors")},
+        "damaged": generating(short, join_every=1, exhaust_memory_at=1),
     }
     scratch = tmp_path_factory.mktemp("vllm")
     (scratch / "plan.json").write_text(json.dumps(plan))
@@ -154,6 +156,10 @@ def test_the_engine_outlives_refusals_cancelling_and_a_failed_allocation(results
     assert errors == ["PrimeError", "Cancelled", None]
     assert results["out of memory"]["memory_failures"] == 1
     assert judge(1, short, results["out of memory"]) == {Outcome.ACCEPT}
+
+
+def test_it_does_not_start_again_from_files_that_have_changed_since_they_were_loaded(results):
+    assert "has changed or gone" in results["damaged"]["message"]
 
 
 def test_the_fused_noise_is_exact_in_tritons_interpreter_and_compiles_for_a_gpu():

@@ -33,6 +33,7 @@ from prime_common.policy.roster import Roster, Row
 from prime_common.policy.sizes import RUNTIME_BYTES, Shape, engine_headroom_bytes
 from prime_common.policy.stream import Ended, refuse_if_busy
 from prime_common.protocol.group import Sampling
+from prime_common.runtime.files import stamp_files
 
 _MEMORY_SIGNS = ("memoryerror", "out of memory", "allocate memory", "free memory", "available memory", "cache memory")
 _MOST_ROWS = 1024
@@ -63,6 +64,7 @@ class VllmEngine(Engine):
         self._options = dict(options or {})
         self._engine: Any = None
         self._folder: Path | None = None
+        self._stamp: object = None  # of the folder's files, when they were loaded
         self._outline: object = None  # the config and the weights' shapes
         self._roster = Roster()
         self._failures = 0  # allocations that failed. After each, vLLM starts again with a smaller cache.
@@ -97,7 +99,7 @@ class VllmEngine(Engine):
                     raise RuntimeError("its prefix cache still holds the old weights' keys")
             else:
                 self._start(folder)
-        self._folder, self._outline = folder, outline
+        self._folder, self._outline, self._stamp = folder, outline, stamp_files(folder.iterdir())
 
     def add(self, sampling: Sampling) -> int:
         self._resume()
@@ -147,8 +149,19 @@ class VllmEngine(Engine):
             raise PrimeError("The engine has no model. Load one first.")
         if self._engine is None:
             with self._stopping_on_failure(f"loading {self._folder}"):
-                self._start(self._folder)
-                self._request(self._roster.unfinished.values())
+                if self._is_folder_intact():
+                    self._start(self._folder)
+                    self._request(self._roster.unfinished.values())
+            if not self._is_folder_intact():
+                self._stop()
+                raise PrimeError(f"vLLM must start again, and {self._folder} has changed or gone. Load a model anew.")
+
+    def _is_folder_intact(self) -> bool:
+        """A cache may have evicted it, or a disk damaged it, since its weights were checked."""
+        try:
+            return self._folder is not None and stamp_files(self._folder.iterdir()) == self._stamp
+        except OSError:
+            return False
 
     def _memory_share(self, config: Mapping[str, Any]) -> float:
         """vLLM takes only a share. What it must leave is in bytes: CUDA's own, the noise, the proofs and a reload."""

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -38,6 +38,12 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def stamp_files(paths: Iterable[Path]) -> object:
+    """It differs once any of them has been written or replaced."""
+    stats = {path.name: path.stat() for path in paths}
+    return {name: (stat.st_size, stat.st_mtime_ns, stat.st_ino) for name, stat in stats.items()}
 
 
 def take_lock(path: Path, if_taken: str) -> "AcquireReturnProxy[FileLock]":

@@ -15,7 +15,7 @@ import structlog
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Hash
-from prime_common.runtime.files import take_lock
+from prime_common.runtime.files import stamp_files, take_lock
 from prime_common.shardcast.folder import content_hash
 from prime_common.shardcast.manifest import Digest, Manifest, is_published
 
@@ -135,5 +135,4 @@ class Cache:
 
 
 def _stamp(folder: Path) -> object:
-    stats = {path.name: path.stat() for path in folder.iterdir() if is_published(path.name)}
-    return {name: (stat.st_size, stat.st_mtime_ns, stat.st_ino) for name, stat in stats.items()}
+    return stamp_files(path for path in folder.iterdir() if is_published(path.name))
