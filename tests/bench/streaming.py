@@ -17,7 +17,7 @@ from prime_common.engines.torch_engine import TorchEngine
 from prime_common.policy import Policy
 from prime_common.policy.decoding import Decoding
 from prime_common.policy.noise import completion_key
-from prime_common.policy.roster import Row
+from prime_common.policy.roster import StreamRow
 from prime_common.protocol.group import Sampling
 from tests.bench.engine import GROUP_SIZE, QUESTIONS, STORY, TEMPERATURE
 from tests.support.models import default_model
@@ -68,7 +68,7 @@ def main(seed=0):
     drawn = sorted(lengths.values())
     print(f"{GROUPS} groups of {GROUP_SIZE}, {rows} rows; replies of {drawn[0]} to {drawn[-1]}, median {median(drawn)}")
     runs = {name: feed(Decoding(policy, rows), samplings, name == "batches") for name in ("stream", "batches")}
-    with patch.object(Row, "ends_with", lambda row, _: len(row.tokens) + 1 == lengths[row.key]):
+    with patch.object(StreamRow, "ends_with", lambda row, _: len(row.tokens) + 1 == lengths[row.key]):
         tokens, seconds = race(runs)
     assert tokens["stream"] == tokens["batches"] == sum(drawn)
     for name, spent in seconds.items():

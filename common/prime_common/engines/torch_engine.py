@@ -10,7 +10,7 @@ from prime_common.engines.engine import Engine, Precision
 from prime_common.errors import PrimeError
 from prime_common.policy import Policy
 from prime_common.policy.decoding import Decoding
-from prime_common.policy.patching import Update
+from prime_common.policy.patching import WeightUpdate
 from prime_common.policy.stream import Ended, refuse_if_busy
 from prime_common.protocol.group import Sampling
 
@@ -54,7 +54,7 @@ class TorchEngine(Engine):
         else:
             self.policy.reload(folder)
 
-    def patch(self, update: Update) -> None:
+    def patch(self, update: WeightUpdate) -> None:
         refuse_if_busy(self)
         self.policy.patch(update)
 

@@ -29,7 +29,7 @@ from prime_common.errors import Cancelled, PrimeError
 from prime_common.policy.errors import OutOfMemory
 from prime_common.policy.families import FAMILIES
 from prime_common.policy.folder import read_config, read_weights
-from prime_common.policy.roster import Roster, Row
+from prime_common.policy.roster import StreamRoster, StreamRow
 from prime_common.policy.sizes import RUNTIME_BYTES, Shape, engine_headroom_bytes
 from prime_common.policy.stream import Ended, refuse_if_busy
 from prime_common.protocol.group import Sampling
@@ -66,7 +66,7 @@ class VllmEngine(Engine):
         self._folder: Path | None = None
         self._stamp: object = None  # of the folder's files, when they were loaded
         self._outline: object = None  # the config and the weights' shapes
-        self._roster = Roster()
+        self._roster = StreamRoster()
         self._failures = 0  # allocations that failed. After each, vLLM starts again with a smaller cache.
         self._recovering = False  # no row has ended since the last of them
 
@@ -135,7 +135,7 @@ class VllmEngine(Engine):
         return self._roster.finish(rows)
 
     def close(self) -> None:
-        self._folder, self._roster = None, Roster()
+        self._folder, self._roster = None, StreamRoster()
         self._stop()
 
     def _start(self, folder: Path) -> None:
@@ -205,7 +205,7 @@ class VllmEngine(Engine):
         if max(sampling.prompt_tokens) >= model.get_vocab_size():
             raise PrimeError(f"A prompt has a token outside the model's {model.get_vocab_size()} ids.")
 
-    def _request(self, rows: Iterable[Row]) -> None:
+    def _request(self, rows: Iterable[StreamRow]) -> None:
         for row in rows:
             sampling = row.sampling
             parameters = SamplingParams(
@@ -219,7 +219,7 @@ class VllmEngine(Engine):
             )
             self._engine.add_request(str(row.number), tokens_input(list(sampling.prompt_tokens)), parameters)
 
-    def _advance(self) -> list[Row]:
+    def _advance(self) -> list[StreamRow]:
         """One step of vLLM's. Gives the rows that ended in it."""
         rows = []
         for output in self._engine.step():

@@ -16,7 +16,7 @@ from prime_common.policy.errors import OutOfMemory
 from prime_common.policy.model import Policy
 from prime_common.policy.noise import add_noise, best_tokens, row_keys
 from prime_common.policy.recorder import ProofRecorder
-from prime_common.policy.roster import Roster, Row
+from prime_common.policy.roster import StreamRoster, StreamRow
 from prime_common.policy.stream import Ended, generate_all
 from prime_common.protocol.group import Completion, Sampling
 
@@ -50,7 +50,7 @@ class Decoding:
         self.batch_rows, self.memory_failures = batch_rows, 0
         self.cache_tokens = math.inf  # the youngest rows are preempted to stay within it
         self.policy, self._greedy = policy, greedy
-        self._roster, self._cache = Roster(), DecodeCache(policy)
+        self._roster, self._cache = StreamRoster(), DecodeCache(policy)
         self._recorder = ProofRecorder() if proofs else None
 
     @property
@@ -85,7 +85,7 @@ class Decoding:
                 self.memory_failures += 1
         return {}
 
-    def _schedule(self) -> tuple[list[Row], list[Row]]:
+    def _schedule(self) -> tuple[list[StreamRow], list[StreamRow]]:
         """Preempts what no longer fits. Gives the rows that go on, and those that start. The oldest always runs."""
         running = [row for row in self._roster.unfinished.values() if row.number in self._cache.lengths]
         room = self.cache_tokens - sum(row.length for row in running)
@@ -93,7 +93,7 @@ class Decoding:
             room += running[-1].length
             self._cache.remove([running.pop().number])
         room -= _ROOM_TO_START_TOKENS * len(running)
-        joining: list[Row] = []
+        joining: list[StreamRow] = []
         waiting = (row for row in self._roster.unfinished.values() if row.number not in self._cache.lengths)
         for _, siblings in groupby(waiting, lambda row: row.ticket):
             group = list(siblings)
@@ -109,7 +109,7 @@ class Decoding:
         return running, joining
 
     @torch.inference_mode()
-    def _advance(self, joining: Sequence[Row], cancel: threading.Event | None) -> Ended:
+    def _advance(self, joining: Sequence[StreamRow], cancel: threading.Event | None) -> Ended:
         """No row changes until everything has been allocated, so a step that fails can be repeated."""
         rows, hidden, logits = self._forward(joining, cancel)
         positions = [len(row.tokens) for row in rows]
@@ -132,7 +132,9 @@ class Decoding:
         self.cache_tokens *= _RECOVERY ** len(ended)
         return ended
 
-    def _forward(self, joining: Sequence[Row], cancel: threading.Event | None) -> tuple[list[Row], Tensor, Tensor]:
+    def _forward(
+        self, joining: Sequence[StreamRow], cancel: threading.Event | None
+    ) -> tuple[list[StreamRow], Tensor, Tensor]:
         """Every row that runs, with the hidden state and the logits for its next token."""
         unfinished, rows, parts = self._roster.unfinished, [], []
         if self._cache.lengths:
@@ -155,12 +157,12 @@ class Decoding:
             self._recorder.forget(numbers)
 
 
-def _alike(rows: Sequence[Row]) -> list[list[Row]]:
+def _alike(rows: Sequence[StreamRow]) -> list[list[StreamRow]]:
     """Until their first token, a group's rows are one sequence."""
     return [list(own) for _, own in groupby(rows, lambda row: row.number if row.tokens else -1 - row.ticket)]
 
 
-def _shared_tokens(before: Row, row: Row) -> int:
+def _shared_tokens(before: StreamRow, row: StreamRow) -> int:
     """Preempted rows share their prompt, and the prompts of a reference check extend each other."""
     start = before.sampling.prompt_tokens
     return min(len(start), row.length - 1) if row.sampling.prompt_tokens[: len(start)] == start else 0

@@ -17,7 +17,7 @@ from prime_common.policy.decoder import final_states, outline_model
 from prime_common.policy.devices import reporting_memory
 from prime_common.policy.folder import EMBEDDINGS, HEAD, check_weights, is_derived, read_config, read_weights
 from prime_common.policy.linear import multiply_widely, pack_linears
-from prime_common.policy.patching import Update, Words, add_to_bits, read_bits
+from prime_common.policy.patching import WeightUpdate, Words, add_to_bits, read_bits
 
 _UNFINISHED = "The last change of weights did not finish. Load the policy again."
 
@@ -83,7 +83,7 @@ class Policy:
             raise PrimeError(f"The new weights lack {next(iter(pending))}.")
         self._whole = True
 
-    def patch(self, update: Update) -> None:
+    def patch(self, update: WeightUpdate) -> None:
         """Unless the update's own check passes, the policy refuses to run until all its weights are replaced."""
         if not self._whole:
             raise PrimeError(_UNFINISHED)

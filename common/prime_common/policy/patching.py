@@ -11,7 +11,7 @@ from torch import Tensor
 Words = NDArray[np.int16]
 
 
-class Update(Protocol):
+class WeightUpdate(Protocol):
     """SHARDCAST's way from one version to another."""
 
     def changes(self) -> Iterable[tuple[str, NDArray[np.int64], Words]]:

@@ -11,7 +11,7 @@ from prime_common.toploc.proofs import Top, encode_proofs
 
 
 @dataclass(eq=False)
-class Row:
+class StreamRow:
     number: int  # never used again in its stream
     ticket: int
     sampling: Sampling
@@ -28,15 +28,15 @@ class Row:
         return token in self.sampling.stop_tokens or len(self.tokens) + 1 == self.sampling.max_tokens
 
 
-class Roster:
+class StreamRoster:
     def __init__(self) -> None:
-        self.unfinished: dict[int, Row] = {}  # by number, oldest first
-        self._groups: dict[int, list[Row]] = {}
+        self.unfinished: dict[int, StreamRow] = {}  # by number, oldest first
+        self._groups: dict[int, list[StreamRow]] = {}
         self._tickets, self._numbers = count(), count()
 
-    def add(self, sampling: Sampling) -> list[Row]:
+    def add(self, sampling: Sampling) -> list[StreamRow]:
         ticket, keys = next(self._tickets), (completion_key(sampling.seed, i) for i in range(sampling.group_size))
-        rows = self._groups[ticket] = [Row(next(self._numbers), ticket, sampling, key) for key in keys]
+        rows = self._groups[ticket] = [StreamRow(next(self._numbers), ticket, sampling, key) for key in keys]
         self.unfinished |= {row.number: row for row in rows}
         return rows
 
@@ -44,7 +44,7 @@ class Roster:
         """Gives the numbers of its rows that were unfinished."""
         return [row.number for row in self._groups.pop(ticket, ()) if self.unfinished.pop(row.number, None)]
 
-    def finish(self, rows: Iterable[Row]) -> Ended:
+    def finish(self, rows: Iterable[StreamRow]) -> Ended:
         """Takes rows that have all their tokens and tops, and gives the groups that they complete."""
         tickets = sorted({self.unfinished.pop(row.number).ticket for row in rows})
         done = [ticket for ticket in tickets if not any(row.number in self.unfinished for row in self._groups[ticket])]

@@ -14,7 +14,7 @@ from prime_common.shardcast.errors import Corrupt, Unavailable
 from prime_common.shardcast.manifest import Digest, Manifest, Shard, digest_of, open_manifest
 from prime_common.shardcast.route import Route, delta_shards
 from prime_common.shardcast.trail import Trail
-from prime_common.shardcast.update import Layout, Update, differ_only_in_weights, read_layout
+from prime_common.shardcast.update import TensorLayout, Update, differ_only_in_weights, read_layout
 from prime_common.shardcast.writer import Progress
 
 # A restart applies fewer deltas than this to its full copy.
@@ -44,7 +44,7 @@ class Follower(Client):
         self._wait_seconds = wait_seconds
         self._trail = Trail(self._cache.path / "trail", publisher)
         self._pin = threading.RLock()
-        self._layouts: dict[Digest, Layout | None] = {}  # by the hash of the header
+        self._layouts: dict[Digest, TensorLayout | None] = {}  # by the hash of the header
         self._proven: deque[object] = deque(maxlen=4 * COPY_EVERY)
 
     def prefetch(self, version: int, expected_hash: Hash) -> None:
@@ -133,7 +133,7 @@ class Follower(Client):
         proven = whole in self._proven or all(claim in self._proven for claim in claims)
         return Update(target, layouts, shards, backwards, self._read_delta, proven)
 
-    def _layouts_of(self, manifest: Manifest) -> dict[str, Layout] | None:
+    def _layouts_of(self, manifest: Manifest) -> dict[str, TensorLayout] | None:
         """None unless all its weights are bf16, and a full copy here has the same headers."""
         layouts = {}
         for file in manifest.files:

@@ -25,20 +25,20 @@ Words = NDArray[np.int16]
 Change = tuple[str, NDArray[np.int64], Words]
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     """The tensors of a safetensors file, in order. Tensor i has the words from `edges[i]` to `edges[i + 1]`."""
 
     names: list[str]
     edges: list[int]
 
 
-def read_layout(header: bytes) -> Layout | None:
+def read_layout(header: bytes) -> TensorLayout | None:
     """None unless every tensor is bf16. An engine rounds any other, and so cannot give its bytes back."""
     entries = {name: entry for name, entry in json.loads(header[8:]).items() if name != "__metadata__"}
     if any(entry["dtype"] != "BF16" for entry in entries.values()):
         return None
     ends = sorted((int(entry["data_offsets"][1]) // 2, name) for name, entry in entries.items())
-    return Layout([name for _, name in ends], [0, *(end for end, _ in ends)])
+    return TensorLayout([name for _, name in ends], [0, *(end for end, _ in ends)])
 
 
 def differ_only_in_weights(one: Manifest, other: Manifest) -> bool:
@@ -53,7 +53,7 @@ class Update:
     """What `Policy.patch` takes. Both of its methods raise Corrupt."""
 
     target: Manifest
-    layouts: Mapping[str, Layout]  # by file
+    layouts: Mapping[str, TensorLayout]  # by file
     shards: Sequence[tuple[int, Shard]]  # each with its version
     backwards: bool
     read_shard: Callable[[int, Shard], bytes]  # checks what it gives
@@ -96,7 +96,7 @@ class Update:
         return changes
 
 
-def _hash_blocks(layout: Layout, read: Callable[[str], Words]) -> tuple[str, ...]:
+def _hash_blocks(layout: TensorLayout, read: Callable[[str], Words]) -> tuple[str, ...]:
     digests, hasher, room = [], blake3(), BLOCK_BYTES
     for index, name in enumerate(layout.names):
         data = read(name).view(np.uint8)
