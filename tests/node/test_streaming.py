@@ -9,6 +9,7 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
+from prime_common.errors import PrimeError
 from prime_common.protocol import messages
 from prime_common.protocol.messages import RefusalCode
 from prime_common.protocol.reasons import Outcome
@@ -127,6 +128,23 @@ def test_a_group_that_cannot_make_its_deadline_is_dropped_and_the_others_go_on(e
         eventually(lambda: pool.submissions)
     assert answered(pool) == [later] and len(engine.started) == 2
     assert [line["event"] for line in logs].count("a group cannot make its deadline") == 1
+
+
+@pytest.mark.parametrize("call", ["add", "step"])
+def test_an_engine_that_has_lost_its_model_gets_it_anew_and_the_lease_is_answered(pool, worker, call):
+    def refuse(*_):
+        raise PrimeError("Its folder has changed or gone.")
+
+    class Lost(Recording):
+        def close(self):
+            vars(self).pop(call, None)
+            super().close()
+
+    with worker.running(engine_factory=(engine := Lost())):
+        worker.reaches("idle")
+        setattr(engine, call, refuse)
+        pool.wanted = 1
+        eventually(lambda: pool.submissions)
 
 
 def test_running_out_of_memory_loses_no_lease_and_repeats_no_group(pool, worker):

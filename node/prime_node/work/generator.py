@@ -1,17 +1,18 @@
 """Runs the engine. It checks each version against its reference, and knows how many more groups have room."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 import structlog
 
 from prime_common import policy
-from prime_common.engines import Engine
+from prime_common.engines import Engine, OutOfMemory
 from prime_common.engines.engine import Precision
-from prime_common.errors import PrimeError
+from prime_common.errors import Cancelled, PrimeError
 from prime_common.policy.stream import Ended
-from prime_common.protocol.group import PolicyVersion
+from prime_common.protocol.group import PolicyVersion, Sampling
 from prime_common.protocol.rules import Rules
 from prime_node import metrics
 from prime_node.settings import MAX_BATCH_GROUPS, WorkerSettings
@@ -97,10 +98,15 @@ class Generator:
         metrics.POLICY_VERSION.set(version.version)
         log.info("policy loaded", version=version.version)
 
+    def add(self, sampling: Sampling) -> int:
+        with self._releasing_on_fault():
+            return self.engine().add(sampling)
+
     def step(self, cancel: threading.Event) -> Ended:
         engine = self.engine()
         failures = engine.memory_failures
-        ended = engine.step(cancel)
+        with self._releasing_on_fault():
+            ended = engine.step(cancel)
         self._starved = engine.waiting_rows > 0
         if engine.memory_failures > failures:
             metrics.OUT_OF_MEMORY.inc(engine.memory_failures - failures)
@@ -112,3 +118,14 @@ class Generator:
         engine, self._engine, self.loaded = self._engine, None, None
         if engine:
             engine.close()
+
+    @contextmanager
+    def _releasing_on_fault(self) -> Iterator[None]:
+        """The fault may be in the weights or their folder, which only a load checks."""
+        try:
+            yield
+        except (Cancelled, OutOfMemory):
+            raise
+        except PrimeError:
+            self.release()
+            raise

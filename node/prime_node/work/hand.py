@@ -72,7 +72,7 @@ class Hand:
         task.started_at = time.monotonic()
         if not self._running:
             self._stepped_at = task.started_at
-        self._running[self._generator.engine().add(task.lease.assignment.sampling)] = task
+        self._running[self._generator.add(task.lease.assignment.sampling)] = task
 
     def step(self, cancel: threading.Event) -> list[tuple[SignedAssignment, list[Completion]]]:
         """One step of the engine's. Gives the groups that ended in it."""
