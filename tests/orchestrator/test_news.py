@@ -15,6 +15,7 @@ from prime_orchestrator.leasing.turns import ANSWER_SECONDS
 from prime_orchestrator.store.tables import ResultRow
 from tests.orchestrator.conftest import one_database
 from tests.orchestrator.test_crowds import crowd, open_leases
+from tests.orchestrator.test_pace import add_callers
 from tests.support.scripted_pool import eventually
 
 pytestmark = one_database
@@ -84,6 +85,18 @@ def test_a_node_of_the_first_release_keeps_its_place_among_those_that_wait(idle_
     line_up(pool, others)
     pool.batch(1), pool.announce(1)
     assert [len(pool.work(node).leases) for node in (*others, old)] == [1, 0, 0, 1]
+
+
+def test_a_dead_node_of_the_first_release_soon_loses_its_place_in_a_large_pool(idle_pool):
+    pool = idle_pool
+    add_callers(pool, 10_000)
+    *dead, waiting = crowd(pool, 3)
+    assert [pool.work(node).retry_seconds > 100 for node in dead] == [True, True]
+    line_up(pool, [waiting])
+    pool.batch(1), pool.announce(1)
+    assert not pool.work(waiting).leases
+    pool.ahead_seconds += 22
+    assert pool.work(waiting).leases
 
 
 def test_news_between_two_heartbeats_is_not_missed(make_pool):

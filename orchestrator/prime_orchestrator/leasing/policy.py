@@ -26,6 +26,7 @@ from prime_orchestrator.training.batches import Progress, read_progress
 from prime_orchestrator.verdicts.states import IN_QUEUE
 
 _IDLE_POLLS_PER_SECOND = 50  # of all nodes together
+_SLOWEST_POLL_SECONDS = 10  # of release 0.1.0, whatever it is told. A dead one keeps its place for two.
 _TOLD_AT_ONCE = 32  # nodes that hear of a new policy or a halt, or as many as a step has groups
 _WINDOW_IS_FULL = "This node holds all the leases that it may. The limit grows as its work is accepted."
 _HALTED = {
@@ -87,7 +88,8 @@ class LeasePolicy:
         halted = self._why_halted(db, progress)
         if waits := not unfit and appetite > 0:
             wanted = Demand() if halted else read_demand(db, context, progress)
-            until = None if context.news.listens(node.address) else now + 2 * retry_seconds + 1
+            poll_seconds = max(min(retry_seconds, _SLOWEST_POLL_SECONDS), run.settings.poll_seconds)
+            until = None if context.news.listens(node.address) else now + 2 * poll_seconds + 1
             proven = wanted.is_proven(node.address, record.window, record.turnaround_seconds)
             for _ in range(self._turns.share(node.address, proven, appetite, wanted, now, until)):
                 assert progress.policy is not None
