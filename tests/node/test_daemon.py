@@ -147,6 +147,19 @@ def test_a_stop_finishes_and_sends_the_groups_that_have_started(pool, worker):
     assert len(pool.submissions) == len(engine.started) < 100
 
 
+def test_it_asks_again_when_it_is_called_and_not_before(pool, worker):
+    pool.news, pool.retry_seconds = "first", 600
+    with worker.running():
+        worker.reaches("idle")
+        beats = pool.count(messages.Heartbeat)
+        eventually(lambda: pool.count(messages.Heartbeat) > beats + 2)
+        asked, pool.wanted = pool.count(messages.RequestWork), 1
+        eventually(lambda: pool.count(messages.Heartbeat) > beats + 8)
+        assert pool.count(messages.RequestWork) == asked
+        pool.news = "second"
+        eventually(lambda: pool.submissions)
+
+
 def test_it_asks_for_nothing_while_the_pool_is_paused_or_the_run_is_finished(pool, worker):
     def stays_quiet(state):
         worker.reaches(state)

@@ -83,7 +83,7 @@ class ScriptedPool:
         self.refusals = {}  # kind of request -> RefusalCode
         self.clock_offset = self.retry_seconds = self.next_seconds = 0
         self.leases, self.submissions, self.results, self.requests = {}, {}, {}, []
-        self.gaps, self.reclaimed = [], []
+        self.gaps, self.reclaimed, self.news = [], [], None
         self._lock = threading.RLock()
         self.store = Store(folder / "origin")
         self.publish()
@@ -193,6 +193,7 @@ class ScriptedPool:
                     earned=0,
                     epoch_seconds=self.epoch_seconds,
                     next_seconds=self.next_seconds,
+                    news=self.news,
                     gaps=[gap for gap in self.gaps if gap.until > request.filled_until],
                 )
             case messages.Reclaim():

@@ -69,6 +69,8 @@ def is_reference_check(sampling: Sampling) -> bool:
 
 def check_reference(reference: Reference, generate: Generate) -> None:
     """Checks the engine's hidden state, and its tokens if the reference has logits. Raises ReferenceMismatch."""
+    if not reference.hidden_state or len(reference.hidden_state) % 2:
+        raise ReferenceMismatch("The pool's reference holds no bf16 hidden state. Tell the pool's operator.")
     # In one call and shortest first, so that an engine computes the prompt once.
     *groups, (completion,) = generate([*_draws(reference), _one_token(reference.prompt_tokens, 1, 1, 0)])
     _check_state(reference, completion)
@@ -134,8 +136,6 @@ def _one_token(prompt_tokens: tuple[int, ...], draws: int, temperature: float, s
 
 def _check_state(reference: Reference, completion: Completion) -> None:
     """Verifies the proof of the token after the whole prompt against the published state."""
-    if not reference.hidden_state or len(reference.hidden_state) % 2:
-        raise ReferenceMismatch("The pool's reference holds no bf16 hidden state. Tell the pool's operator.")
     state = torch.from_numpy(np.frombuffer(reference.hidden_state, "<i2").astype(np.int16)).view(torch.bfloat16)
     try:
         (result,) = verify_proofs_bytes([state], completion.proofs, PROOF_CHUNK_TOKENS, PROOF_TOPK, skip_prefill=True)
