@@ -12,16 +12,9 @@ from prime_node.machine.diagnosis import Diagnosis
 from prime_node.machine.hardware import Gpu
 from prime_node.settings import GIB, WorkerSettings
 from tests.support.scripted_pool import Worker, make_pool, pool  # noqa: F401
+from tests.support.shapes import CONFIGS
 
-QWQ = {
-    "model_type": "qwen2",
-    "num_hidden_layers": 64,
-    "hidden_size": 5120,
-    "intermediate_size": 27648,
-    "num_attention_heads": 40,
-    "num_key_value_heads": 8,
-    "vocab_size": 152064,
-}
+QWQ = CONFIGS["Qwen/QwQ-32B"]
 H100 = Gpu(0, "H100", 80 * GIB, 0, 0, 30)
 
 

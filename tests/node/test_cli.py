@@ -112,7 +112,7 @@ def test_start_refuses_a_pool_that_it_could_not_serve_safely(cli, pool, worker):
     huge = pool.rules.model.model_copy(update={"parameters": 10**13})
     assert "disk:" in start_in(pool.rules.model_copy(update={"model": huge}))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("prime_node.machine.fitness._memory_bytes", lambda: 2**20)
+        patch.setattr("prime_node.machine.fitness.memory_bytes", lambda: 2**20)
         assert "memory:" in start_in()
     assert "gpu_count is 0" in start_in(requirements=Requirements(gpu_count=1))
     assert "prime-contracts faucet" in start_in(min_stake=5000 * TOKEN)
