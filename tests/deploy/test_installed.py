@@ -68,7 +68,8 @@ def test_the_wheel_runs_the_tiny_devnet(full_venv, wheel, tmp_path):
 
 def test_a_command_that_needs_torch_says_so_on_a_server(server_venv, tmp_path):
     command = ["env", "-i", server_venv / "bin/prime-validator", "calibrate", "--out", "limits.json", "--gpus", "0"]
-    done = subprocess.run([*command, "--model", "m", "--dataset", "d"], cwd=tmp_path, capture_output=True, text=True)
+    command += ["--model", "m", "--dataset", ROOT / "deploy/prime_devnet/tasks/tiny.jsonl"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert re.fullmatch(r"error: This command needs \w+\. Install the project with its dependencies.*\n", done.stderr)
 
 
