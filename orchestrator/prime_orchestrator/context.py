@@ -66,14 +66,6 @@ class Run:
         """The most that one lease can earn."""
         return self.rules.group_size * self.rules.max_tokens
 
-    def pay(self, tokens: int | None) -> int:
-        """`tokens` may be a sum from PostgreSQL: a Decimal, which would round the product."""
-        return int(tokens or 0) * self.rules.price_per_token
-
-    def wage(self, tokens: int | None) -> int:
-        """A validator's pay for replaying them."""
-        return int(tokens or 0) * (self.rules.validator_price_per_token or 0)
-
     @property
     def paid_replays(self) -> int:
         """The most replays of one submission that are paid: as many as a split vote may take."""

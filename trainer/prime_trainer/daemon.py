@@ -19,7 +19,7 @@ from prime_common.errors import FatalError, PrimeError
 from prime_common.policy import Cancelled
 from prime_common.policy.base_model import read_stop_tokens
 from prime_common.protocol.messages import Batch, Evaluation
-from prime_trainer.background import beside
+from prime_common.runtime.threads import beside
 from prime_trainer.evaluation import Examiner
 from prime_trainer.held_out import HeldOut
 from prime_trainer.job import Job

@@ -53,5 +53,13 @@ class Rules(Document):
             raise ValueError("rules have either `limits` or a `calibration`")
         return self
 
+    def pay(self, tokens: int | None) -> int:
+        """`tokens` may be a sum from PostgreSQL: a Decimal, which would round the product."""
+        return int(tokens or 0) * self.price_per_token
+
+    def wage(self, tokens: int | None) -> int:
+        """A validator's pay for replaying them."""
+        return int(tokens or 0) * (self.validator_price_per_token or 0)
+
     def hash(self) -> Hash:
         return hash_bytes(self.encode())

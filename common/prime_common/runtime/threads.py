@@ -4,13 +4,16 @@ import os
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import TypeVar
 
 import structlog
 
 from prime_common.errors import PrimeError
 
 log = structlog.get_logger()
+T = TypeVar("T")
 
 THREAD_DIED_EXIT_CODE = 70  # EX_SOFTWARE: a supervisor starts the process again
 _owns_process = False
@@ -48,6 +51,22 @@ def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=run, name=name, daemon=True)
     thread.start()
     return thread
+
+
+def beside(name: str, work: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's, its thread does not keep a failed process alive while it waits for a peer."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result = work()
+        except BaseException as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(result)
+
+    start_thread(name, run)
+    return outcome
 
 
 def check_alive(*threads: threading.Thread) -> None:

@@ -13,7 +13,7 @@ from prime_common.protocol.leases import MAX_PACE_SECONDS
 from prime_common.protocol.messages import Work
 from prime_common.protocol.work import SignedAssignment
 from prime_common.runtime.retrying import Backoff
-from prime_common.runtime.threads import start_thread
+from prime_common.runtime.threads import beside
 from prime_node.work.leases import Leases
 
 log = structlog.get_logger()
@@ -34,16 +34,8 @@ class Asker:
         return self._reply is None and (self._called.is_set() or time.monotonic() >= self._next_at)
 
     def ask(self, capacity: int, in_hand: Sequence[Hash]) -> None:
-        def request() -> None:
-            try:
-                reply.set_result(self._leases.request(capacity, in_hand))
-            except Exception as error:
-                reply.set_exception(error)
-
         self._called.clear()
-        reply: Future[Work] = Future()
-        self._reply = reply
-        start_thread("ask", request)
+        self._reply = beside("ask", lambda: self._leases.request(capacity, in_hand))
 
     def collect(self) -> Sequence[SignedAssignment]:
         """The reply's leases, once it has come."""

@@ -176,7 +176,7 @@ def pool_report(db: Session, view: WriterView) -> PoolReport:
         model=rules.model.name,
         max_lag=rules.max_lag,
         price_per_token=rules.price_per_token,
-        validator_price_per_token=terms.wage(1),
+        validator_price_per_token=terms.rules.wage(1),
         chain_id=terms.chain_id,
         chain_readable=view.chain_readable,
         explorer_url=EXPLORERS.get(terms.chain_id),
@@ -188,10 +188,10 @@ def pool_report(db: Session, view: WriterView) -> PoolReport:
         validators_present=view.validators_present,
         open_cases=sum(bool(node.open_case) for node in view.nodes.values()),
         funded=view.funded,
-        earned=terms.pay(earned),
-        settled=terms.pay(settled),
-        validators_earned=terms.wage(db.scalar(select(func.sum(ValidatorRow.replayed_tokens)))),
-        validators_settled=terms.wage(db.scalar(_SETTLED_REPLAYS)),
+        earned=terms.rules.pay(earned),
+        settled=terms.rules.pay(settled),
+        validators_earned=terms.rules.wage(db.scalar(select(func.sum(ValidatorRow.replayed_tokens)))),
+        validators_settled=terms.rules.wage(db.scalar(_SETTLED_REPLAYS)),
         validators_pay=tuple(_validator(db, terms, row) for row in db.scalars(_VALIDATORS).all()),
         time=view.time,
     )
@@ -201,13 +201,15 @@ def epoch_reports(db: Session, terms: RunTerms, page: Page) -> list[EpochReport]
     replayed = select(func.sum(WageRow.tokens)).where(WageRow.epoch == EpochRow.index).scalar_subquery()
     query = select(EpochRow, replayed).order_by(EpochRow.index.desc()).offset(page.offset).limit(page.limit)
     return [
-        EpochReport.of(row, epoch=row.index, amount=terms.pay(row.tokens), validators_amount=terms.wage(tokens))
+        EpochReport.of(
+            row, epoch=row.index, amount=terms.rules.pay(row.tokens), validators_amount=terms.rules.wage(tokens)
+        )
         for row, tokens in db.execute(query)
     ]
 
 
 def _validator(db: Session, terms: RunTerms, row: ValidatorRow) -> ValidatorPay:
-    wage, settled = terms.wage, db.scalar(_SETTLED_REPLAYS.where(WageRow.validator == row.address))
+    wage, settled = terms.rules.wage, db.scalar(_SETTLED_REPLAYS.where(WageRow.validator == row.address))
     return ValidatorPay.of(
         row, earned=wage(row.replayed_tokens), settled=wage(settled), forfeited=wage(row.forfeited_tokens)
     )
@@ -217,7 +219,7 @@ def payments(db: Session, terms: RunTerms, only: Filter, page: Page) -> list[Pay
     query = select(PaymentRow, EpochRow).join(EpochRow, EpochRow.index == PaymentRow.epoch)
     query = query.where(*only.on(owner=PaymentRow.owner, epoch=PaymentRow.epoch))
     query = query.order_by(PaymentRow.epoch.desc(), PaymentRow.tokens.desc(), PaymentRow.owner)
-    rows, pay = db.execute(query.offset(page.offset).limit(page.limit)), terms.pay
+    rows, pay = db.execute(query.offset(page.offset).limit(page.limit)), terms.rules.pay
     return [
         Payment.of(row, closed_at=it.closed_at, posted=it.posted, tx_hash=it.tx_hash, amount=pay(row.tokens))
         for row, it in rows
@@ -257,7 +259,7 @@ def _submission(terms: RunTerms, row: SubmissionRow) -> SubmissionReport:
     life = life_of(row)
     return SubmissionReport.of(
         row,
-        pay=terms.pay(row.tokens) if Life.ACCEPTED in life else 0,
+        pay=terms.rules.pay(row.tokens) if Life.ACCEPTED in life else 0,
         step=row.step if Life.USED in life else None,
         verdicts=() if life & Life.QUEUED else tuple(map(_verdict, row.votes)),
     )
@@ -290,8 +292,8 @@ def address_report(db: Session, view: WriterView, address: Address) -> AddressRe
         accepted=sum(row.accepted for row in rows),
         rejected=sum(row.rejected for row in rows),
         fraud=sum(row.fraud for row in rows),
-        earned=terms.pay(sum(row.accepted_tokens for row in rows)),
-        settled=terms.pay(db.scalar(settled)) if only.owner else None,
+        earned=terms.rules.pay(sum(row.accepted_tokens for row in rows)),
+        settled=terms.rules.pay(db.scalar(settled)) if only.owner else None,
         validator=_validator(db, terms, validator) if validator else None,
         recent=tuple(submission_reports(db, terms, only, None, _RECENT)),
     )

@@ -246,7 +246,7 @@ def _summary(view: WriterView, row: NodeRow) -> NodeSummary:
         uptime=_uptime(view, row.address, row.first_seen, row.last_seen, row.online_seconds),
         acceptance=row.accepted / decided if decided else None,
         trained_groups=row.trained,
-        earned=view.terms.pay(row.accepted_tokens),
+        earned=view.terms.rules.pay(row.accepted_tokens),
         status=staked.status if staked else None,
         stake=staked.stake if staked else 0,
         open_case=(staked.open_case or None) if staked else None,

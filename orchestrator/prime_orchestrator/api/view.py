@@ -19,12 +19,6 @@ class RunTerms:
     staking_contract: Address
     rewards_contract: Address
 
-    def pay(self, tokens: int | None) -> int:
-        return int(tokens or 0) * self.rules.price_per_token
-
-    def wage(self, tokens: int | None) -> int:
-        return int(tokens or 0) * (self.rules.validator_price_per_token or 0)
-
 
 @dataclass(frozen=True)
 class ApiSetup:

@@ -130,7 +130,7 @@ def can_cover_a_lease(db: Session, context: Context) -> bool:
 def _leases_covered(db: Session, run: Run, funded: int) -> int:
     """How many may be open. Each reserves the most that it can cost, so work and its replays are always covered."""
     accepted, queued = (int(remembered_value(db, tokens) or 0) for tokens in (_TOKENS_ACCEPTED, _TOKENS_IN_QUEUE))
-    left, replays = funded - run.pay(accepted + queued) - total_advanced(db), run.wage(run.paid_replays)
+    left, replays = funded - run.rules.pay(accepted + queued) - total_advanced(db), run.rules.wage(run.paid_replays)
     if replays:  # until an epoch takes it, accepted work can be replayed again
         left -= read_wages(db, run) + replays * (queued + accepted - int(remembered_value(db, _TOKENS_IN_EPOCHS) or 0))
-    return left // (run.lease_tokens * (run.pay(1) + replays))
+    return left // (run.lease_tokens * (run.rules.pay(1) + replays))

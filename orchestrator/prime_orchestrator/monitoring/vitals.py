@@ -48,7 +48,7 @@ class Vitals:
         context, view, now = self._context, self._context.members.view, self._context.clock()
         with context.database.snapshot() as db:
             progress, work = read_progress(db, context.run), read_outstanding(db, context)
-            earned = context.run.pay(db.scalar(select(func.sum(NodeRow.accepted_tokens))))
+            earned = context.run.rules.pay(db.scalar(select(func.sum(NodeRow.accepted_tokens))))
             wages = read_wages(db, context.run)
             unposted_since = db.scalar(select(func.min(EpochRow.closed_at)).where(~EpochRow.posted))
             _OVERDUE_SECONDS.set(now - min(now, unposted_since or now, epoch_due_at(db, context.run, now) or now))

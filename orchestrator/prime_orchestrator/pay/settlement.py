@@ -79,10 +79,10 @@ def close_epoch(db: Session, run: Run, funded: int, now: float, early: bool) -> 
         for owner, groups, tokens in db.execute(by_owner.group_by(SubmissionRow.owner))
     ]
     for payment in payments:
-        owed[payment.owner] += run.pay(payment.tokens)
+        owed[payment.owner] += run.rules.pay(payment.tokens)
     for validator, tokens in release_held(db, index, math.inf if early else now - run.settings.epoch_seconds).items():
         db.add(WageRow(validator=validator, epoch=index, tokens=tokens))
-        owed[validator] += run.wage(tokens)
+        owed[validator] += run.rules.wage(tokens)
     pay_all(db, index)
     owed.subtract(draw_advances(db, run, index))
     if owed.total() > funded and restored_at(db):

@@ -69,7 +69,7 @@ def _report(context: Context, node: Node, request: messages.Heartbeat, next_seco
             policy=progress.policy,
             finished=progress.finished,
             results=results,
-            earned=run.pay(record.accepted_tokens),
+            earned=run.rules.pay(record.accepted_tokens),
             epoch_seconds=run.settings.epoch_seconds,
             next_seconds=next_seconds,
             news=None if request.news is None else tag,

@@ -67,7 +67,7 @@ def draw_advances(db: Session, run: Run, epoch: int) -> Counter[Address]:
     work = work.where(paid_in([epoch]), LeaseRow.issued_at < before)
     replays = select(ReplayRow.validator, func.sum(ReplayRow.tokens)).group_by(ReplayRow.validator)
     replays = replays.where(ReplayRow.epoch == epoch, ReplayRow.done_at < before)
-    pay = Counter({owner: run.pay(tokens) for owner, tokens in db.execute(work)})
-    pay += Counter({validator: run.wage(tokens) for validator, tokens in db.execute(replays)})
+    pay = Counter({owner: run.rules.pay(tokens) for owner, tokens in db.execute(work)})
+    pay += Counter({validator: run.rules.wage(tokens) for validator, tokens in db.execute(replays)})
     _write_advances(db, advances - pay)
     return advances & pay

@@ -77,7 +77,7 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
         outcome=decision.outcome,
         reason=decision.reason,
         detail=decision.detail,
-        pay=run.pay(row.tokens) if decision.outcome is Outcome.ACCEPT else 0,
+        pay=run.rules.pay(row.tokens) if decision.outcome is Outcome.ACCEPT else 0,
         verdicts=tuple(vote.signed for vote in decision.backers),
     )
     db.add(told := ResultRow(node=row.node, document=result.encode()))

@@ -65,4 +65,4 @@ def release_held(db: Session, epoch: int, done_by: float) -> Counter[Address]:
 
 def read_wages(db: Session, run: Run) -> int:
     """All that validators have earned, held or settled."""
-    return run.wage(remembered_value(db, _REPLAYED))
+    return run.rules.wage(remembered_value(db, _REPLAYED))

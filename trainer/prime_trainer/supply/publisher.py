@@ -11,7 +11,7 @@ import structlog
 from prime_common.errors import Cancelled
 from prime_common.protocol.messages import ReplyT, Request
 from prime_common.protocol.signing import Key
-from prime_trainer.background import beside
+from prime_common.runtime.threads import beside
 from prime_trainer.origin import Note, Origin
 from prime_trainer.records.metrics import POLICY_VERSION
 
