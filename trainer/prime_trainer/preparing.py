@@ -1,10 +1,13 @@
-"""What must exist before a pool can be created: policy version 0 and the run's rules."""
+"""What must exist before a run can be opened: policy version 0 and the run's rules."""
 
+import secrets
 from pathlib import Path
+from typing import Any
 
 from prime_common.errors import PrimeError
 from prime_common.policy.base_model import read_stop_tokens
 from prime_common.policy.folder import read_config, read_weights
+from prime_common.protocol.base import Hash
 from prime_common.protocol.judging import check_rules
 from prime_common.protocol.rules import Grading, ModelFacts, Rules
 from prime_common.protocol.signing import Key
@@ -24,11 +27,13 @@ def prepare_run(job: Job, key: Key) -> Rules:
         job.try_rewards()
         set_local_run_aside(job)
         fetch_base_model(job)
+        terms = choose_terms(run)
         rules = Rules(
             model=_describe_model(run.model, run.base_model_path),
             publisher=key.address,
             grading=_expected_grading(job),
-            **choose_terms(run),
+            salt=_choose_salt(run, terms),
+            **terms,
         )
         check_rules(rules)
         if run.rules_path.exists():
@@ -57,6 +62,13 @@ def read_prepared_rules(job: Job, key: Key) -> Rules:
     return rules
 
 
+def _choose_salt(run: RunSettings, terms: dict[str, Any]) -> Hash | None:
+    """Rules do not pin the problems, and two runs of a pool need two hashes. Release 0.1.0 cannot read a salt."""
+    if run.rules_path.exists():
+        return run.read_rules().salt
+    return f"0x{secrets.token_hex(32)}" if "limits" in terms or run.pool_dir else None
+
+
 def _expected_grading(job: Job) -> Grading | None:
     """Rules that were written before plug-ins were pinned stay as they are."""
     return None if job.run.rules_path.exists() and not job.rules.grading and not job.rewards else job.grading
@@ -65,8 +77,8 @@ def _expected_grading(job: Job) -> Grading | None:
 def _refuse_changes(run: RunSettings, names: list[str]) -> None:
     if names := ["reward file or plug-in" if name == "grading" else name for name in names]:
         raise PrimeError(
-            f"{run.rules_path} has another {', '.join(names)}, and a pool's rules never change. "
-            "Restore the settings, or choose a new [run] dir for a new pool."
+            f"{run.rules_path} has another {', '.join(names)}, and a run's rules never change. "
+            "Restore the settings, or choose a new [run] dir for a new run."
         )
 
 

@@ -178,14 +178,14 @@ def slashing_faults(rules: Rules) -> list[str]:
 
 def _at_least(limits: Document, floor: Callable[[float], Document], temperature: float) -> bool:
     try:
-        return _figures_at_least(limits, floor(temperature))
+        return figures_at_least(limits, floor(temperature))
     except ValueError:  # a temperature so near 0 that the floor is infinite
         return False
 
 
-def _figures_at_least(limits: Document, floor: Document) -> bool:
+def figures_at_least(limits: Document, floor: Document) -> bool:
     pairs = ((getattr(limits, name), least) for name, least in floor)
-    return all(_figures_at_least(own, least) if isinstance(own, Document) else own >= least for own, least in pairs)
+    return all(figures_at_least(own, least) if isinstance(own, Document) else own >= least for own, least in pairs)
 
 
 def _has_floor(rules: Rules) -> bool:
@@ -193,7 +193,7 @@ def _has_floor(rules: Rules) -> bool:
     if rules.calibration:
         return _at_least(rules.calibration.reject, reject_floor, rules.temperature)
     assert rules.limits
-    return _figures_at_least(rules.limits.ratios, RATIO_FLOOR) and rules.temperature > _LEAST_TEMPERATURE
+    return figures_at_least(rules.limits.ratios, RATIO_FLOOR) and rules.temperature > _LEAST_TEMPERATURE
 
 
 def may_slash(rules: Rules) -> bool:

@@ -1,9 +1,11 @@
 """Which leases are valid in a pool. Workers and validators apply the same rules, so neither surprises the other."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Self
 
-from prime_common.protocol.base import Address, Count, Document
+from prime_common.protocol.base import Address, Count, Document, Hash, added_field
+from prime_common.protocol.charter import Charter, charter_faults
 from prime_common.protocol.rules import Rules
 from prime_common.protocol.signing import Domain
 from prime_common.protocol.work import Assignment, SignedAssignment
@@ -12,28 +14,47 @@ MAX_PACE_SECONDS = 600  # the longest that an orchestrator can ask a peer to wai
 
 
 class Terms(Document):
-    """What every lease of a pool is held to. All of it can be checked on chain. Evidence bundles store it."""
+    """What every lease of a run is held to. All of it can be checked on chain. Evidence bundles store it."""
 
     chain_id: Count
     staking: Address
     pool_id: Count
     orchestrator: Address
     rules: Rules
+    charter: Charter | None = added_field()
 
     @classmethod
-    def of(cls, domain: Domain, pool_id: int, orchestrator: Address, rules: Rules) -> Self:
-        chain_id, staking = domain.chain_id, domain.contract
-        return cls(chain_id=chain_id, staking=staking, pool_id=pool_id, orchestrator=orchestrator, rules=rules)
+    def of(
+        cls, domain: Domain, pool_id: int, orchestrator: Address, rules: Rules, charter: Charter | None = None
+    ) -> Self:
+        place = {"chain_id": domain.chain_id, "staking": domain.contract, "pool_id": pool_id}
+        return cls(**place, orchestrator=orchestrator, rules=rules, charter=charter)
 
     @property
     def domain(self) -> Domain:
         return Domain(self.chain_id, self.staking)
+
+    @property
+    def run_hash(self) -> Hash:
+        """The pool's hash on chain."""
+        return (self.charter or self.rules).hash()
+
+    @property
+    def rules_hash(self) -> Hash | None:
+        """How leases and messages name the run. A pool with no charter has only one, and they do not."""
+        return self.rules.hash() if self.charter else None
+
+    def weight_relays(self, relays: Iterable[str]) -> list[str]:
+        """Each run of a pool numbers its versions from 0, so each has a store of its own on the relays."""
+        name = self.rules_hash
+        return [f"{url.rstrip('/')}/runs/{name}" if name else url for url in relays]
 
 
 class LeaseFault(StrEnum):
     SIGNATURE = "the pool's orchestrator did not sign it"
     POOL = "it is for another pool"
     RUN = "it is under other rules"
+    CHARTER = "its rules are outside the pool's charter"
     BASE_MODEL = "its policy version 0 is not the run's model"
     GROUP_SIZE = "its group size is not the run's"
     TEMPERATURE = "its temperature is not the run's"
@@ -52,7 +73,8 @@ def check_assignment(lease: SignedAssignment, terms: Terms) -> LeaseFault | None
     holds = {
         LeaseFault.SIGNATURE: lease.signer(terms.domain) == terms.orchestrator,
         LeaseFault.POOL: assignment.pool_id == terms.pool_id,
-        LeaseFault.RUN: assignment.run_hash == rules.hash(),
+        LeaseFault.RUN: (assignment.run_hash, assignment.rules_hash) == (terms.run_hash, terms.rules_hash),
+        LeaseFault.CHARTER: not (terms.charter and charter_faults(rules, terms.charter)),
         LeaseFault.BASE_MODEL: assignment.policy_version > 0 or assignment.policy_hash == rules.model.hash,
         LeaseFault.GROUP_SIZE: sampling.group_size == rules.group_size,
         LeaseFault.TEMPERATURE: sampling.temperature == rules.temperature,

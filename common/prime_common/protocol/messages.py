@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from prime_common.protocol.admin import ACCUSATION_ACTIONS, Action, Mode, SignedOrder
 from prime_common.protocol.base import Address, Amount, Count, Document, Hash, Signature, added_field
+from prime_common.protocol.charter import Charter
 from prime_common.protocol.group import ChatMessage, PolicyVersion, Problem
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.rules import Rules
@@ -70,10 +71,11 @@ class RulesReply(Message):
     rules: Rules
     time: float
     lease_seconds: Annotated[int, Field(ge=1, le=2**32)] | None = added_field()
+    charter: Charter | None = added_field()
 
 
 class GetRules(Request[RulesReply]):
-    """Open to any peer. Check the reply against the pool's run hash on chain."""
+    """Open to any peer. Check the reply against the pool's hashes on chain."""
 
 
 # Workers
@@ -112,6 +114,7 @@ class NodeReport(Message):
     next_seconds: float = 0  # a large pool asks for fewer heartbeats, if they are not held
     news: NewsTag | None = added_field()
     gaps: Annotated[tuple[Gap, ...], Field(max_length=MAX_GAPS)] | None = added_field()  # those after `filled_until`
+    rules_hash: Hash | None = added_field()  # the run that `policy` and `finished` are of, as a lease names it
 
 
 class Heartbeat(Request[NodeReport]):
@@ -134,6 +137,7 @@ class Work(Message):
     policy: PolicyVersion | None = None  # the newest; a repeated lease may name an older one
     idle_reason: str = ""
     retry_seconds: float = 0
+    rules_hash: Hash | None = added_field()  # the run that `policy` is of
 
 
 class RequestWork(Request[Work]):
@@ -191,6 +195,7 @@ class ValidatorJob(Message):
     accusation: Accusation | None = None  # send it to the chain; it is offered again until a case opens
     policy: PolicyVersion | None = None  # the newest, to fetch ahead
     retry_seconds: float = 0
+    rules_hash: Hash | None = added_field()  # the run that `policy` and the checks are of
 
 
 class RequestJob(Request[ValidatorJob]):
@@ -224,7 +229,7 @@ class ReturnCheck(Request[Done]):
     cause: Annotated[str, Field(max_length=500)]
 
 
-# The trainer
+# The trainer. One key may publish several runs of a pool, so each request has its run's `rules_hash`.
 
 
 class ExpertRoutes(Message):
@@ -286,6 +291,7 @@ class RequestBatch(Request[Batch]):
     offset: Count | None = (
         None  # asks for a page of packed groups. Release 0.1.0 ignores it, and gives the whole batch.
     )
+    rules_hash: Hash | None = added_field()
 
 
 class RolloutGroup(Message):
@@ -315,6 +321,7 @@ class RequestRollouts(Request[RolloutPage]):
 
     step: Annotated[int, Field(ge=1, lt=2**63)]
     offset: Count = 0
+    rules_hash: Hash | None = added_field()
 
 
 class Announced(Message):
@@ -331,6 +338,7 @@ class AnnouncePolicy(Request[Announced]):
     weights_bytes_full: Count = 0
     store_id: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = added_field()  # as in its manifest
     data_digest: Annotated[str, Field(max_length=128)] | None = added_field()  # of its problems, `[data]` and seed
+    rules_hash: Hash | None = added_field()
 
 
 class Evaluation(Message):
@@ -348,6 +356,7 @@ class ReportEvaluation(Request[Done]):
     stage: Literal["before", "after"]
     version: Count
     evaluation: Evaluation
+    rules_hash: Hash | None = added_field()
 
 
 # The operator, on the admin endpoint

@@ -62,6 +62,10 @@ class Ratios(Document):
     bias: Size  # times the expected sum, over any stretch of a node's groups
 
 
+def name_platforms(engines: Iterable[str], device_classes: Iterable[str]) -> set[str]:
+    return {f"{engine}/{device}" for engine, device in product(engines, device_classes)}
+
+
 class RelativeLimits(Document):
     """The ratios of the noisiest platform that was measured. A platform is "engine/device class"."""
 
@@ -70,7 +74,7 @@ class RelativeLimits(Document):
     ratios: Ratios
 
     def unmeasured(self, engines: Iterable[str], device_classes: Iterable[str]) -> list[str]:
-        return sorted({f"{engine}/{device}" for engine, device in product(engines, device_classes)} - {*self.platforms})
+        return sorted(name_platforms(engines, device_classes) - {*self.platforms})
 
 
 # No run may reject on less: an honest bf16 worker is as noisy as the control, and single groups scatter.

@@ -9,6 +9,8 @@ from prime_common.protocol.calibration import Calibration
 from prime_common.protocol.relative import RelativeLimits
 from prime_common.protocol.signing import hash_bytes
 
+MAX_GROUP_SIZE = 256
+
 
 class ModelFacts(Document):
     """The model at policy version 0. `hash` is SHARDCAST's content hash of its files."""
@@ -32,7 +34,7 @@ class Rules(Document):
     format: Literal[1] = 1
     model: ModelFacts
     publisher: Address  # the trainer's key, which signs every manifest
-    group_size: Annotated[int, Field(ge=2, le=256)]
+    group_size: Annotated[int, Field(ge=2, le=MAX_GROUP_SIZE)]
     temperature: Annotated[float, Field(gt=0)]
     max_prompt_tokens: Count
     max_tokens: Count
@@ -46,6 +48,7 @@ class Rules(Document):
     slash_bps: Annotated[int, Field(ge=0, le=5_000)]
     grading: Grading | None = added_field()
     validator_price_per_token: Amount | None = added_field()  # for each token replayed
+    salt: Hash | None = added_field()  # tells apart two runs that differ only in what the rules do not pin
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from prime_common.protocol.base import Address, Count, Document, Hash, Signature
+from prime_common.protocol.base import Address, Count, Document, Hash, Signature, added_field
 from prime_common.protocol.group import Sampling
 from prime_common.protocol.reasons import Reason
 from prime_common.protocol.signing import Domain, Key, hash_bytes, recover
@@ -19,13 +19,14 @@ class Assignment(Document):
 
     format: Literal[1] = 1
     pool_id: Count
-    run_hash: Hash
+    run_hash: Hash  # the pool's, on chain: of its charter, or of its rules if it has no charter
     policy_version: Count
     policy_hash: Hash
     node: Address
     sampling: Sampling
     issued_at: Count
     deadline: Count
+    rules_hash: Hash | None = added_field()  # names the run, in a pool with a charter
 
     def hash(self) -> Hash:
         return hash_bytes(self.encode())

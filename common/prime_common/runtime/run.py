@@ -7,22 +7,24 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Amount
-from prime_common.protocol.rules import Rules
+from prime_common.protocol.charter import Charter
+from prime_common.protocol.rules import MAX_GROUP_SIZE, Rules
 from prime_common.runtime.config import ConfigPath, Settings
 
 
 class RunSettings(Settings):
     model: str  # a Hugging Face name or a folder
     dir: Annotated[ConfigPath, Field(validate_default=True)] = Path("run")
+    pool_dir: ConfigPath | None = None  # what the runs of one pool share; by default `dir`
     deployment: ConfigPath | None = None
     rpc_urls: tuple[str, ...] = ()
     pool: NonNegativeInt | None = None
     seed: NonNegativeInt = 0
     steps: PositiveInt = 100
     groups_per_step: PositiveInt = 256
-    # The rest goes into the rules, and is fixed once the pool exists.
+    # The rest goes into the rules, and is fixed once the run is prepared.
     calibration: ConfigPath | None = None  # without one, the shipped limits
-    group_size: Annotated[int, Field(ge=2, le=256)] = 16
+    group_size: Annotated[int, Field(ge=2, le=MAX_GROUP_SIZE)] = 16
     temperature: PositiveFloat = 0.6
     max_prompt_tokens: PositiveInt = 2048
     max_tokens: PositiveInt = 4096
@@ -40,6 +42,14 @@ class RunSettings(Settings):
         return self.price_per_token // 10 if price is None else price
 
     @property
+    def pool_path(self) -> Path:
+        return self.pool_dir or self.dir
+
+    @property
+    def charter_path(self) -> Path:
+        return self.pool_path / "charter.json"
+
+    @property
     def rules_path(self) -> Path:
         return self.dir / "rules.json"
 
@@ -52,6 +62,11 @@ class RunSettings(Settings):
     def base_model_path(self) -> Path:
         """Policy version 0, with its tokenizer."""
         return self.dir / "base-model"
+
+    def read_charter(self) -> Charter:
+        if not self.charter_path.is_file():
+            raise PrimeError(f"{self.charter_path} does not exist. Set [run] pool_dir to the folder that has it.")
+        return Charter.decode(self.charter_path.read_bytes(), str(self.charter_path))
 
     def read_rules(self) -> Rules:
         if not self.rules_path.is_file():

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from prime_common.protocol.charter import Charter
 from prime_common.protocol.group import Sampling
 from prime_common.protocol.leases import LeaseFault, Terms, check_assignment, check_offer
 from prime_common.protocol.signing import Domain
@@ -41,6 +42,7 @@ def lease(signer=ORCHESTRATOR, domain=TERMS.domain, **changes):
         ({"domain": Domain(1, TERMS.staking)}, LeaseFault.SIGNATURE),
         ({"pool_id": 2}, LeaseFault.POOL),
         ({"run_hash": OTHER_HASH}, LeaseFault.RUN),
+        ({"rules_hash": TERMS.rules.hash()}, LeaseFault.RUN),
         ({"policy_hash": OTHER_HASH}, LeaseFault.BASE_MODEL),
         ({"group_size": 1}, LeaseFault.GROUP_SIZE),
         ({"group_size": 3}, LeaseFault.GROUP_SIZE),
@@ -54,6 +56,19 @@ def lease(signer=ORCHESTRATOR, domain=TERMS.domain, **changes):
 )
 def test_each_rule_names_its_fault(changes, fault):
     assert check_assignment(lease(**changes), TERMS) is fault
+
+
+def test_a_lease_in_a_pool_with_a_charter_names_the_charter_and_its_own_run():
+    charter = Charter.around(TERMS.rules)
+    first = TERMS.model_copy(update={"charter": charter})
+    second = first.model_copy(update={"rules": make_rules(salt=OTHER_HASH)})
+    named = lease(run_hash=charter.hash(), rules_hash=TERMS.rules.hash())
+    assert check_assignment(named, first) is None
+    assert check_assignment(named, second) is LeaseFault.RUN
+    for unnamed in (lease(), lease(run_hash=charter.hash()), lease(rules_hash=TERMS.rules.hash())):
+        assert check_assignment(unnamed, first) is LeaseFault.RUN
+    cheap = first.model_copy(update={"rules": make_rules(price_per_token=1)})
+    assert check_assignment(lease(run_hash=charter.hash(), rules_hash=cheap.rules_hash), cheap) is LeaseFault.CHARTER
 
 
 @pytest.mark.parametrize(
