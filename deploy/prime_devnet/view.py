@@ -12,7 +12,7 @@ from prime_contracts.records import Event
 from prime_devnet.layout import Layout
 from prime_devnet.summary import plain_table, print_summary, short_amount
 from prime_devnet.watching import Watch
-from prime_orchestrator.api.reports import StepReport
+from prime_orchestrator.api.reports.run import StepReport
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _CURVE_ROWS = 5

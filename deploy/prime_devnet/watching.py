@@ -10,8 +10,11 @@ from prime_common.protocol.base import Address
 from prime_contracts.client import Chain
 from prime_contracts.errors import ChainUnavailable
 from prime_contracts.records import Event
-from prime_orchestrator.api.pay_reports import PoolReport, ValidatorPay
-from prime_orchestrator.api.reports import PAGE, NodeSummary, RunStatus, StepReport
+from prime_orchestrator.api.reports.base import PAGE
+from prime_orchestrator.api.reports.nodes import NodeSummary
+from prime_orchestrator.api.reports.pool import PoolReport
+from prime_orchestrator.api.reports.run import RunStatus, StepReport
+from prime_orchestrator.api.reports.validators import ValidatorPay
 
 # The events that make a transaction worth listing, and what the report calls it.
 TRANSACTION_KINDS = {

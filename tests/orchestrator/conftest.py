@@ -27,7 +27,8 @@ from prime_common.runtime.run import RunSettings
 from prime_contracts.units import TOKEN
 from prime_orchestrator.admin.orders import Admin
 from prime_orchestrator.api.feed import Feed, run_status
-from prime_orchestrator.api.reports import Filter, Page, node_summaries
+from prime_orchestrator.api.reports.base import Filter, Page
+from prime_orchestrator.api.reports.nodes import node_summaries
 from prime_orchestrator.context import Context
 from prime_orchestrator.daemon import claim_database, read_run
 from prime_orchestrator.duties import Duties

@@ -4,7 +4,10 @@ from sqlalchemy import Pool, delete, event, select
 from sqlalchemy.exc import DBAPIError
 
 from prime_common.protocol.merkle import Leaves
+from prime_contracts.client import Chain
+from prime_contracts.deployment import load_deployment
 from prime_orchestrator.api.reader import open_read_only
+from prime_orchestrator.api.terms import public_deployment
 from prime_orchestrator.store.tables import Fact, LeaseRow, NodeRow
 from tests.support.api import (
     GROUP_PAY,
@@ -85,6 +88,8 @@ def test_every_payment_on_chain_is_explained_by_its_submissions(scene):
     assert owed == {scene.owner.address: 3 * GROUP_PAY, scene.rival.address: GROUP_PAY}
     pool = scene.get("pool")
     assert (int(pool["earned"]), int(pool["settled"])) == (5 * GROUP_PAY, chain.escrow(pool["id"]).settled)
+    assert pool["root_total"] == pool["settled"] and scene.get("epochs/1") == epochs[0]
+    assert {owner: int(scene.get(f"addresses/{owner}")["leaf"]) for owner in owed} == owed
     assert (pool["explorer_url"], pool["open_cases"], pool["nodes_seen"]) == (None, 1, 3)
 
 
@@ -100,11 +105,57 @@ def test_an_owner_and_a_node_are_looked_up(scene):
     assert scene.api.get(f"/v1/addresses/{new_key().address}").status_code == 404
 
 
+def test_nodes_that_never_connected_follow_the_others_when_asked_for(scene):
+    everyone = column((*scene.get("nodes"), {"address": scene.absent.address}), "address")
+    for limit in (1, 2, 3, 5):
+        pages = [scene.get("nodes", unconnected=True, offset=at, limit=limit) for at in range(0, 6, limit)]
+        assert [node["address"] for page in pages for node in page] == everyone
+    (absent,) = scene.get("nodes", node=scene.absent.address, unconnected=True)
+    assert (absent["first_seen"], absent["uptime"], absent["leases_returned"]) == (None, 0, None)
+    assert (absent["status"], int(absent["stake"])) == ("active", scene.pool.on_chain.min_stake)
+    assert len(scene.get("nodes", owner=scene.rival.address, unconnected=True)) == 1
+
+
+def test_a_validator_is_looked_up(scene):
+    chain, pool_id = scene.pool.dev.chain, scene.pool.on_chain.id
+    listed = scene.get("validators")
+    assert [(it["address"], int(it["bond"]), it["open_cases"]) for it in listed] == [
+        (it.address, it.bond, 1) for it in chain.validators(pool_id)
+    ]
+    found = scene.get(f"addresses/{listed[1]['address']}")
+    assert (found["role"], found["validator"], found["nodes"]) == ("validator", listed[1], [])
+    assert column(scene.get("cases", accuser=found["address"], closed=False), "id") == [1]
+    assert scene.get("cases", accuser=scene.owner.address) == scene.get("cases", closed=True) == []
+
+
+def test_the_served_deployment_file_leads_to_the_pool(scene):
+    deployment = load_deployment(str(scene.api.base_url.join("/deployment.json")))
+    with Chain(deployment) as chain:
+        pool, terms = chain.choose_pool(None), scene.get("terms")
+        assert (terms["pool_id"], int(terms["min_stake"]), terms["arbiter"]) == (
+            pool.id,
+            pool.min_stake,
+            chain.arbiter(),
+        )
+        (case,) = chain.cases()
+    assert (int(terms["penalty"]), int(terms["appeal_bond"])) == (case.penalty, case.appeal_bond)
+
+
+@pytest.mark.parametrize(
+    ("chain_id", "kept"), [(1337, ("http://127.0.0.1:8545",)), (84532, ("https://sepolia.base.org",)), (10, ())]
+)
+def test_the_served_deployment_file_has_no_url_that_could_hold_a_key(scene, chain_id, kept):
+    keyed = ("https://KEY.rpc.invalid", "https://rpc.invalid/KEY", "http://KEY@127.0.0.1:1", "http://localhost/KEY")
+    urls = (*keyed, "http://127.0.0.1:1?KEY", "http://127.0.0.1:1#KEY", "KEY", "http://127.0.0.1:8545")
+    deployment = scene.pool.dev.deployment.model_copy(update={"chain_id": chain_id, "rpc_urls": urls})
+    assert public_deployment(deployment) == deployment.model_copy(update={"rpc_urls": kept})
+
+
 def test_nothing_is_given_that_helps_a_cheat(scene):
     assert scene.get(f"submissions/{scene.in_doubt}")["verdicts"] == []
     assert column(scene.get(f"submissions/{scene.fraud}")["verdicts"], "outcome") == ["fraud", "fraud"]
     routes = ["status", "pool", "steps", "nodes", "cases", "epochs", "submissions", f"addresses/{scene.rival.address}"]
-    everything = "".join(scene.api.get(f"/v1/{route}").text for route in routes)
+    everything = "".join(scene.api.get(f"/v1/{route}").text for route in (*routes, "terms", "validators"))
     with scene.pool.database.snapshot() as db:
         problem = db.scalars(select(LeaseRow.problem)).first().decode()
     assert "ground_truth" in problem
@@ -119,7 +170,7 @@ def test_the_openapi_document_describes_every_answer(scene):
         assert list(methods) == ["get"]
         if path.startswith("/v1/"):
             answer = scene.get(
-                path[4:].format(hash=scene.rejected, address=owner), owner=owner if "pay" in path else []
+                path[4:].format(hash=scene.rejected, address=owner, epoch=1), owner=owner if "pay" in path else []
             )
             schema = methods["get"]["responses"]["200"]["content"]["application/json"]["schema"]
             assert answer and schema

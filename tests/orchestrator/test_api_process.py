@@ -20,9 +20,12 @@ from sqlalchemy.exc import OperationalError
 from structlog.testing import capture_logs
 
 from prime_common.errors import PrimeError
+from prime_contracts.client import Chain
 from prime_contracts.records import Hardware, Node, NodeStatus
-from prime_orchestrator.api import line, reader, reports, server
+from prime_orchestrator.api import line, reader, server
+from prime_orchestrator.api.feed import Feed
 from prime_orchestrator.api.process import serve_api
+from prime_orchestrator.api.reports import run as run_reports
 from prime_orchestrator.api.view import apply_changes
 from tests.orchestrator.test_health import daemon_config
 from tests.support.api import api_child, api_of, api_process_of, client_of, new_pool, numbered
@@ -86,8 +89,11 @@ def test_the_api_holds_no_secret_and_follows_its_writer_through_a_freeze_and_a_k
 
 
 def test_nothing_that_the_writer_sends_holds_its_key(pool):
-    sent = pickle.dumps((pool.feed.setup(), pool.feed.view()))
-    assert pool.orchestrator.secret not in sent and pool.dev.url.encode() not in sent
+    in_file, in_settings = (f"{pool.dev.url}/?key=rpc-secret-{number}" for number in range(2))
+    with Chain(pool.dev.deployment.model_copy(update={"rpc_urls": (in_file,)}), [in_settings]) as pool.context.chain:
+        feed = Feed(pool.context, pool.duties.watcher, pool.duties.monitor)
+        sent = pickle.dumps((feed.setup(), feed.view()))
+    assert pool.orchestrator.secret not in sent and pool.dev.url.encode() not in sent and b"rpc-secret" not in sent
 
 
 def test_a_port_in_use_is_refused_by_name_and_a_stop_leaves_nothing(pool):
@@ -153,7 +159,7 @@ def test_a_database_that_hangs_gets_one_read_and_holds_up_no_health_check(pool, 
         released.wait(60)
         return []
 
-    monkeypatch.setattr(reports, "reason_counts", hang)
+    monkeypatch.setattr(run_reports, "reason_counts", hang)
     monkeypatch.setattr(server, "MAX_REPORTS", 2)
     with api_of(pool) as api, ThreadPoolExecutor() as threads, monkeypatch.context() as patch:
         patch.setattr(pool.database, "snapshot", hang)
@@ -176,7 +182,7 @@ def test_a_failure_shows_nothing_and_passes(pool, monkeypatch, fault, status):
 
     with api_of(pool) as api:
         with monkeypatch.context() as patch, capture_logs() as logs:
-            patch.setattr(reports, "reason_counts", fail)
+            patch.setattr(run_reports, "reason_counts", fail)
             patch.setattr(pool.database, "snapshot", fail)
             replies = [api.get(f"/v1/{route}") for route in ("reasons", "status")]
         assert [reply.status_code for reply in replies] == [status, 503] and logs

@@ -6,7 +6,7 @@ from selenium.common import JavascriptException
 
 from prime_common.protocol.messages import Heartbeat, RequestJob
 from prime_contracts.units import TOKEN
-from prime_orchestrator.api import pay_reports
+from prime_orchestrator.api.reports.terms import EXPLORERS
 from prime_orchestrator.context import VALIDATOR_SILENCE_SECONDS
 from prime_orchestrator.health.monitor import SPEED_SECONDS
 from tests.orchestrator.test_health import damaged
@@ -108,7 +108,7 @@ def test_a_look_up_says_why_it_finds_nothing_and_sends_no_private_key(page, scen
     page.open(scene.api, f"#/address/{scene.absent.address}")
     page.shows(".nodes", "never connected")
     page.look_up(new_key().address)
-    page.shows("main", "Not found", "no node or owner")
+    page.shows("main", "Not found", "no node, owner")
     before = page.browser.current_url
     page.look_up("0x" + new_key().secret.hex())
     assert "public address" in page.run("return document.querySelector('input').validationMessage")
@@ -116,7 +116,7 @@ def test_a_look_up_says_why_it_finds_nothing_and_sends_no_private_key(page, scen
 
 
 def test_a_chain_with_an_explorer_gets_links(page, scene, monkeypatch):
-    monkeypatch.setitem(pay_reports.EXPLORERS, scene.pool.dev.deployment.chain_id, "https://explorer.invalid")
+    monkeypatch.setitem(EXPLORERS, scene.pool.dev.deployment.chain_id, "https://explorer.invalid")
     page.open(scene.api, f"#/address/{scene.rival.address}")
     page.shows(".payments", "Settled")
     links = page.run("return [...document.querySelectorAll('main a.out')].map((it) => it.href)")

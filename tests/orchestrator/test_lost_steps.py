@@ -4,7 +4,8 @@ import pytest
 
 from prime_common.p2p.frames import Refused
 from prime_common.protocol import messages
-from prime_orchestrator.api.reports import Page, step_reports
+from prime_orchestrator.api.reports.base import Page
+from prime_orchestrator.api.reports.run import step_reports
 from tests.orchestrator.conftest import one_database
 from tests.support.restoring import (
     Holder,

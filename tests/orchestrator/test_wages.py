@@ -6,8 +6,10 @@ from prime_common import shardcast
 from prime_common.protocol.merkle import Leaves
 from prime_common.protocol.reasons import Outcome
 from prime_contracts.errors import ChainUnavailable
-from prime_orchestrator.api.pay_reports import address_report, epoch_reports, pool_report
-from prime_orchestrator.api.reports import Page
+from prime_orchestrator.api.reports.addresses import address_report
+from prime_orchestrator.api.reports.base import Page
+from prime_orchestrator.api.reports.pay import epoch_reports
+from prime_orchestrator.api.reports.pool import pool_report
 from prime_orchestrator.store.tables import SubmissionRow
 from prime_orchestrator.verdicts.results import reopen
 from prime_orchestrator.verdicts.wages import credit_replay

@@ -14,6 +14,7 @@ import psutil
 from sqlalchemy import func, insert, literal, select
 
 from prime_common.protocol.group import PolicyVersion
+from prime_common.protocol.merkle import Leaves
 from prime_common.protocol.reasons import Outcome
 from prime_common.protocol.signing import checksum_address, hash_bytes
 from prime_contracts.records import Hardware, Node, NodeStatus
@@ -149,8 +150,9 @@ def add_history(pool, nodes, steps, groups_per_step, steps_per_epoch):
         sizes, name = {"seconds": 1, "weights_bytes_sent": 1, "weights_bytes_full": 1}, hash_bytes(b"")
         policies = [{"version": n, "document": PolicyVersion(version=n, hash=name).encode()} for n in steps]
         add(tables.PolicyRow, [sizes | policy for policy in policies])
+        roll = Leaves.of(pool.on_chain.id, 1, dict.fromkeys(owners, GROUP_PAY))
         pay = {"groups": 1, "tokens": 6}
-        root = {"closed_at": BEGAN, "posted": True, "leaves_hash": name, "leaves": bytes(90 * len(owners))}
+        root = {"closed_at": BEGAN, "posted": True, "leaves_hash": roll.hash(), "leaves": roll.encode()}
         for epoch in (step // steps_per_epoch for step in steps if step % steps_per_epoch == 0):
             add(tables.EpochRow, [pay | root | {"index": epoch, "owners": len(owners)}])
             add(tables.PaymentRow, [pay | {"owner": owner, "epoch": epoch} for owner in owners])
@@ -179,6 +181,7 @@ def every_route():
     lists = ["", f"owner={owner}", f"node={node}", f"owner={owner}&epoch=1", f"owner={owner}&before={submission}"]
     return [
         *plain,
+        *("terms", "validators", "epochs/1", f"nodes?owner={owner}&unconnected=true"),
         *("epochs?limit=11", "payments?epoch=1", f"payments?owner={owner}&limit=11", f"submissions/{submission}"),
         *(f"submissions?limit=11&{query}" for query in lists),
         *(f"addresses/{address}" for address in (owner, node)),

@@ -10,8 +10,9 @@ from sqlalchemy.orm import Session
 
 from prime_common.runtime.threads import start_thread
 from prime_orchestrator.api.line import answer_line
-from prime_orchestrator.api.reports import RunStatus
-from prime_orchestrator.api.view import ApiSetup, RunTerms, WriterView
+from prime_orchestrator.api.reports.run import RunStatus
+from prime_orchestrator.api.terms import read_terms
+from prime_orchestrator.api.view import ApiSetup, WriterView
 from prime_orchestrator.cases.breaker import breaker_tripped, read_held
 from prime_orchestrator.cases.watcher import CaseWatcher
 from prime_orchestrator.context import Context
@@ -26,8 +27,7 @@ from prime_orchestrator.verdicts.queue import read_panel
 class Feed:
     def __init__(self, context: Context, watcher: CaseWatcher, monitor: Monitor) -> None:
         self._context, self._watcher, self._monitor = context, watcher, monitor
-        run, it = context.run, context.chain.deployment
-        self.terms = RunTerms(run.rules, run.plan.groups_per_step, it.chain_id, it.staking, it.rewards)
+        self.terms = read_terms(context)
 
     @contextmanager
     def lines(self) -> Iterator[list[socket.socket]]:
@@ -62,9 +62,10 @@ class Feed:
             nodes=chain.nodes,
             present=context.nodes.present(),
             unsaved_seconds=context.nodes.unsaved_seconds(),
-            banned=frozenset(context.bans.reasons),
+            bans=context.bans.reasons,
+            bonds=chain.bonds,
             validators=len(chain.validators),
-            validators_present=len(read_panel(context).present),
+            validators_present=frozenset(read_panel(context).present),
             cases=self._watcher.of_pool(),
         )
 

@@ -16,10 +16,18 @@ from starlette.exceptions import HTTPException
 
 from prime_common.protocol.messages import Cause, Health
 from prime_common.protocol.signing import checksum_address
-from prime_orchestrator.api import pay_reports, reports
+from prime_contracts.deployment import Deployment
 from prime_orchestrator.api.line import Line
 from prime_orchestrator.api.reader import Reader, as_json
-from prime_orchestrator.api.reports import PAGE, Filter, Page
+from prime_orchestrator.api.reports import pay, run
+from prime_orchestrator.api.reports.addresses import AddressReport, address_report
+from prime_orchestrator.api.reports.base import PAGE, Filter, Page
+from prime_orchestrator.api.reports.cases import CaseReport, case_reports
+from prime_orchestrator.api.reports.nodes import NodeOrder, NodeSummary, node_summaries
+from prime_orchestrator.api.reports.pool import PoolReport, pool_report
+from prime_orchestrator.api.reports.submissions import SubmissionReport, submission_report, submission_reports
+from prime_orchestrator.api.reports.terms import TermsReport, terms_report
+from prime_orchestrator.api.reports.validators import ValidatorReport, validator_reports
 from prime_orchestrator.api.view import RunTerms, WriterView
 
 _DASHBOARD = Path(__file__).parent / "dashboard"
@@ -42,7 +50,7 @@ def make_api(
     terms: RunTerms,
     reader: Reader,
     health_line: Line[Health],
-    status_line: Line[reports.RunStatus],
+    status_line: Line[run.RunStatus],
     view_line: Line[WriterView],
 ) -> FastAPI:
     app = FastAPI(
@@ -88,60 +96,88 @@ def make_api(
         """Whether the run is moving, and if not, why. It is answered even when the database cannot be read."""
         return as_json(await ask_health())
 
-    @route("/v1/status", reports.RunStatus)
+    @route("/v1/status", run.RunStatus)
     async def status() -> Response:
         """How far the run is, and what waits."""
         return as_json(await status_line.ask())
 
-    @route("/v1/pool", pay_reports.PoolReport)
+    @route("/v1/pool", PoolReport)
     async def pool() -> Response:
         """The pool's terms, members and money."""
-        return await answer(pay_reports.pool_report, await view())
+        return await answer(pool_report, await view())
 
-    @route("/v1/steps", list[reports.StepReport])
+    @route("/v1/terms", TermsReport)
+    async def pool_terms() -> Response:
+        """What a node earns, needs and risks in this pool. It needs no database."""
+        return as_json(terms_report(await view()))
+
+    @route("/deployment.json", Deployment)
+    async def deployment() -> Response:
+        """The file for `--deployment`, without the operator's own RPC URLs."""
+        return Response(terms.deployment.model_dump_json(indent=2, exclude_none=True), media_type="application/json")
+
+    @route("/v1/steps", list[run.StepReport])
     async def steps(offset: Offset = 0, limit: Limit = PAGE) -> Response:
         """Steps whose weights are published, from step `offset` + 1 on. A restore may have lost some."""
-        return await answer(reports.step_reports, Page(offset, limit))
+        return await answer(run.step_reports, Page(offset, limit))
 
-    @route("/v1/curve", list[reports.CurvePoint])
+    @route("/v1/curve", list[run.CurvePoint])
     async def curve() -> Response:
         """The whole run in at most 200 points. Each is the mean of the same number of steps, except the last."""
-        return await answer(reports.curve, terms)
+        return await answer(run.curve, terms)
 
-    @route("/v1/nodes", list[reports.NodeSummary])
+    @route("/v1/nodes", list[NodeSummary])
     async def nodes(
         owner: Owner = None,
         node: Node = None,
-        sort: Annotated[reports.NodeOrder, Query(description="A leading minus puts the largest first.")] = "first_seen",
+        unconnected: Annotated[bool, Query(description="Then also those that staked and never connected.")] = False,
+        sort: Annotated[NodeOrder, Query(description="A leading minus puts the largest first.")] = "first_seen",
         offset: Offset = 0,
         limit: Limit = PAGE,
     ) -> Response:
         """Nodes that have ever connected."""
-        return await answer(reports.node_summaries, await view(), Filter(owner, node), sort, Page(offset, limit))
+        return await answer(node_summaries, await view(), Filter(owner, node), sort, Page(offset, limit), unconnected)
 
-    @route("/v1/reasons", list[reports.ReasonCount])
+    @route("/v1/validators", list[ValidatorReport])
+    async def validators(offset: Offset = 0, limit: Limit = PAGE) -> Response:
+        """Validators that the pool has ever admitted, oldest first."""
+        return await answer(validator_reports, await view(), Page(offset, limit))
+
+    @route("/v1/reasons", list[run.ReasonCount])
     async def reasons() -> Response:
         """How many submissions ended in each outcome, for each reason. The most frequent comes first."""
-        return await answer(reports.reason_counts)
+        return await answer(run.reason_counts)
 
-    @route("/v1/cases", list[reports.CaseReport])
-    async def list_cases(owner: Owner = None, node: Node = None, offset: Offset = 0, limit: Limit = PAGE) -> Response:
+    @route("/v1/cases", list[CaseReport])
+    async def list_cases(
+        owner: Owner = None,
+        node: Node = None,
+        accuser: Annotated[AnyCaseAddress | None, Query(description="Only those that this validator backs.")] = None,
+        closed: Annotated[bool | None, Query(description="Only those that have ended, or have not.")] = None,
+        offset: Offset = 0,
+        limit: Limit = PAGE,
+    ) -> Response:
         """The pool's cases on chain, whoever opened them, newest first."""
-        return as_json(reports.case_reports(await view(), Filter(owner, node), Page(offset, limit)))
+        return as_json(case_reports(await view(), Filter(owner, node), Page(offset, limit), accuser, closed))
 
-    @route("/v1/epochs", list[pay_reports.EpochReport])
+    @route("/v1/epochs", list[pay.EpochReport])
     async def epochs(offset: Offset = 0, limit: Limit = PAGE) -> Response:
         """Settlements, newest first."""
-        return await answer(pay_reports.epoch_reports, terms, Page(offset, limit))
+        return await answer(pay.epoch_reports, terms, Page(offset, limit))
 
-    @route("/v1/payments", list[pay_reports.Payment])
+    @route("/v1/epochs/{epoch}", pay.EpochReport)
+    async def epoch(epoch: Annotated[int, Segment(ge=0, lt=10**9)]) -> Response:
+        """One settlement."""
+        return await answer(pay.epoch_report, terms, epoch)
+
+    @route("/v1/payments", list[pay.Payment])
     async def payments(owner: Owner = None, epoch: Epoch = None, offset: Offset = 0, limit: Limit = PAGE) -> Response:
         """What each epoch added to each owner's pay, newest first. It needs `owner`, `epoch` or both."""
         if not (owner or epoch):
             raise HTTPException(400, "Give owner, epoch or both.")
-        return await answer(pay_reports.payments, terms, Filter(owner, epoch=epoch), Page(offset, limit))
+        return await answer(pay.payments, terms, Filter(owner, epoch=epoch), Page(offset, limit))
 
-    @route("/v1/submissions", list[pay_reports.SubmissionReport])
+    @route("/v1/submissions", list[SubmissionReport])
     async def submissions(
         owner: Owner = None,
         node: Node = None,
@@ -152,17 +188,17 @@ def make_api(
         """Submissions, newest first. With `owner` and `epoch`, they are the ones behind that payment."""
         if (owner and node) or (epoch and not owner):
             raise HTTPException(400, "Filter by node, by owner, or by owner and epoch.")
-        return await answer(pay_reports.submission_reports, terms, Filter(owner, node, epoch), before, limit)
+        return await answer(submission_reports, terms, Filter(owner, node, epoch), before, limit)
 
-    @route("/v1/submissions/{hash}", pay_reports.SubmissionReport)
+    @route("/v1/submissions/{hash}", SubmissionReport)
     async def submission(hash: Annotated[AnyCaseHash, Segment()]) -> Response:
         """One submission."""
-        return await answer(pay_reports.submission_report, terms, hash)
+        return await answer(submission_report, terms, hash)
 
-    @route("/v1/addresses/{address}", pay_reports.AddressReport)
+    @route("/v1/addresses/{address}", AddressReport)
     async def address(address: Annotated[AnyCaseAddress, Segment()]) -> Response:
-        """An owner or a node of this pool."""
-        return await answer(pay_reports.address_report, await view(), address)
+        """An owner, a node or a validator of this pool."""
+        return await answer(address_report, await view(), address)
 
     app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))
     page = (_DASHBOARD / "index.html").read_bytes()

@@ -6,7 +6,8 @@ from typing import Any
 
 from prime_common.protocol.base import Address
 from prime_common.protocol.rules import Rules
-from prime_contracts.records import Case, Node, Pool
+from prime_contracts.deployment import Deployment
+from prime_contracts.records import Case, Node, Parameters, Pool, Validator
 
 
 @dataclass(frozen=True)
@@ -15,9 +16,12 @@ class RunTerms:
 
     rules: Rules
     groups_per_step: int
-    chain_id: int
-    staking_contract: Address
-    rewards_contract: Address
+    epoch_seconds: float
+    lease_seconds: int
+    memory_bytes: dict[str, int]  # that a worker needs, by device class
+    deployment: Deployment  # as anyone may have it
+    parameters: Parameters
+    arbiter: Address
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,15 @@ class WriterView:
     nodes: dict[Address, Node]
     present: frozenset[Address]
     unsaved_seconds: float  # how far the stored uptime of a present node may be behind
-    banned: frozenset[Address]
+    bans: dict[Address, str]  # the operator's reason for each
+    bonds: dict[Address, Validator]
     validators: int
-    validators_present: int
+    validators_present: frozenset[Address]
     cases: list[Case] | None  # None until they are read
+
+    def why_banned(self, *addresses: Address) -> str | None:
+        """The reason may be empty. None if none of them is banned."""
+        return next((self.bans[address] for address in addresses if address in self.bans), None)
 
     def changes_since(self, old: "WriterView | None") -> dict[str, Any]:
         """Of `nodes`, those that changed, with None for one that is gone. Of `present`, those that came or went."""

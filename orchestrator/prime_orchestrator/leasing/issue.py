@@ -100,6 +100,7 @@ def expire_lease(db: Session, run: Run, lease: LeaseRow, now: float) -> None:
     node = db.get_one(NodeRow, lease.node)
     node.expired += 1
     if lease.issued_at >= run.started_at:
+        node.missed += 1
         narrow_window(node, now + run.settings.lease_seconds, "This node let its leases expire.")
     _LEASES.labels("expired").inc()
     log.info("lease expired", node=node.address, lease=lease.hash)

@@ -7,7 +7,7 @@ from prime_common.p2p.frames import Refused
 from prime_common.protocol.base import Address
 from prime_common.protocol.messages import RefusalCode
 from prime_contracts.client import Chain
-from prime_contracts.records import Node, NodeStatus, Pool, PoolStatus
+from prime_contracts.records import Node, NodeStatus, Pool, PoolStatus, Validator
 from prime_orchestrator.members.roster import Roster
 
 _STALE_SECONDS = 120
@@ -19,6 +19,7 @@ class ChainView:
     funded: int
     finalized: bool  # it takes no more roots
     nodes: dict[Address, Node]
+    bonds: dict[Address, Validator]  # all that were ever admitted
     validators: frozenset[Address]
     read_at: float
 
@@ -37,12 +38,14 @@ class Members:
         """A failure leaves the last view in place."""
         pool = self._chain.choose_pool(self._pool_id)
         escrow = self._chain.escrow(pool.id)
+        bonds = {each.address: each for each in self._chain.validators(pool.id)}
         self.view = ChainView(
             pool=pool,
             funded=escrow.funded - escrow.refunded,
             finalized=escrow.finalized,
             nodes=self._roster.read(),
-            validators=frozenset(each.address for each in self._chain.validators(pool.id) if each.can_vote(pool)),
+            bonds=bonds,
+            validators=frozenset(each.address for each in bonds.values() if each.can_vote(pool)),
             read_at=time.monotonic(),
         )
 

@@ -40,6 +40,8 @@ class NodeRow(Table):
     rejected: Mapped[int] = mapped_column(default=0)
     fraud: Mapped[int] = mapped_column(default=0)
     expired: Mapped[int] = mapped_column(default=0)
+    late: Mapped[int] = mapped_column(default=0)  # of `submitted`
+    missed: Mapped[int] = mapped_column(default=0)  # deadlines, but for those of leases from before a restart
     trained: Mapped[int] = mapped_column(default=0)
     accepted_tokens: Mapped[int] = mapped_column(default=0)
     last_reason: Mapped[str | None]

@@ -77,6 +77,8 @@ def _add(db: Session, run: Run, lease: LeaseRow, work: Inspected, now: float) ->
     node.submitted += 1
     fault = work.fault
     if expired or check_deadline(work.submission.assignment, int(now)):
+        node.late += 1
+        node.missed += not expired and lease.issued_at >= run.started_at  # the sweep has not counted it
         fault = InvalidSubmission(Reason.LATE, f"it came {int(now) - lease.deadline} s after the deadline")
     if fault:
         record_decision(db, run, row, Decision(Outcome.REJECT, fault.reason, fault.detail), now)

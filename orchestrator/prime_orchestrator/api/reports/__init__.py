@@ -1,0 +1,1 @@
+"""What the HTTP API says, one subject a file."""
