@@ -46,9 +46,12 @@ def up(
         typer.Option(
             envvar="PRIME_PRECISION",
             help="How the honest workers compute. bfloat16 has a GPU's noise.",
-            show_default="float32",
+            show_default="float32, or bfloat16 with --gpu",
         ),
     ] = None,
+    gpu: Annotated[
+        bool, typer.Option("--gpu", envvar="PRIME_GPU", help="Every role computes on GPU 0, after a calibration there.")
+    ] = False,
     seed: Annotated[int | None, typer.Option(envvar="PRIME_SEED", min=0, max=2**32 - 1)] = None,
     rpc_url: Annotated[
         str | None, typer.Option(envvar="PRIME_RPC_URL", help="anvil or Hardhat, in place of the embedded chain.")
@@ -81,6 +84,7 @@ def up(
             cheaters=cheaters,
             rogue=rogue,
             precision=precision,
+            gpu=gpu or None,
             embedded_chain=rpc_url is None,
         )
         try:

@@ -97,12 +97,13 @@ class Layout:
         inherited = ("PRIME_LOG_LEVEL", "PRIME_TRANSACTIONS_DIR")
         outer = {name: text for name, text in os.environ.items() if name in inherited or not name.startswith("PRIME_")}
         busy_processes = 1 + len(self.validators) + len(self.workers)
+        if not self.plan.gpu:
+            outer["CUDA_VISIBLE_DEVICES"] = ""
         return outer | {
             "PRIME_RPC_URL": self.rpc_url,
             "PRIME_RUN_RPC_URLS": f'["{self.rpc_url}"]',
             "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // busy_processes, 1)),
             "TOKENIZERS_PARALLELISM": "false",
-            "CUDA_VISIBLE_DEVICES": "",  # the shipped limits are measured on a CPU
         }
 
     def chain(self) -> Child:

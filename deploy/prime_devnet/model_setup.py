@@ -10,12 +10,14 @@ import typer
 
 from prime_common.environments import Prompter
 from prime_common.errors import PrimeError
+from prime_common.policy import choose_devices
 from prime_common.runtime.cli import run_app
 from prime_common.runtime.wallets import load_wallet
 from prime_trainer.base_model import fetch_base_model
 from prime_trainer.cli.options import read_job
 from prime_trainer.job import Job
 from prime_trainer.preparing import prepare_run
+from prime_validator.calibration.command import calibrate
 
 _PROMPTS_TRIED = 2000
 
@@ -23,6 +25,8 @@ _PROMPTS_TRIED = 2000
 def set_up(config: Path, wallet: Path) -> None:
     job = read_job(config)
     run = job.run
+    if job.settings.device == "cuda":
+        choose_devices([0])  # says why not, before any download
     tiny = Path(run.model) == config.parent / "tiny"
     if tiny and not run.base_model_path.exists():
         from prime_devnet.tiny import make_tiny_model
@@ -31,6 +35,8 @@ def set_up(config: Path, wallet: Path) -> None:
         make_tiny_model(Path(run.model), run.seed)
     fetch_base_model(job)
     _check_prompts(job)
+    if run.calibration and not run.calibration.exists():
+        calibrate(run.calibration, config=config)
     prepare_run(job, load_wallet(wallet))
 
 

@@ -32,6 +32,7 @@ class Plan(Document):
     cheaters: tuple[str, ...] = ("prefill",)
     rogue: str | None = None
     precision: Precision = "float32"  # of the honest workers
+    gpu: bool = False
     embedded_chain: bool = True
     ports: Annotated[dict[str, int], Field(default_factory=dict)]
 
@@ -58,7 +59,8 @@ def choose_plan(folder: Path, **flags: Any) -> Plan:
     path = folder / PLAN_FILE
     if not path.exists():
         # It takes two honest validators to outvote a lazy one.
-        return Plan(**({"validators": 3} if given.get("rogue") == "lazy-validator" else {}) | given)
+        implied: dict[str, Any] = {"validators": 3} if given.get("rogue") == "lazy-validator" else {}
+        return Plan(**implied | ({"precision": "bfloat16"} if given.get("gpu") else {}) | given)
     stored = Plan.decode(path.read_bytes(), str(path))
     for name, value in given.items():
         if name not in _MAY_CHANGE and value != getattr(stored, name):

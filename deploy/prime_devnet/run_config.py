@@ -19,7 +19,7 @@ from prime_trainer.settings import TrainerSettings
 Sections = dict[str, dict[str, Any]]
 
 _HEADER = "# prime-devnet writes this file at every start. Change settings with --config.\n"
-_SET_UP = ("run", "tiny", "calibration.json")  # the last is of release 0.1.0
+_SET_UP = ("run", "tiny", "calibration.json", "calibration.json.partial")
 _PRESETS = Path(__file__).parent / "configs"
 _ORCHESTRATOR = {
     "lease_seconds": 300,
@@ -46,6 +46,8 @@ def choose_sections(layout: Layout) -> Sections:
     flags: Sections = {"run": {"model": plan.model, "steps": plan.steps, "seed": plan.seed}}
     if plan.dataset:
         flags["data"] = {"sources": [plan.dataset]}
+    if plan.gpu:
+        flags["run"]["device_classes"], flags["trainer"] = ["cuda"], {"device": "cuda"}
     tiny = _merge(own, flags)["run"].get("model") == "tiny"
     preset = _merge({"orchestrator": _ORCHESTRATOR}, _read(_PRESETS / ("tiny.toml" if tiny else "default.toml")))
     if plan.rogue == "hostile-weights":  # such a run may never finish, and only a finished run is settled early
@@ -84,7 +86,7 @@ def start_afresh(layout: Layout) -> None:
 def write_config(layout: Layout, sections: Sections, pool_id: int | None = None) -> RunSettings:
     """What wires the processes together is the devnet's to choose, whatever the user's file says."""
     run = {"dir": "run", "deployment": layout.deployment.name, "pool": pool_id}
-    if (layout.folder / "calibration.json").exists():  # release 0.1.0 measured one for each devnet
+    if layout.plan.gpu or (layout.folder / "calibration.json").exists():  # release 0.1.0 measured one for each devnet
         run["calibration"] = "calibration.json"
     if sections["run"]["model"] == "tiny":
         run["model"] = str(layout.folder / "tiny")
