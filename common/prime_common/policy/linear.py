@@ -7,6 +7,7 @@ and rounds the sums, as bf16 hardware does: most CPUs have none, and torch's own
 import ctypes
 import platform
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,8 +45,7 @@ class PackedLinear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.float()
-        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs.float(), self._packed, bias, "none", [], "")
-        return outputs.to(inputs.dtype)
+        return _onednn(inputs.float(), self._packed, bias).to(inputs.dtype)
 
 
 def _pack(weight: Tensor) -> Tensor:
@@ -75,12 +75,37 @@ def multiply_widely(layer: nn.Linear, inputs: Tensor) -> Tensor:
     """A plain layer's product in the wider of its weight's and its input's type, rounded to the input's."""
     wide = torch.promote_types(inputs.dtype, layer.weight.dtype)
     bias = None if layer.bias is None else layer.bias.to(wide)
-    operands = inputs.to(wide), layer.weight.to(wide), bias
-    # Such as a tied head. Even unpacked, oneDNN multiplies it up to three times faster than torch's BLAS.
-    if _HAS_ONEDNN and inputs.is_cpu and wide == torch.float32 and layer.weight.numel() >= _MIN_WEIGHTS:
-        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(*operands, "none", [], "")
-        return outputs.to(inputs.dtype)
-    return nn.functional.linear(*operands).to(inputs.dtype)
+    return multiply(inputs.to(wide), layer.weight.to(wide), bias).to(inputs.dtype)
+
+
+def multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """torch's `linear`. Even unpacked, oneDNN multiplies fp32 up to three times faster than torch's BLAS."""
+    if (
+        not (_HAS_ONEDNN and inputs.is_cpu and inputs.dtype == torch.float32 and weight.numel() >= _MIN_WEIGHTS)
+        or not inputs.numel()
+    ):
+        return nn.functional.linear(inputs, weight, bias)
+    outputs: Tensor = _Product.apply(inputs, weight, bias)
+    return outputs
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(inputs, weight)
+        return _onednn(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        inputs, weight = context.saved_tensors
+        rows = gradient.flatten(0, -2)
+        of_bias = rows.sum(0) if context.needs_input_grad[2] else None
+        return _onednn(gradient, weight.T), _onednn(rows.T, inputs.flatten(0, -2).T), of_bias
+
+
+def _onednn(inputs: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return outputs
 
 
 def pack_linears(model: nn.Module, keep: nn.Module | None) -> dict[str, PackedLinear]:

@@ -6,9 +6,9 @@ from statistics import fmean, stdev
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
+from prime_common.policy.linear import multiply
 from prime_trainer.learning.packing import PackedRow
 from prime_trainer.settings import TrainerSettings
 
@@ -46,7 +46,7 @@ def score_tokens(
 def _score_chunk(
     hidden: Tensor, head: Tensor, sources: Tensor, targets: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor]:
-    logprobs = (linear(hidden, head).float() / temperature).log_softmax(-1)
+    logprobs = (multiply(hidden, head).float() / temperature).log_softmax(-1)
     entropy = -(logprobs.exp() * logprobs).sum(-1)
     return logprobs[sources, targets], entropy[sources]
 

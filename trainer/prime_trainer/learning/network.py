@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from prime_common.policy.decoder import final_states, outline_model
 from prime_common.policy.folder import read_weights
+from prime_common.policy.linear import multiply
 from prime_trainer.learning.attention import PackAttention
 from prime_trainer.learning.loss import score_tokens
 from prime_trainer.learning.packing import PackedRow
@@ -97,6 +99,9 @@ def load_network(
     network = TokenScorer(outline_model(folder, ranks.device), temperature, chunk_tokens)
     stored = dict(read_weights(folder))
     names = {id(weight): name for name, weight in network.weights().items()}
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear):
+            layer.forward = partial(_multiply, layer)  # type: ignore[method-assign]
     shard = _make_sharder(ranks)
     for part in [*network.model.model.layers, network]:
         for weight in part.parameters():
@@ -106,6 +111,10 @@ def load_network(
                 torch.utils.swap_tensors(weight, nn.Parameter(convert(stored[name].to(ranks.device), name)))
         shard(part)
     return network
+
+
+def _multiply(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    return multiply(inputs, layer.weight, layer.bias)
 
 
 def _make_sharder(ranks: Ranks) -> Callable[[nn.Module], object]:
