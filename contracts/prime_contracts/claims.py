@@ -11,6 +11,7 @@ from prime_common.shardcast import fetch_document
 from prime_contracts.client import Chain
 from prime_contracts.records import Epoch, Pool
 from prime_contracts.units import format_tokens
+from prime_contracts.unsigned import Unsent, stop_if_unsent
 
 # The newest pay roll is not enough: a relay may not have it yet, or the operator may have posted a false one.
 _EPOCHS_TRIED = 5
@@ -93,8 +94,11 @@ def claim_pay(
                 claims.append(
                     {"pool_id": pool.id, "epoch": best.epoch, "amount": amount, "transaction": receipt.tx_hash}
                 )
+        except Unsent:
+            continue
         except PrimeError as error:
             faults.append(str(error))
+    stop_if_unsent(owner, *faults, *notes)
     if faults and not claims:
         raise PrimeError(" ".join(faults))
     total = sum(int(str(entry["amount"])) for entry in claims)

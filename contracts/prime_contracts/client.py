@@ -1,6 +1,7 @@
 """The typed client of the contracts: synchronous, and safe to share between threads.
 
-Each write takes first the key that pays its gas, and returns once the transaction is confirmed.
+Each write takes first the key that pays its gas, and returns once the transaction is confirmed. Given an
+`Unsigned` key, it sends nothing and raises `Unsent`.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,12 +15,14 @@ from prime_common.protocol.rules import Rules
 from prime_common.protocol.signing import Domain, Key, hash_bytes, unhex
 from prime_common.protocol.verdict import Accusation, SignedVerdict
 from prime_contracts.deployment import Deployment
-from prime_contracts.errors import OutOfGasFunds
+from prime_contracts.errors import OutOfGasFunds, Reverted
 from prime_contracts.reader import ChainReader
 from prime_contracts.records import Hardware, Pool, Requirements, TransactionReceipt
 from prime_contracts.rpc.failover import Json
-from prime_contracts.transactions.sender import Call, Sender, SendingPace
+from prime_contracts.transactions.descriptions import describe_call
+from prime_contracts.transactions.sender import Call, Sender, SendingPace, estimate_gas
 from prime_contracts.units import TOKEN, format_tokens
+from prime_contracts.unsigned import ANYONE, Printed, Unsent, Unsigned
 
 _JOIN_TYPE = (
     "Join(address owner,uint256 poolId,uint16 gpuCount,uint32 gpuMemoryMib,uint16 cpuCores,uint32 memoryMib,"
@@ -29,6 +32,7 @@ _APPEAL_TYPE = "Appeal(uint256 caseId,bytes32 submissionHash)"
 _PERMIT_TYPE = "Permit(address owner,address spender,uint256 value,uint256 nonce,uint256 deadline)"
 _TOKEN_NAME = "Swarm"
 _PERMIT_SECONDS = 3600
+_NO_PERMIT = {"deadline": 0, "v": 0, "r": "00" * 32, "s": "00" * 32}
 _MAX_VOTES = 9
 _MAX_ETH_TRANSFER_GAS = 60_000  # an address with code could otherwise burn millions
 
@@ -48,13 +52,28 @@ class Chain(ChainReader):
         return f"{function} {hash_bytes(repr((self.deployment.address(contract), details)).encode())}"
 
     def encode(self, contract: str, function: str, *arguments: Any) -> Call:
-        return Call(self.deployment.address(contract), self.state.contracts.encode(contract, function, *arguments))
+        data = self.state.contracts.encode(contract, function, *arguments)
+        return Call(self.deployment.address(contract), data, description=describe_call(contract, function, arguments))
 
     def _send(
         self, key: Key, intent: str, call: Call | Callable[[], Call], pays: bool = False, once: bool = False
     ) -> TransactionReceipt:
+        if isinstance(key, Unsigned):
+            self._keep(key, call if isinstance(call, Call) else call())
+            raise Unsent(key)
         mined = self._sender.send(key, intent, call, pays, once)
         return self._receipt(mined.receipt, mined.recovered)
+
+    def _keep(self, key: Unsigned, *calls: Call) -> None:
+        """Tries the last call, so that nobody signs a refusal. After other unsent calls, it cannot be tried."""
+        if not key.calls and key.address != ANYONE:
+            try:
+                estimate_gas(self.state, key.address, calls[-1])
+            except Reverted as error:
+                if error.name != "ERC20InsufficientAllowance":  # the contracts take the SWARM after all other checks
+                    raise
+        key.chain_id = self.deployment.chain_id
+        key.calls += [Printed(str(call.to), call.wei, call.data, call.description) for call in calls]
 
     def transact(self, key: Key, contract: str, function: str, *arguments: Any) -> TransactionReceipt:
         """For a function that moves none of the sender's SWARM, and that the contract will not do twice."""
@@ -65,6 +84,13 @@ class Chain(ChainReader):
         self, key: Key, amount: int, contract: str, function: str, *arguments: Any, once: str | None = None
     ) -> TransactionReceipt:
         """Calls a function whose last argument is a permit for `amount`."""
+        if isinstance(key, Unsigned):  # a contract cannot sign a permit, so an approval comes first
+            self._require_tokens(key, amount)
+            spender = self.deployment.address(contract)
+            approved = not key.calls and self.view("Token", "allowance", key.address, spender) >= amount
+            approval = [] if approved else [self.encode("Token", "approve", spender, amount)]
+            self._keep(key, *approval, self.encode(contract, function, *arguments, _NO_PERMIT))
+            raise Unsent(key)
 
         def build() -> Call:
             return self.encode(contract, function, *arguments, self._permit(key, contract, amount))
@@ -106,7 +132,7 @@ class Chain(ChainReader):
                 raise OutOfGasFunds(
                     f"{key.address} holds {format_tokens(balance)} ETH, and owes {format_tokens(wei)}. Send it ETH."
                 )
-            return Call(to, b"", wei, _MAX_ETH_TRANSFER_GAS)
+            return Call(to, b"", wei, _MAX_ETH_TRANSFER_GAS, f"Send {format_tokens(wei)} ETH to {to}.")
 
         return self._send(key, f"ETH {once}", build, pays=True, once=True)
 

@@ -1,4 +1,4 @@
-"""The command-line options by which every role finds the chain."""
+"""The command-line options by which every role finds the chain, and says who signs."""
 
 from typing import Annotated
 
@@ -19,6 +19,12 @@ RpcUrlsOption = Annotated[
         metavar="URL",
         help="Replaces the deployment's RPC URLs. Repeat it to add fallbacks.",
     ),
+]
+UnsignedFlag = Annotated[
+    bool, typer.Option("--unsigned", help="Send nothing: print the transactions, for a hardware wallet or a Safe.")
+]
+SenderOption = Annotated[
+    str | None, typer.Option("--from", metavar="ADDRESS", help="With --unsigned: who will sign, in place of --wallet.")
 ]
 PoolOption = Annotated[
     int | None,

@@ -18,6 +18,7 @@ from prime_common.runtime.cli import (
     with_options,
 )
 from prime_common.runtime.wallets import load_wallet, refuse_secret_arguments, refuse_typed_secret
+from prime_contracts.unsigned import printing_unsent
 from prime_node.commands import options as opt
 from prime_node.commands.options import Given
 from prime_node.commands.wallet import make_wallet
@@ -70,14 +71,16 @@ def start(
     settings = given.settings(gpus=parse_gpus(gpus), **chosen)
     if wallet:
         refuse_typed_secret(wallet)
+    remote = given.signer(wallet) if given.unsigned or given.sender else None
     stop = stop_on_signal()
     from prime_node.commands.start import Start
 
-    Start(settings, given.network, wallet, given.password_file, yes, dry_run, metrics_port, **_replacements).run(stop)
+    choices = (settings, given.network, wallet, given.password_file, yes, dry_run, metrics_port)
+    Start(*choices, remote_owner=remote, **_replacements).run(stop)
 
 
 @app.command()
-@with_options(Given)
+@with_options(Given, "unsigned", "sender")
 def check(
     given: Given,
     wallet: opt.OptionalWallet = None,
@@ -94,7 +97,7 @@ def check(
 
 
 @app.command()
-@with_options(Given)
+@with_options(Given, "unsigned", "sender")
 def status(given: Given, wallet: opt.OptionalWallet = None) -> None:
     """Am I earning, and if not, why? On a machine without the node, pass --wallet."""
     from prime_node.commands.status import describe_status, read_status
@@ -106,22 +109,22 @@ def status(given: Given, wallet: opt.OptionalWallet = None) -> None:
 
 @app.command()
 @with_options(Given)
-def claim(given: Given, wallet: opt.Wallet) -> None:
+def claim(given: Given, wallet: opt.OptionalWallet = None) -> None:
     """Collect the settled pay of all of this wallet's nodes."""
     from prime_node.commands import funds
 
-    owner = load_wallet(wallet, given.password_file)
+    owner = given.signer(wallet)
     settings = given.settings()
-    with funds.connect(settings, given.network) as (chain, state):
+    with funds.connect(settings, given.network) as (chain, state), printing_unsent(given.as_json):
         result = funds.claim(chain, owner, settings.pool, state)
-    print_result(given.as_json, result, funds.describe_pay(result))
+        print_result(given.as_json, result, funds.describe_pay(result))
 
 
 @app.command()
 @with_options(Given, "pool")
 def appeal(
     given: Given,
-    wallet: opt.Wallet,
+    wallet: opt.OptionalWallet = None,
     case: Annotated[int | None, typer.Option(min=1, max=2**48, help="Needed if several are open.")] = None,
     signature: Annotated[str | None, typer.Option(help="Relay a node's signed appeal, with any wallet.")] = None,
 ) -> None:
@@ -129,40 +132,40 @@ def appeal(
     from prime_node.commands import funds
 
     signature = funds.parse_signature(signature)
-    sender = load_wallet(wallet, given.password_file)
-    with funds.connect(given.settings(), given.network) as (chain, _):
+    sender = given.signer(wallet)
+    with funds.connect(given.settings(), given.network) as (chain, _), printing_unsent(given.as_json):
         result = funds.appeal(chain, sender, case, signature)
-    print_result(given.as_json, result, funds.describe_appeal(result))
+        print_result(given.as_json, result, funds.describe_appeal(result))
 
 
 @app.command()
 @with_options(Given, "pool")
 def leave(
     given: Given,
-    wallet: opt.Wallet,
+    wallet: opt.OptionalWallet = None,
     nodes: opt.Nodes = None,
     every: Annotated[bool, typer.Option("--all", help="Every node of this wallet.")] = False,
 ) -> None:
     """Stop a node's work for good, and start to unbond its stake."""
     from prime_node.commands import funds
 
-    owner = load_wallet(wallet, given.password_file)
-    with funds.connect(given.settings(), given.network) as (chain, state):
+    owner = given.signer(wallet)
+    with funds.connect(given.settings(), given.network) as (chain, state), printing_unsent(given.as_json):
         own = state.existing_key()
         result = funds.leave(chain, owner, nodes or (), every, own.address if own else None)
-    print_result(given.as_json, result, funds.describe_leaving(result))
+        print_result(given.as_json, result, funds.describe_leaving(result))
 
 
 @app.command()
 @with_options(Given, "pool")
-def withdraw(given: Given, wallet: opt.Wallet, nodes: opt.Nodes = None) -> None:
+def withdraw(given: Given, wallet: opt.OptionalWallet = None, nodes: opt.Nodes = None) -> None:
     """Take back the stake of every node that has unbonded."""
     from prime_node.commands import funds
 
-    owner = load_wallet(wallet, given.password_file)
-    with funds.connect(given.settings(), given.network) as (chain, _):
+    owner = given.signer(wallet)
+    with funds.connect(given.settings(), given.network) as (chain, _), printing_unsent(given.as_json):
         result = funds.withdraw(chain, owner, nodes or ())
-    print_result(given.as_json, result, funds.describe_withdrawals(result))
+        print_result(given.as_json, result, funds.describe_withdrawals(result))
 
 
 @wallet_app.command("new")

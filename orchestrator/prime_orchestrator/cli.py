@@ -8,7 +8,7 @@ import typer
 from prime_common.protocol.admin import ACCUSATION_ACTIONS, Action
 from prime_common.runtime.cli import MetricsPort, PasswordFile, make_app, run_app, stop_on_signal
 from prime_contracts.cli.session import Session, command
-from prime_contracts.cli.values import parse_address
+from prime_contracts.values import parse_address
 
 app = make_app("Runs a pool: leases work, has it checked, feeds the trainer and settles pay.")
 

@@ -15,7 +15,14 @@ from prime_common.runtime.cli import (
     run_app,
     stop_on_signal,
 )
-from prime_contracts.options import DeploymentOption, NetworkOption, PoolOption, RpcUrlsOption
+from prime_contracts.options import (
+    DeploymentOption,
+    NetworkOption,
+    PoolOption,
+    RpcUrlsOption,
+    SenderOption,
+    UnsignedFlag,
+)
 from prime_validator.calibration.command import calibrate
 from prime_validator.options import Gpus, gpu_numbers
 
@@ -64,8 +71,12 @@ def start(
 
 @app.command()
 def claim(
-    wallet: Annotated[Path, typer.Option(envvar="PRIME_WALLET", help="The key that validated. It pays the gas.")],
+    wallet: Annotated[
+        Path | None, typer.Option(envvar="PRIME_WALLET", help="The key that validated. It pays the gas.")
+    ] = None,
     password_file: PasswordFile = None,
+    unsigned: UnsignedFlag = False,
+    sender: SenderOption = None,
     deployment: DeploymentOption = None,
     network: NetworkOption = None,
     rpc_urls: RpcUrlsOption = None,
@@ -73,15 +84,15 @@ def claim(
     as_json: JsonFlag = False,
 ) -> None:
     """Claim the wallet's settled pay, and show what it has earned. Without --pool, from all of its pools."""
-    from prime_common.runtime.wallets import load_wallet
     from prime_contracts.client import Chain
     from prime_contracts.deployment import load_deployment
+    from prime_contracts.unsigned import load_signer, printing_unsent
     from prime_validator import claiming
 
-    key = load_wallet(wallet, password_file)
-    with Chain(load_deployment(deployment, network), rpc_urls or ()) as chain:
+    key = load_signer(wallet, password_file, unsigned, sender)
+    with Chain(load_deployment(deployment, network), rpc_urls or ()) as chain, printing_unsent(as_json):
         result = claiming.claim(chain, key, pool)
-    print_result(as_json, result, claiming.describe_pay(result))
+        print_result(as_json, result, claiming.describe_pay(result))
 
 
 app.command()(calibrate)

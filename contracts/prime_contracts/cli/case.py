@@ -8,10 +8,10 @@ import typer
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.verdict import Accusation
-from prime_contracts.cli.session import Session, UnsignedFlag, command
-from prime_contracts.cli.values import parse_address, read_document, table, tokens
+from prime_contracts.cli.session import Session, command
 from prime_contracts.records import Case, CaseStatus
 from prime_contracts.units import format_time, format_tokens
+from prime_contracts.values import parse_address, read_document, table, tokens
 
 app = typer.Typer(help="Open, appeal and close cases against nodes.", no_args_is_help=True)
 
@@ -82,13 +82,12 @@ def rule(
     case_id: CaseId,
     slash: Annotated[bool, typer.Option("--slash", help="The node cheated: burn the penalty and appeal bond.")] = False,
     overturn: Annotated[bool, typer.Option("--overturn", help="It did not: cut the accusers' bonds.")] = False,
-    unsigned: UnsignedFlag = False,
 ) -> None:
     """As the arbiter, decide an appeal."""
     if slash == overturn:
         raise PrimeError("Pass either --slash or --overturn.")
     text = f"Case {case_id} is {'upheld: the node is slashed' if slash else 'overturned: the stake is intact'}."
-    session.send_or_print(unsigned, text, "Staking", "rule", case_id, slash)
+    session.transact(text, "Staking", "rule", case_id, slash)
 
 
 @command(app)
@@ -100,6 +99,6 @@ def execute(session: Session, case_id: CaseId) -> None:
 
 
 @command(app)
-def dismiss(session: Session, case_id: CaseId, unsigned: UnsignedFlag = False) -> None:
+def dismiss(session: Session, case_id: CaseId) -> None:
     """End an appealed case at no cost to anyone. The arbiter may at any time, and anyone after the deadline."""
-    session.send_or_print(unsigned, f"Case {case_id} is dismissed.", "Staking", "dismiss", case_id)
+    session.transact(f"Case {case_id} is dismissed.", "Staking", "dismiss", case_id)

@@ -11,11 +11,11 @@ from prime_common.errors import PrimeError
 from prime_common.runtime.cli import JsonFlag
 from prime_contracts.build.artifacts import CONTRACTS, find_release
 from prime_contracts.cli.session import Session, command
-from prime_contracts.cli.values import parse_address, parse_amount, table, tokens
 from prime_contracts.deployment import Deployment, find_network
 from prime_contracts.errors import OutOfGasFunds, WrongChain
 from prime_contracts.records import Parameters
 from prime_contracts.units import format_tokens
+from prime_contracts.values import parse_address, parse_amount, table, tokens
 
 app = typer.Typer()
 
@@ -52,7 +52,7 @@ def _addresses(deployment: Deployment) -> str:
     return table((name, deployment.address(name)) for name in CONTRACTS)
 
 
-@command(app)
+@command(app, needs_key=True)
 def deploy(
     session: Session,
     arbiter: Annotated[

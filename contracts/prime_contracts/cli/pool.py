@@ -11,7 +11,10 @@ from prime_common.errors import PrimeError
 from prime_common.protocol.judging import check_rules
 from prime_common.protocol.rules import Rules
 from prime_contracts.cli.session import Session, command
-from prime_contracts.cli.values import (
+from prime_contracts.records import Pool, Requirements
+from prime_contracts.units import format_tokens
+from prime_contracts.unsigned import Unsigned
+from prime_contracts.values import (
     check_endpoints,
     check_relays,
     parse_address,
@@ -20,8 +23,6 @@ from prime_contracts.cli.values import (
     table,
     tokens,
 )
-from prime_contracts.records import Pool, Requirements
-from prime_contracts.units import format_tokens
 
 app = typer.Typer(help="Create, fund, inspect and close pools.", no_args_is_help=True)
 
@@ -57,6 +58,9 @@ def create(
     check_rules(run_rules)
     check_endpoints(endpoints or ())
     check_relays(relays or ())
+    if isinstance(session.key, Unsigned) and parse_amount(escrow):
+        # Another pool may take the next id first, and would get the escrow.
+        session.key.note = f"The pool has no id until then, so fund it afterwards: prime-contracts pool fund {escrow}"
     pool = session.chain.create_pool(
         session.key,
         run_rules,
@@ -161,7 +165,9 @@ def resume(session: Session) -> None:
 def close(session: Session, yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False) -> None:
     """End a pool for good. Settled pay stays claimable."""
     pool_id = session.pool.id
-    if not yes and not (sys.stdin.isatty() and typer.confirm(f"Close pool {pool_id} for good?", err=True)):
+    if not (yes or session.unsigned) and not (
+        sys.stdin.isatty() and typer.confirm(f"Close pool {pool_id} for good?", err=True)
+    ):
         raise PrimeError(f"Pool {pool_id} was not closed. Closing cannot be undone: confirm it with --yes.")
     session.sent(
         session.chain.close_pool(session.key, pool_id),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,12 +12,19 @@ import typer
 from prime_common.errors import PrimeError
 from prime_common.protocol.signing import Key
 from prime_common.runtime.cli import Command, JsonFlag, PasswordFile, print_result, with_options
-from prime_common.runtime.wallets import load_wallet
-from prime_contracts.cli.values import to_json
 from prime_contracts.deployment import load_deployment
 from prime_contracts.errors import ChainUnavailable
-from prime_contracts.options import DeploymentOption, NetworkOption, PoolOption, RpcUrlsOption
+from prime_contracts.options import (
+    DeploymentOption,
+    NetworkOption,
+    PoolOption,
+    RpcUrlsOption,
+    SenderOption,
+    UnsignedFlag,
+)
 from prime_contracts.records import Pool, TransactionReceipt
+from prime_contracts.unsigned import ANYONE, Unsigned, load_signer, printing_unsent
+from prime_contracts.values import to_json
 
 if TYPE_CHECKING:
     from prime_contracts.client import Chain
@@ -25,7 +32,6 @@ if TYPE_CHECKING:
 WalletOption = Annotated[
     Path | None, typer.Option("--wallet", envvar="PRIME_WALLET", metavar="FILE", help="The key that signs and pays.")
 ]
-UnsignedFlag = Annotated[bool, typer.Option("--unsigned", help="Send nothing: print the call, for a multisig.")]
 
 
 @dataclass
@@ -33,6 +39,8 @@ class Session:
     pool_id: PoolOption = None
     wallet: WalletOption = None
     password_file: PasswordFile = None
+    unsigned: UnsignedFlag = False
+    sender: SenderOption = None
     deployment: DeploymentOption = None
     network: NetworkOption = None
     rpc_urls: RpcUrlsOption = None
@@ -47,9 +55,7 @@ class Session:
 
     @cached_property
     def key(self) -> Key:
-        if self.wallet is None:
-            raise PrimeError("This command signs a transaction. Pass --wallet FILE, or set PRIME_WALLET.")
-        return load_wallet(self.wallet, self.password_file)
+        return load_signer(self.wallet, self.password_file, self.unsigned, self.sender)
 
     @cached_property
     def pool(self) -> Pool:
@@ -71,18 +77,25 @@ class Session:
         except ChainUnavailable:
             raise PrimeError(f"{done}, and then the chain stopped answering. Do not repeat the command.") from None
 
-    def send_or_print(self, unsigned: bool, text: str, contract: str, function: str, *arguments: Any) -> None:
-        """For the roles that a multisig may hold."""
-        if not unsigned:
-            return self.sent(self.chain.transact(self.key, contract, function, *arguments), text)
-        call = self.chain.encode(contract, function, *arguments)
-        value = {"chain_id": self.chain.deployment.chain_id, "to": call.to, "data": f"0x{call.data.hex()}"}
-        return self.show(value, "On chain {chain_id}, send no ETH and this data to {to}:\n{data}".format_map(value))
+    def transact(self, text: str, contract: str, function: str, *arguments: Any) -> None:
+        """For the arbiter's and the admin's calls, which --unsigned prints even if no sender is named."""
+        key = Unsigned(ANYONE) if self.unsigned and not (self.wallet or self.sender) else self.key
+        self.sent(self.chain.transact(key, contract, function, *arguments), text)
 
 
 def command(
-    app: typer.Typer, name: str | None = None, *, signs: bool = True, in_pool: bool = False
+    app: typer.Typer, name: str | None = None, *, signs: bool = True, in_pool: bool = False, needs_key: bool = False
 ) -> Callable[[Command], Command]:
     """Registers a function whose first parameter is a Session, and adds the options that make one."""
     left_out = ([] if in_pool else ["pool_id"]) + ([] if signs else ["wallet", "password_file"])
-    return lambda function: app.command(name)(with_options(Session, *left_out)(function))
+    left_out += [] if signs and not needs_key else ["unsigned", "sender"]
+
+    def register(function: Command) -> Command:
+        @wraps(function)
+        def run(session: Session, **values: Any) -> None:
+            with printing_unsent(session.json):
+                function(session, **values)
+
+        return app.command(name)(with_options(Session, *left_out)(run))
+
+    return register

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from prime_contracts.cli.session import Session, command
-from prime_contracts.cli.values import parse_address, parse_amount, table, tokens
 from prime_contracts.records import Pool, Validator
 from prime_contracts.units import format_tokens
+from prime_contracts.values import parse_address, parse_amount, table, tokens
 
 app = typer.Typer(help="Admit validators, and manage a validator's bond.", no_args_is_help=True)
 

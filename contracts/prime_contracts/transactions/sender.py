@@ -48,6 +48,7 @@ class Call:
     data: bytes
     wei: int = 0
     max_gas: int = _MAX_GAS
+    description: str = ""  # for whoever signs it elsewhere
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import structlog
@@ -15,6 +15,7 @@ from prime_contracts.claims import Entitlement, claim_pay, describe_claims
 from prime_contracts.client import Chain
 from prime_contracts.records import Case, CaseStatus, Node, NodeStatus, Pool
 from prime_contracts.units import format_time, format_tokens
+from prime_contracts.unsigned import Unsent, stop_if_unsent
 from prime_node.commands.connecting import find_profile, trusted_rpc_urls
 from prime_node.pay.earnings import saved_entitlement
 from prime_node.settings import WorkerSettings
@@ -112,11 +113,15 @@ def leave(chain: Chain, owner: Key, named: Sequence[str], every: bool, own: Addr
             raise PrimeError(f"This wallet has several nodes: {listing}. Choose with --node ADDRESS, or pass --all.")
     left = []
     for node in nodes:
-        transaction = chain.leave(owner, node.address).tx_hash if node.status is NodeStatus.ACTIVE else None
+        transaction = None
+        if node.status is NodeStatus.ACTIVE:
+            with suppress(Unsent):
+                transaction = chain.leave(owner, node.address).tx_hash
         if (moment := withdrawable_at(chain, chain.node(node.address) or node)) is not None:
             left.append(
                 {"node": node.address, "stake": str(node.stake), "withdrawable_at": moment, "transaction": transaction}
             )
+    stop_if_unsent(owner)
     if not left:
         raise PrimeError("That stake has already been withdrawn. For another node, pass --node ADDRESS.")
     return {"owner": owner.address, "nodes": left}
@@ -136,10 +141,12 @@ def withdraw(chain: Chain, owner: Key, named: Sequence[str]) -> Json:
             continue
         if reason := _free_stake(chain, owner, node):
             held.append(f"{node.address} {reason}")
-        else:
+            continue
+        with suppress(Unsent):
             receipt = chain.withdraw(owner, node.address)
             amount = str(receipt.event("Withdrawn").args["amount"])
             done.append({"node": node.address, "amount": amount, "transaction": receipt.tx_hash})
+    stop_if_unsent(owner, *held)
     if not done:
         raise PrimeError(f"No stake can be withdrawn now. {' '.join(held) or 'It has all been withdrawn.'}")
     total = sum(int(entry["amount"]) for entry in done)
@@ -159,7 +166,8 @@ def _free_stake(chain: Chain, owner: Key, node: Node) -> str | None:
             return f"is frozen by case {case.id}, whose next deadline is {format_time(case.deadline)}."
         if case.status is CaseStatus.OPEN:
             return f"lost case {case.id}. To free the rest of its stake: prime-contracts case execute {case.id}"
-        chain.dismiss(owner, case.id)
+        with suppress(Unsent):
+            chain.dismiss(owner, case.id)
     moment = withdrawable_at(chain, node)
     if moment is None:
         return "has not left its pool. First run: prime-worker leave --wallet FILE"

@@ -6,9 +6,18 @@ from typing import Annotated, Any
 
 import typer
 
+from prime_common.protocol.signing import Key
 from prime_common.runtime.cli import JsonFlag, PasswordFile
 from prime_common.runtime.config import load_section
-from prime_contracts.options import DeploymentOption, NetworkOption, PoolOption, RpcUrlsOption
+from prime_contracts.options import (
+    DeploymentOption,
+    NetworkOption,
+    PoolOption,
+    RpcUrlsOption,
+    SenderOption,
+    UnsignedFlag,
+)
+from prime_contracts.unsigned import load_signer
 from prime_node.settings import WorkerSettings
 
 _WALLET = typer.Option(envvar="PRIME_WALLET", metavar="FILE", help="The owner's keystore, hex key or mnemonic file.")
@@ -58,6 +67,8 @@ class Given:
     """The options that the commands share."""
 
     password_file: PasswordFile = None
+    unsigned: UnsignedFlag = False
+    sender: SenderOption = None
     network: NetworkOption = None
     deployment: DeploymentOption = None
     rpc_urls: RpcUrlsOption = None
@@ -65,6 +76,9 @@ class Given:
     state_dir: StateDir = None
     config: Config = None
     as_json: JsonFlag = False
+
+    def signer(self, wallet: Path | None) -> Key:
+        return load_signer(wallet, self.password_file, self.unsigned, self.sender)
 
     def settings(self, **flags: Any) -> WorkerSettings:
         folder = self.state_dir.expanduser().absolute() if self.state_dir else None

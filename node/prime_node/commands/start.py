@@ -26,7 +26,9 @@ from prime_contracts.build.verification import verify_deployment
 from prime_contracts.client import Chain
 from prime_contracts.errors import ChainUnavailable
 from prime_contracts.records import Hardware, Node, NodeStatus, Pool, PoolStatus
+from prime_contracts.unsigned import Unsent
 from prime_node.commands.connecting import find_profile, refuse_other_deployment, trusted_rpc_urls
+from prime_node.commands.remote_owner import await_stake
 from prime_node.daemon import run_daemon
 from prime_node.machine.fitness import describe_hardware, machine_checks, wallet_checks
 from prime_node.machine.hardware import read_gpus
@@ -64,6 +66,7 @@ class Start:
     metrics_port: int | None = None
     engine_factory: EngineFactory = choose_engine
     packer: Packer = pack
+    remote_owner: Key | None = None  # with --unsigned
 
     def run(self, stop: threading.Event) -> None:
         with ExitStack() as stack, suppress(Cancelled):
@@ -80,7 +83,7 @@ class Start:
         state = StateFolder(self.settings.state_dir)
         # A node that has run before starts without the wallet, even if its command line still names the file.
         has_run = state.ledger_path.exists() or state.rules_path.exists()
-        owner = self._owner() if self.wallet and not has_run else None
+        owner = self._owner() if self.wallet and not has_run else self.remote_owner
         profile = find_profile(self.settings, self.network, state)
         refuse_other_deployment(profile, state)
         key = state.node_key()
@@ -144,7 +147,10 @@ class Start:
             log.warning("cannot save the node's settings", cause=error.strerror)  # it must still answer cases
         if node is None:
             state.forget_work()
-            node = wait("Staking", lambda: _join(chain, pool, payer, key, hardware))
+            try:
+                node = wait("Staking", lambda: _join(chain, pool, payer, key, hardware))
+            except Unsent as unsent:
+                node = await_stake(chain, unsent.key, key.address, pool.id, state, startup, stop)
         if pool.slash_bps and not wait("Reading the node's gas", lambda: chain.gas_balance(key.address)):
             log.info("advice", detail=advise_gas(key.address))
         log.info("started", node=key.address, owner=node.owner, pool=pool.id, state_dir=str(state.path))
@@ -164,8 +170,12 @@ class Start:
         return wait_for("the chain or the pool", reported, _PASSING, stop, limit_seconds=15)
 
     def _owner(self) -> Key:
+        if self.remote_owner:
+            return self.remote_owner
         if self.wallet is None:
-            raise PrimeError("This node has no stake yet. Pass the wallet that pays it: --wallet FILE")
+            raise PrimeError(
+                "This node has no stake yet. Pass the wallet that pays it: --wallet FILE, or --unsigned --from ADDRESS"
+            )
         with _interruptible():
             return load_wallet(self.wallet, self.password_file)
 
@@ -192,7 +202,7 @@ class Start:
 
     def _agree(self, offer: str) -> None:
         print(offer, flush=True)
-        if self.yes or self.dry_run:
+        if self.yes or self.dry_run or self.remote_owner:  # who agrees by signing
             return
         try:
             with _interruptible():

@@ -63,7 +63,8 @@ def machine_checks(
 def wallet_checks(chain: Chain, pool: Pool, owner: Address) -> Iterator[Diagnosis]:
     gas, need = chain.gas_balance(owner), _JOIN_GAS * quote_fees(chain.state).max_fee
     detail = f"{owner} holds {format_tokens(gas)} ETH; joining costs up to about {format_tokens(need)}"
-    yield diagnose("gas", gas >= max(need, 1), detail, f"Send ETH on chain {chain.deployment.chain_id} to {owner}.")
+    can_pay = gas >= max(need, 1) or bool(chain.state.code(owner))  # a Safe's gas is paid by whoever executes
+    yield diagnose("gas", can_pay, detail, f"Send ETH on chain {chain.deployment.chain_id} to {owner}.")
     tokens = chain.token_balance(owner)
     detail = f"{owner} holds {format_tokens(tokens)} SWARM; the stake is {format_tokens(pool.min_stake)}"
     yield diagnose("stake", tokens >= pool.min_stake, detail, "Get SWARM: prime-contracts faucet --wallet FILE")
