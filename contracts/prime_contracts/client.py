@@ -10,14 +10,15 @@ from typing import Any
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Address, Hash, Signature
-from prime_common.protocol.merkle import Leaves
+from prime_common.protocol.charter import Charter
+from prime_common.protocol.merkle import Leaf, Leaves, Shares
 from prime_common.protocol.rules import Rules
 from prime_common.protocol.signing import Domain, Key, hash_bytes, unhex
 from prime_common.protocol.verdict import Accusation, SignedVerdict
 from prime_contracts.deployment import Deployment
 from prime_contracts.errors import OutOfGasFunds, Reverted
 from prime_contracts.reader import ChainReader
-from prime_contracts.records import Hardware, Pool, Requirements, TransactionReceipt
+from prime_contracts.records import NOBODY, Cap, Hardware, Pool, Requirements, TransactionReceipt
 from prime_contracts.rpc.failover import Json
 from prime_contracts.transactions.descriptions import describe_call
 from prime_contracts.transactions.sender import Call, Sender, SendingPace, estimate_gas
@@ -34,6 +35,7 @@ _TOKEN_NAME = "Swarm"
 _PERMIT_SECONDS = 3600
 _NO_PERMIT = {"deadline": 0, "v": 0, "r": "00" * 32, "s": "00" * 32}
 _MAX_VOTES = 9
+LEAVES_AT_ONCE = 256  # a power of two, so that the parts of a pay roll are subtrees of its root
 _MAX_ETH_TRANSFER_GAS = 60_000  # an address with code could otherwise burn millions
 
 
@@ -48,12 +50,12 @@ class Chain(ChainReader):
         super().__init__(deployment, rpc_urls, patience_seconds)
         self._sender = Sender(self.state, pace)
 
-    def _intent(self, contract: str, function: str, *details: Any) -> str:
-        return f"{function} {hash_bytes(repr((self.deployment.address(contract), details)).encode())}"
+    def _intent(self, contract: str, function: str, *details: Any, at: Address | None = None) -> str:
+        return f"{function} {hash_bytes(repr((at or self.deployment.address(contract), details)).encode())}"
 
-    def encode(self, contract: str, function: str, *arguments: Any) -> Call:
-        data = self.state.contracts.encode(contract, function, *arguments)
-        return Call(self.deployment.address(contract), data, description=describe_call(contract, function, arguments))
+    def encode(self, contract: str, function: str, *arguments: Any, at: Address | None = None) -> Call:
+        to, data = at or self.deployment.address(contract), self.state.contracts.encode(contract, function, *arguments)
+        return Call(to, data, description=describe_call(contract, function, arguments))
 
     def _send(
         self, key: Key, intent: str, call: Call | Callable[[], Call], pays: bool = False, once: bool = False
@@ -79,6 +81,10 @@ class Chain(ChainReader):
         """For a function that moves none of the sender's SWARM, and that the contract will not do twice."""
         call = self.encode(contract, function, *arguments)
         return self._send(key, self._intent(contract, function, call.data), call)
+
+    def _ask_steward(self, key: Key, function: str, pool_id: int, *arguments: Any) -> TransactionReceipt:
+        call = self.encode("Steward", function, pool_id, *arguments, at=self.require_steward(pool_id))
+        return self._send(key, self._intent("Steward", function, call.data, at=call.to), call)
 
     def _pay_in(
         self, key: Key, amount: int, contract: str, function: str, *arguments: Any, once: str | None = None
@@ -141,9 +147,10 @@ class Chain(ChainReader):
     def create_pool(
         self,
         key: Key,
-        rules: Rules,
+        rules: Rules | Charter,
         *,
-        orchestrator: Address,
+        orchestrator: Address | None = None,
+        cap: Cap | None = None,
         endpoints: Sequence[str] = (),
         relays: Sequence[str] = (),
         min_stake: int = 100 * TOKEN,
@@ -151,10 +158,14 @@ class Chain(ChainReader):
         requirements: Requirements | None = None,
         escrow: int = 0,
     ) -> Pool:
-        """Two transactions with an escrow. If the second fails, the same call again funds the same pool."""
+        """With a charter the pool has a steward, and its key and cap can also be set later. With rules it has one run.
+
+        The key, the cap and the escrow each take a transaction. If one fails, the same call finishes the same pool.
+        """
+        steward = self._new_pools_steward() if isinstance(rules, Charter) else None
         terms = {
-            "orchestrator": orchestrator,
-            "price_per_token": rules.price_per_token,
+            "orchestrator": steward or orchestrator or NOBODY,
+            "price_per_token": rules.min_price_per_token if isinstance(rules, Charter) else rules.price_per_token,
             "run_hash": rules.hash(),
             "min_stake": min_stake,
             "slash_bps": rules.slash_bps,
@@ -170,11 +181,20 @@ class Chain(ChainReader):
 
         pool_id = self._send(key, creation, build, once=True).event("PoolCreated").args["pool_id"]
         label = f"first escrow of pool {pool_id}"
+        if steward and orchestrator and self.choose_pool(pool_id).orchestrator == NOBODY:
+            self.replace_orchestrator(key, pool_id, orchestrator)
+        if cap:
+            self.set_cap(key, pool_id, cap)
         if escrow:
             self.fund_pool(key, pool_id, escrow, once=label)
         pool = self.choose_pool(pool_id)
         self._sender.forget(key, creation, self._intent("Rewards", "fund", label))
         return pool
+
+    def _new_pools_steward(self) -> Address:
+        if not self.is_steward(steward := self.deployment.address("Steward")):
+            raise PrimeError(f"{steward} is not this release's Steward. Check the deployment: prime-contracts verify")
+        return steward
 
     def fund_pool(self, key: Key, pool_id: int, amount: int, once: str | None = None) -> TransactionReceipt:
         return self._pay_in(key, amount, "Rewards", "fund", pool_id, amount, once=once)
@@ -192,10 +212,41 @@ class Chain(ChainReader):
 
     def finalize(self, key: Key, pool_id: int, last_epoch: int) -> TransactionReceipt:
         """The orchestrator's word that `last_epoch` (0 if none) covers all the work of a closed pool."""
+        if self.steward_of(pool_id):
+            return self._ask_steward(key, "signOff", pool_id, last_epoch)
         return self.transact(key, "Rewards", "finalize", pool_id, last_epoch)
 
     def refund(self, key: Key, pool_id: int) -> TransactionReceipt:
+        """Until the settlement window has passed, a stewarded pool's refund takes its operator's key."""
+        if self.steward_of(pool_id) and self.allowance(pool_id).signed_off and not self.escrow(pool_id).finalized:
+            pool = self.choose_pool(pool_id)
+            if self.time() < pool.closed_at + self.parameters().settlement_window:
+                return self._ask_steward(key, "refund", pool_id)
         return self.transact(key, "Rewards", "refund", pool_id)
+
+    # Stewarded pools
+
+    def replace_orchestrator(self, key: Key, pool_id: int, orchestrator: Address) -> TransactionReceipt:
+        """It also appoints the first."""
+        return self._ask_steward(key, "setOrchestrator", pool_id, orchestrator)
+
+    def set_cap(self, key: Key, pool_id: int, cap: Cap) -> TransactionReceipt:
+        return self._ask_steward(key, "setCap", pool_id, cap.amount, cap.period_seconds)
+
+    def open_run(self, key: Key, pool_id: int, rules_hash: Hash) -> TransactionReceipt:
+        """The run's number is in the receipt's `RunOpened` event."""
+        return self._ask_steward(key, "openRun", pool_id, rules_hash)
+
+    def finish_run(self, key: Key, shares: Shares) -> TransactionReceipt:
+        outcome = (shares.model_hash, shares.tree().root, shares.hash(), shares.total())
+        return self._ask_steward(key, "finishRun", shares.pool_id, shares.run, outcome)
+
+    def strike_outcome(self, key: Key, pool_id: int, run: int) -> TransactionReceipt:
+        return self._ask_steward(key, "strikeOutcome", pool_id, run)
+
+    def vouch(self, key: Key, pool_id: int, leaves: Sequence[Leaf]) -> TransactionReceipt:
+        """Spends the allowance on up to `LEAVES_AT_ONCE` leaves now, so that a later epoch has them for free."""
+        return self._ask_steward(key, "vouch", pool_id, [(leaf.owner, leaf.cumulative) for leaf in leaves])
 
     # Validators
 
@@ -280,8 +331,15 @@ class Chain(ChainReader):
     # Rewards
 
     def settle(self, key: Key, leaves: Leaves) -> TransactionReceipt:
-        arguments = (leaves.pool_id, leaves.epoch, leaves.tree().root, leaves.total(), leaves.hash())
-        return self.transact(key, "Rewards", "settle", *arguments)
+        """A steward sees every leaf, so there a long pay roll takes several transactions. This gives the last."""
+        pool_id, lines = leaves.pool_id, leaves.leaves
+        if not self.steward_of(pool_id):
+            arguments = (pool_id, leaves.epoch, leaves.tree().root, leaves.total(), leaves.hash())
+            return self.transact(key, "Rewards", "settle", *arguments)
+        *first, last = (lines[start : start + LEAVES_AT_ONCE] for start in range(0, len(lines), LEAVES_AT_ONCE))
+        parts = [self.vouch(key, pool_id, part).event("Promised").args["part"] for part in first]
+        rest = [(leaf.owner, leaf.cumulative) for leaf in last]
+        return self._ask_steward(key, "settle", pool_id, leaves.epoch, parts, rest, leaves.hash())
 
     def finish_settling(self, key: Key) -> None:
         """A root that a killed process had begun to send would otherwise be sent with the key's next transaction."""

@@ -1,4 +1,4 @@
-"""Deploys the four contracts. The sender's journal remembers each one, so an interrupted deployment resumes."""
+"""Deploys the contracts. The sender's journal remembers each one, so an interrupted deployment resumes."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -11,7 +11,7 @@ import structlog
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Address
 from prime_common.protocol.signing import Key, checksum_address, hash_bytes
-from prime_contracts.build.artifacts import CONTRACTS, builds, load_artifact
+from prime_contracts.build.artifacts import COMPILED, CONTRACTS, builds, load_artifact
 from prime_contracts.build.creation import LAUNCHER, created_address
 from prime_contracts.deployment import NETWORKS, Creation, Deployment, load_deployment
 from prime_contracts.records import Parameters
@@ -92,14 +92,16 @@ class Deployer:
     def _step(self, name: str, addresses: dict[str, Address]) -> tuple[str, bytes, bytes]:
         """The intent, the creation code, and the constructor arguments that end it."""
         # An estimate uses the deployer's address for contracts that do not exist yet.
-        token, registry = (addresses.get(other, self._key.address) for other in ("Token", "Registry"))
+        token, registry, _, rewards = (addresses.get(other, self._key.address) for other in CONTRACTS)
         arguments: dict[str, tuple[Any, ...]] = {
             "Token": (self._key.address, SUPPLY, self._parameters.faucet_amount),
             "Registry": (self._admin, self._parameters.stake_floor),
             "Staking": (token, registry, asdict(self._parameters) | {"arbiter": self._arbiter}),
             "Rewards": (token, registry, self._parameters.settlement_window),
+            "Steward": (registry, rewards),
         }
         encoded, path = self._state.contracts.encode(name, "deploy", *arguments[name]), bytes(self._path.resolve())
+        self._builds = [build for build in self._builds if build in builds(name)] or [None]
         codes = {build: load_artifact(name, build).bytecode + encoded for build in self._builds}
         intents = {build: f"deploy {name} {hash_bytes(path + code)}" for build, code in codes.items()}
         # A deployment that an earlier release began is finished with that release's build.
@@ -118,7 +120,7 @@ class Deployer:
         price = self._state.head().base_fee + quote_fees(self._state).tip
         addresses: dict[str, Address] = {}
         estimates = []
-        for name in CONTRACTS:
+        for name in COMPILED:
             intent, code, arguments = self._step(name, addresses)
             if receipt := self._sender.earlier(self._key, intent):
                 addresses[name], _ = self._locate(receipt, code, arguments)
@@ -136,7 +138,7 @@ class Deployer:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         addresses: dict[str, Address] = {}
         intents, receipts, creations = [], [], []
-        for name in CONTRACTS:
+        for name in COMPILED:
             intent, code, arguments = self._step(name, addresses)
             receipt = self._sender.send(self._key, intent, Call(None, LAUNCHER + code), once=True).receipt
             addresses[name], creation = self._locate(receipt, code, arguments)
@@ -145,6 +147,8 @@ class Deployer:
             receipts.append(receipt)
             log.info("deployed", contract=name, address=addresses[name])
         chain_id = self._state.rpc.chain_id
+        # The Steward's address proves by itself how it was made.
+        creations, receipts = creations[: len(CONTRACTS)], receipts[: len(CONTRACTS)]
         deployment = Deployment.model_validate(
             {name.lower(): address for name, address in addresses.items()}
             | {"chain_id": chain_id, "rpc_urls": _publishable(rpc_urls, chain_id), "creations": creations}
@@ -152,6 +156,16 @@ class Deployer:
         )
         deployment.write(self._path)
         self._sender.forget(self._key, *intents)
+        return deployment
+
+    def add_steward(self, deployment: Deployment) -> Deployment:
+        """Writes a new file, since release 0.1.0 cannot read one that names a Steward. Any key may do it."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        intent, code, arguments = self._step("Steward", {name: deployment.address(name) for name in CONTRACTS})
+        receipt = self._sender.send(self._key, intent, Call(None, LAUNCHER + code), once=True).receipt
+        deployment = deployment.model_copy(update={"steward": self._locate(receipt, code, arguments)[0]})
+        deployment.write(self._path)
+        self._sender.forget(self._key, intent)
         return deployment
 
 

@@ -65,6 +65,7 @@ class Deployment(Document):
     registry: _Contract
     staking: _Contract
     rewards: _Contract
+    steward: _Contract | None = None  # for new pools. A pool names its own on chain, so only operators need this.
     creation_txs: tuple[Hash, ...] = ()  # in the order above
     creations: tuple[Creation | None, ...] | None = None  # likewise. A contract that 0.1.0 deployed has none.
     rpc_urls: Annotated[tuple[str, ...], Field(max_length=16)] = ()
@@ -75,7 +76,9 @@ class Deployment(Document):
 
     def address(self, contract: str) -> Address:
         """Takes the Solidity name."""
-        address: Address = getattr(self, contract.lower())
+        address: Address | None = getattr(self, contract.lower())
+        if address is None:
+            raise PrimeError("This deployment has no Steward, which a new pool needs. Run: prime-contracts add-steward")
         return address
 
     def write(self, path: Path) -> None:

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
+from itertools import pairwise
 from typing import Any, Self
 
 import structlog
@@ -11,20 +12,25 @@ import structlog
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Address, Hash
 from prime_common.protocol.signing import checksum_address
-from prime_contracts.build.artifacts import CONTRACTS
+from prime_contracts.build.artifacts import CONTRACTS, find_artifact
+from prime_contracts.build.creation import created_address
 from prime_contracts.deployment import Deployment
 from prime_contracts.errors import ChainUnavailable
 from prime_contracts.records import (
+    CapState,
+    Cap,
     Case,
     CaseStatus,
     Epoch,
     Escrow,
     Event,
+    FormerKey,
     Hardware,
     Node,
     NodeStatus,
     Parameters,
     Pool,
+    PoolRun,
     PoolStatus,
     Requirements,
     TransactionReceipt,
@@ -34,6 +40,7 @@ from prime_contracts.rpc.failover import KEPT_BLOCKS, Json, Rpc, quantity
 from prime_contracts.rpc.state import ChainState
 
 _PAGE = 100
+_OWNERS_AT_ONCE = 1000
 _LOG_BLOCKS = 200
 _LOG_REQUESTS_PER_CALL = 50
 _EVENT_STATUSES: dict[str, list[Any]] = {"PoolStatusSet": list(PoolStatus), "CaseClosed": list(CaseStatus)}
@@ -55,6 +62,12 @@ def _case(fields: Json) -> Case:
     return Case(**fields | {"status": list(CaseStatus)[fields["status"] - 1]})
 
 
+def _run(number: int, fields: Json) -> PoolRun:
+    if not fields["finished_at"]:
+        return PoolRun(number, fields["rules_hash"], fields["opened_at"])
+    return PoolRun(number, **fields.pop("outcome"), **fields)
+
+
 class ChainReader:
     """`rpc_urls` replace the deployment's. `patience_seconds` bounds the retries of one request."""
 
@@ -65,6 +78,8 @@ class ChainReader:
         self.domain = deployment.domain
         self.state = ChainState(Rpc(rpc_urls or deployment.rpc_urls, deployment.chain_id, patience_seconds))
         self._contracts = {deployment.address(name): name for name in CONTRACTS}
+        self._is_steward: dict[Address, bool] = {}
+        self._stewards: dict[int, Address | None] = {}  # by pool
 
     def close(self) -> None:
         self.state.rpc.close()
@@ -75,17 +90,19 @@ class ChainReader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def view(self, contract: str, function: str, *arguments: Any, tag: str | None = None) -> Any:
-        address = self.deployment.address(contract)
+    def view(
+        self, contract: str, function: str, *arguments: Any, tag: str | None = None, at: Address | None = None
+    ) -> Any:
+        address = at or self.deployment.address(contract)
         return self.state.contracts.view(contract, address, function, arguments, tag or self.state.tag())
 
     def _items(
-        self, contract: str, function: str, *arguments: Any, start: int = 0, limit: int | None = None
+        self, contract: str, function: str, *arguments: Any, start: int = 0, limit: int | None = None, **where: Any
     ) -> Iterator[Any]:
         """A paged view's items. A view that returns two lists yields pairs. The lists only grow at the end."""
         end = 2**63 if limit is None else start + limit
         for offset in range(start, end, _PAGE):
-            page = self.view(contract, function, *arguments, offset, min(_PAGE, end - offset))
+            page = self.view(contract, function, *arguments, offset, min(_PAGE, end - offset), **where)
             items = list(zip(*page.values(), strict=True)) if isinstance(page, dict) else page
             yield from items
             if len(items) < _PAGE:
@@ -126,6 +143,10 @@ class ChainReader:
         terms = fields.pop("terms")
         terms["requirements"] = Requirements(**terms["requirements"])
         fields["status"] = list(PoolStatus)[fields["status"] - 1]
+        steward = terms["orchestrator"] if self.is_steward(terms["orchestrator"]) else None
+        self._stewards[fields["id"]] = steward
+        if steward:
+            terms |= self._stewardship(fields["id"], steward, tag or self.state.tag())
         return Pool(**fields, **terms, **self.view("Registry", "getEndpoints", fields["id"], tag=tag))
 
     def pool(self, pool_id: int) -> Pool | None:
@@ -150,8 +171,6 @@ class ChainReader:
             )
         return only
 
-    # Nodes and validators
-
     def follow_pool(self, pool: Pool) -> Callable[[], Pool]:
         """Reads the pool at each call, since its endpoints can move. With the chain away, the last reading stands."""
 
@@ -162,6 +181,73 @@ class ChainReader:
             return pool
 
         return read
+
+    # Stewards
+
+    def is_steward(self, address: Address) -> bool:
+        """Whether a Steward's own constructor made it, for this deployment. No pool is read through a look-alike.
+
+        Matching code is not enough: another constructor could have left promises in storage that no total covers.
+        """
+        if address not in self._is_steward:
+            genuine = False
+            if artifact := find_artifact("Steward", self.state.code(address)):
+                wiring = self.state.contracts.encode(
+                    "Steward", "deploy", self.deployment.registry, self.deployment.rewards
+                )
+                creator = self.view("Steward", "creator", at=address)
+                genuine = created_address(creator, artifact.bytecode + wiring) == address
+            if genuine:
+                self._contracts = self._contracts | {address: "Steward"}
+            self._is_steward[address] = genuine
+        return self._is_steward[address]
+
+    def steward_of(self, pool_id: int) -> Address | None:
+        return self._stewards[pool_id] if pool_id in self._stewards else self.choose_pool(pool_id).steward
+
+    def require_steward(self, pool_id: int) -> Address:
+        if (steward := self.steward_of(pool_id)) is None:
+            raise PrimeError(f"Pool {pool_id} has no steward, so its key and its one run are fixed. Open a new pool.")
+        return steward
+
+    def _stewardship(self, pool_id: int, steward: Address, tag: str) -> Json:
+        state = self.view("Steward", "getStewardship", pool_id, tag=tag, at=steward)
+        keys = (
+            self._items("Steward", "getAppointments", pool_id, tag=tag, at=steward) if state["appointments"] > 1 else ()
+        )
+        return {
+            "steward": steward,
+            "orchestrator": state["orchestrator"],
+            "cap": Cap(state["cap"], state["period"]) if state["cap"] else None,
+            "run": _run(state["runs"], state["newest_run"]) if state["runs"] else None,
+            "former_keys": tuple(
+                FormerKey(old["orchestrator"], new["since"], new["epochs_before"]) for old, new in pairwise(keys)
+            ),
+        }
+
+    def runs(self, pool_id: int) -> list[PoolRun]:
+        """Oldest first. A pool with no steward lists none."""
+        if (steward := self.steward_of(pool_id)) is None:
+            return []
+        return [_run(*pair) for pair in enumerate(self._items("Steward", "getRuns", pool_id, at=steward), 1)]
+
+    def allowance(self, pool_id: int) -> CapState:
+        state = self.view("Steward", "getStewardship", pool_id, at=self.require_steward(pool_id))
+        return CapState(state["allowance"], state["promised"], state["signed_off"])
+
+    def promises(self, pool_id: int, owners: Sequence[Address]) -> dict[Address, int]:
+        """The highest leaf that each has had in a stewarded pool."""
+        steward, tag, highest = self.require_steward(pool_id), self.state.tag(), []
+        for start in range(0, len(owners), _OWNERS_AT_ONCE):
+            some = owners[start : start + _OWNERS_AT_ONCE]
+            highest += self.view("Steward", "getPromises", pool_id, some, tag=tag, at=steward)
+        return dict(zip(owners, highest, strict=True))
+
+    def has_shares(self, pool_id: int, run: int, owner: Address, shares: int, proof: Sequence[Hash]) -> bool:
+        steward = self.require_steward(pool_id)
+        return bool(self.view("Steward", "hasShares", pool_id, run, owner, shares, proof, at=steward))
+
+    # Nodes and validators
 
     def node(self, address: Address) -> Node | None:
         fields = self.view("Staking", "getNode", address)

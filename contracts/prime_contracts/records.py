@@ -6,6 +6,8 @@ from typing import Any
 
 from prime_common.protocol.base import Address, Hash
 
+NOBODY: Address = "0x" + "00" * 20
+
 
 # Each status lists its members in the order of the Solidity enum, which has `None` before them.
 class PoolStatus(StrEnum):
@@ -65,8 +67,58 @@ class Hardware(Requirements):
 
 
 @dataclass(frozen=True)
+class Cap:
+    """A pool's settled total may rise by `amount` at once, and by as much again in each period."""
+
+    amount: int
+    period_seconds: int = 3600
+
+    def most_taken(self, seconds: int) -> int:
+        """What a thief can take who holds the hot key for that long."""
+        return self.amount + self.amount * seconds // self.period_seconds
+
+
+@dataclass(frozen=True)
+class FormerKey:
+    address: Address
+    replaced_at: int
+    last_epoch: int  # the newest on chain at that time, or 0
+
+
+@dataclass(frozen=True)
+class PoolRun:
+    """The fields after `opened_at` are its outcome, and are unset until that is recorded."""
+
+    number: int  # from 1
+    rules_hash: Hash
+    opened_at: int
+    finished_at: int = 0
+    recorded_by: Address | None = None
+    model_hash: Hash | None = None
+    shares_root: Hash | None = None
+    shares_hash: Hash | None = None  # of the document that lists them
+    total_shares: int = 0  # accepted tokens
+
+    @property
+    def finished(self) -> bool:
+        return self.finished_at > 0
+
+
+@dataclass(frozen=True)
+class CapState:
+    """Where a stewarded pool's settlements stand."""
+
+    left: int  # how far `promised` may rise now
+    promised: int  # the sum of every owner's highest leaf
+    signed_off: bool
+
+
+@dataclass(frozen=True)
 class Pool:
-    """Only `status`, `closed_at`, `endpoints` and `relays` ever change. The last two are a stranger's text."""
+    """The terms never change. `endpoints` and `relays` are a stranger's text.
+
+    With a steward, the terms are the charter's, and `orchestrator` is the current hot key: `NOBODY` until one is set.
+    """
 
     id: int
     operator: Address
@@ -81,6 +133,10 @@ class Pool:
     requirements: Requirements
     endpoints: tuple[str, ...]
     relays: tuple[str, ...]
+    steward: Address | None = None
+    cap: Cap | None = None
+    run: PoolRun | None = None  # the newest
+    former_keys: tuple[FormerKey, ...] = ()  # oldest first
 
 
 @dataclass(frozen=True)

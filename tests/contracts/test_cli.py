@@ -42,7 +42,7 @@ def test_deploy_estimates_then_deploys_once(cli, anvil_url, tmp_path):
     assert deployed["rpc_urls"] == [anvil_url]
 
     with Chain(load_deployment(tmp_path / "out/base.json")) as chain:
-        assert (chain.state.nonce(key.address), chain.arbiter()) == (4, ADDRESS)
+        assert (chain.state.nonce(key.address), chain.arbiter()) == (5, ADDRESS)
         assert (chain.parameters().appeal_window, chain.parameters().faucet_amount) == (72 * 3600, 5 * TOKEN // 2)
         assert 0.5 < (100 * 10**18 - chain.gas_balance(key.address)) / int(plan["fee"]) < 1.1
 

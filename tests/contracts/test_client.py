@@ -8,7 +8,7 @@ import pytest
 from prime_common.errors import PrimeError
 from prime_common.protocol.merkle import Leaves
 from prime_contracts import reader
-from prime_contracts.build.artifacts import CONTRACTS
+from prime_contracts.build.artifacts import COMPILED
 from prime_contracts.client import Chain
 from prime_contracts.deploy import DEV_PARAMETERS
 from prime_contracts.errors import OutOfGasFunds, Reverted, WrongChain
@@ -169,7 +169,7 @@ def test_a_deployment_of_another_chain_is_never_read_as_empty(dev):
 
 def test_every_solidity_error_has_a_sentence():
     unreachable = ("ECDSA", "ERC2612", "SafeERC20", "Invalid", "StringTooLong", "ERC20InvalidA", "ERC20InvalidS")
-    errors = [entry for name in CONTRACTS for entry in entries(name, "error").values()]
+    errors = [entry for name in COMPILED for entry in entries(name, "error").values()]
     assert set(SENTENCES) == {error["name"] for error in errors if not error["name"].startswith(unreachable)}
     for error in errors:
         fields = {field for _, field, _, _ in string.Formatter().parse(SENTENCES.get(error["name"], "")) if field}

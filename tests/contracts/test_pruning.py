@@ -59,7 +59,7 @@ def test_a_contract_made_as_0_1_0_did_is_never_trusted_without_its_transaction(b
     old = base.deployment.model_validate(
         base.deployment.model_dump()
         | {"rewards": receipt["contractAddress"], "creations": (*base.deployment.creations[:3], None)}
-        | {"creation_txs": (*base.deployment.creation_txs[:3], receipt["transactionHash"])}
+        | {"creation_txs": (*base.deployment.creation_txs[:3], receipt["transactionHash"]), "steward": None}
     )
     proxy.prune()
     with Chain(old) as chain, pytest.raises(PrimeError, match="archive node's --rpc-url") as refusal:
@@ -80,7 +80,7 @@ def test_a_deployment_resumes_after_its_first_contracts_are_pruned(proxy, quick,
     steps = Deployer(key, Rpc([proxy.url]), path).estimate()
     with Chain(deploy(key, [proxy.url], path, pace=quick)) as chain:
         verify_deployment(chain)
-        assert [step.deployed for step in steps] == [chain.deployment.token, chain.deployment.registry, None, None]
+        assert [step.deployed for step in steps] == [chain.deployment.token, chain.deployment.registry, *[None] * 3]
         assert chain.token_balance(key.address) == SUPPLY
         assert chain.state.nonce(key.address) == 5  # only the one that was in flight is sent again
 

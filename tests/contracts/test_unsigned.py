@@ -1,4 +1,3 @@
-
 import pytest
 
 from prime_contracts.build.artifacts import CONTRACTS, load_artifact

@@ -73,7 +73,7 @@ def test_a_new_worker_stakes_and_earns_after_the_deployment_is_pruned(tmp_path):
             owner = shell.run("prime-worker", "wallet", "new", *WALLET)
             give_gas(proxy.url, owner)
             shell.run("prime-contracts", "faucet", *WALLET)
-            assert "All four contracts match this release" in shell.run("prime-contracts", "verify")
+            assert "The contracts match this release" in shell.run("prime-contracts", "verify")
             with shell.running("worker", "prime-worker", "start", *WALLET, "--state-dir", "worker", "--yes"):
                 shell.wait_for(lambda: any(int(node["earned"]) for node in net.api(f"nodes?owner={owner}") or ()), 600)
             assert [node.stake for node in chain.nodes_of(owner)] == [STAKE]

@@ -9,7 +9,7 @@ import pytest
 from eth_abi import encode
 
 from prime_common.protocol.signing import hash_bytes
-from prime_contracts.build.artifacts import CONTRACTS, builds, load_artifact, standard_input
+from prime_contracts.build.artifacts import COMPILED, CONTRACTS, builds, load_artifact, standard_input
 from prime_contracts.build.compiler import SOURCES
 from prime_contracts.build.verification import verify_deployment
 from prime_contracts.client import Chain
@@ -112,6 +112,6 @@ def test_a_deploy_that_0_1_0_began_is_finished_with_no_contract_sent_twice(
 
     with Chain(deploy(key, [url], path), [url]) as resumed:
         verify_deployment(resumed)
-        assert resumed.state.nonce(key.address) == len(CONTRACTS)
+        assert resumed.state.nonce(key.address) == len(COMPILED)
         staking = load_artifact("Staking", "0.1.0" if count > 2 else None)
         assert staking.built(resumed.state.code(resumed.deployment.staking))

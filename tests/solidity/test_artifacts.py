@@ -6,6 +6,7 @@ import pytest
 from prime_common.errors import PrimeError
 from prime_contracts.build import artifacts
 from prime_contracts.build.artifacts import (
+    COMPILED,
     CONTRACTS,
     FOLDER,
     RELEASED,
@@ -89,8 +90,7 @@ def test_contracts_of_different_builds_have_no_common_sources():
         find_release([load_artifact("Token"), replace(load_artifact("Staking"), bytecode=b"another build")])
 
 
-@pytest.mark.parametrize("release", list(builds()))
-@pytest.mark.parametrize("name", CONTRACTS)
+@pytest.mark.parametrize(("name", "release"), [(name, release) for name in COMPILED for release in builds(name)])
 def test_code_matches_whatever_its_immutables_but_not_otherwise(name, release):
     artifact, current = load_artifact(name, release), load_artifact(name)
     code = bytearray(artifact.deployed_bytecode)

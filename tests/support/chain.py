@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from prime_common.protocol.charter import Charter
 from prime_common.protocol.group import Sampling
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.rules import ModelFacts, Rules
@@ -19,7 +20,7 @@ from prime_common.protocol.verdict import Accusation, Verdict, sign_verdict
 from prime_common.protocol.work import Assignment, sign_assignment, sign_submission
 from prime_contracts.client import Chain
 from prime_contracts.deploy import deploy
-from prime_contracts.records import Hardware
+from prime_contracts.records import Cap, Hardware
 from prime_contracts.units import TOKEN
 from prime_devnet.chain import advance_time, give_gas
 from tests.support.calibration import make_calibration
@@ -80,6 +81,14 @@ class DevChain:
         """By default the operator is also the orchestrator, the least stake is 100 tokens and the escrow 10,000."""
         settings = {"orchestrator": operator.address, "escrow": 10_000 * TOKEN} | overrides
         return self.chain.create_pool(operator, rules or make_rules(), **settings)
+
+    def create_stewarded_pool(self, operator, orchestrator, rules=None, **overrides):
+        """With its first run open. By default the cap is the whole escrow."""
+        rules = rules or make_rules()
+        settings = {"orchestrator": orchestrator.address, "cap": Cap(10_000 * TOKEN)} | overrides
+        pool = self.create_pool(operator, Charter.around(rules), **settings)
+        self.chain.open_run(operator, pool.id, rules.hash())
+        return self.chain.choose_pool(pool.id)
 
     def add_validator(self, operator, pool):
         """A key that is admitted and bonded."""

@@ -50,6 +50,27 @@ class Leaves(Document):
         return Tree(self)
 
 
+class Shares(Document):
+    """What a finished run produced, and each owner's part in it. Its hash and its root are on chain."""
+
+    format: Literal[1] = 1
+    pool_id: Count
+    run: Annotated[Count, Field(ge=1)]
+    model_hash: Hash
+    policy_version: Count
+    tokens: dict[Address, Count]  # accepted in this run, by owner
+
+    def hash(self) -> Hash:
+        return hash_bytes(self.encode())
+
+    def total(self) -> int:
+        return sum(self.tokens.values())
+
+    def tree(self) -> "Tree":
+        """As for a pay roll, with tokens for amounts. A run that nobody worked for has one empty leaf."""
+        return Leaves.of(self.pool_id, self.run, self.tokens or {"0x" + "00" * 20: 0}).tree()
+
+
 class Tree:
     """Pairs are hashed in sorted order, and a level's odd one out moves up as it is. Build it once for many proofs."""
 

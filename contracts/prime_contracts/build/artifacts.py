@@ -16,6 +16,7 @@ from zipfile import BadZipFile, ZipFile
 from prime_common.errors import PrimeError
 
 CONTRACTS = ("Token", "Registry", "Staking", "Rewards")  # in the order of deployment
+COMPILED = (*CONTRACTS, "Steward")  # a deployment of release 0.1.0 has no Steward until one is added
 FOLDER = Path(__file__).parents[1] / "artifacts"
 RELEASED = FOLDER / "releases"
 INPUT_FILE = "standard-input.json"
@@ -48,10 +49,11 @@ class Artifact:
         return masked == self.deployed_bytecode
 
 
-def builds() -> Iterator[str | None]:
-    """The current build, then each release."""
+def builds(name: str | None = None) -> Iterator[str | None]:
+    """The current build, then each release. With `name`, only those that have this contract."""
     yield None
-    yield from sorted(path.stem for path in RELEASED.glob("*.zip"))
+    releases = sorted(path.stem for path in RELEASED.glob("*.zip"))
+    yield from (release for release in releases if (name, release) != ("Steward", "0.1.0"))
 
 
 @cache
@@ -72,13 +74,16 @@ def load_artifact(name: str, release: str | None = None) -> Artifact:
 
 def find_artifact(name: str, code: bytes) -> Artifact | None:
     """The build of this contract that a chain's code is from."""
-    return next((one for release in builds() if (one := load_artifact(name, release)).built(code)), None)
+    return next((one for release in builds(name) if (one := load_artifact(name, release)).built(code)), None)
 
 
 def find_release(artifacts: Sequence[Artifact]) -> str | None:
     """The first build that holds all of these. A contract that was not edited is the same in several builds."""
     for release in builds():
-        if all(load_artifact(one.name, release).bytecode == one.bytecode for one in artifacts):
+        if all(
+            release in builds(one.name) and load_artifact(one.name, release).bytecode == one.bytecode
+            for one in artifacts
+        ):
             return release
     raise PrimeError("These contracts are from different releases, so no one set of sources fits them. Deploy anew.")
 

@@ -11,7 +11,7 @@ from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
 from prime_common.errors import PrimeError
 from prime_common.runtime.files import write_atomically
-from prime_contracts.build.artifacts import CONTRACTS, FOLDER, FORMAT, INPUT_FILE, RELEASED
+from prime_contracts.build.artifacts import COMPILED, FOLDER, FORMAT, INPUT_FILE, RELEASED
 
 SOURCES = Path(__file__).resolve().parents[2]
 MAX_CODE_BYTES = 24_576  # EIP-170
@@ -27,7 +27,7 @@ def build_input(sources: Path = SOURCES) -> dict[str, Any]:
     if not (sources / "node_modules").is_dir():
         raise PrimeError(f"The Solidity tools are not installed. Install Node.js, then run: npm ci --prefix {sources}")
     contents: dict[str, str] = {}
-    pending = [f"{name}.sol" for name in CONTRACTS]
+    pending = [f"{name}.sol" for name in COMPILED]
     while pending:
         unit = pending.pop()
         if unit not in contents:
@@ -39,7 +39,7 @@ def build_input(sources: Path = SOURCES) -> dict[str, Any]:
         "settings": {
             "evmVersion": "cancun",
             "optimizer": {"enabled": True, "runs": 200},
-            "outputSelection": {f"{name}.sol": {name: _OUTPUTS} for name in CONTRACTS},
+            "outputSelection": {f"{name}.sol": {name: _OUTPUTS} for name in COMPILED},
         },
     }
 
@@ -48,7 +48,7 @@ def compile_contracts(sources: Path = SOURCES, into: Path = FOLDER) -> list[Path
     """Writes the artifacts and returns their paths. A failed compilation leaves the old ones as they are."""
     request = build_input(sources)
     compiler, output = _run_solc(sources / "tools" / "solc", request)
-    files = {f"{name}.json": _artifact(name, compiler, output["contracts"][f"{name}.sol"][name]) for name in CONTRACTS}
+    files = {f"{name}.json": _artifact(name, compiler, output["contracts"][f"{name}.sol"][name]) for name in COMPILED}
     files[INPUT_FILE] = request
     for file_name, content in files.items():
         write_atomically(into / file_name, json.dumps(content, indent=1).encode() + b"\n")
@@ -59,7 +59,7 @@ def record_release(release: str, into: Path = RELEASED) -> Path:
     """Keeps the current artifacts under a release's name, so that later releases know its deployments."""
     content = io.BytesIO()
     with ZipFile(content, "w") as archive:
-        for file_name in (*(f"{name}.json" for name in CONTRACTS), INPUT_FILE):
+        for file_name in (*(f"{name}.json" for name in COMPILED), INPUT_FILE):
             archive.writestr(ZipInfo(file_name), (FOLDER / file_name).read_bytes(), ZIP_DEFLATED, compresslevel=9)
     write_atomically(path := into / f"{release}.zip", content.getvalue())
     return path

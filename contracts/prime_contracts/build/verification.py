@@ -34,7 +34,17 @@ def verify_deployment(chain: ChainReader) -> list[Verified]:
         for part in ("Token", "Registry"):
             if (used := chain.view(contract, part.lower())) != deployment.address(part):
                 raise PrimeError(f"{contract} uses the {part} at {used}, not the file's. Do not use this deployment.")
-    return verified
+    return verified + ([_verify_steward(chain, deployment.steward)] if deployment.steward else [])
+
+
+def _verify_steward(chain: ChainReader, address: Address) -> Verified:
+    if not chain.is_steward(address) or (artifact := find_artifact("Steward", chain.state.code(address))) is None:
+        raise PrimeError(
+            f"{address} is not this release's Steward for these contracts. Do not use this deployment, unless the "
+            "release that made it verifies it."
+        )
+    wiring = chain.state.contracts.encode("Steward", "deploy", chain.deployment.registry, chain.deployment.rewards)
+    return Verified("Steward", address, None, wiring, artifact)
 
 
 def _verify(chain: ChainReader, name: str, tx_hash: Hash, creation: Creation | None) -> Verified:
@@ -62,10 +72,13 @@ def _verify(chain: ChainReader, name: str, tx_hash: Hash, creation: Creation | N
 
 def write_explorer_files(verified: list[Verified], folder: Path) -> None:
     """The standard JSON input and each contract's constructor arguments for Basescan, and a request for Sourcify."""
-    sources = standard_input(find_release([one.artifact for one in verified]))
+    sources = standard_input(find_release([one.artifact for one in verified[: len(CONTRACTS)]]))
     write_atomically(folder / "standard-input.json", json.dumps(sources).encode())
     for one in verified:
         artifact = one.artifact
+        if one.contract == "Steward":  # it may have been added by a later release than the others
+            sources = standard_input(find_release([artifact]))
+            write_atomically(folder / "Steward.standard-input.json", json.dumps(sources).encode())
         request = {
             "stdJsonInput": sources,
             "compilerVersion": artifact.compiler.removeprefix("v"),

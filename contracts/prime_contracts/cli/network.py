@@ -1,4 +1,4 @@
-"""compile, deploy, verify and faucet."""
+"""compile, deploy, add-steward, verify and faucet."""
 
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -9,7 +9,7 @@ import typer
 
 from prime_common.errors import PrimeError
 from prime_common.runtime.cli import JsonFlag
-from prime_contracts.build.artifacts import CONTRACTS, find_release
+from prime_contracts.build.artifacts import COMPILED, CONTRACTS, find_release
 from prime_contracts.cli.session import Session, command
 from prime_contracts.deployment import Deployment, find_network
 from prime_contracts.errors import OutOfGasFunds, WrongChain
@@ -49,7 +49,7 @@ def _describe(parameters: Parameters, arbiter: str, admin: str) -> str:
 
 
 def _addresses(deployment: Deployment) -> str:
-    return table((name, deployment.address(name)) for name in CONTRACTS)
+    return table((name, deployment.address(name)) for name in (COMPILED if deployment.steward else CONTRACTS))
 
 
 @command(app, needs_key=True)
@@ -102,6 +102,24 @@ def deploy(
     return session.show(deployment.model_dump(exclude_none=True), text)
 
 
+@command(app, "add-steward", needs_key=True)
+def add_steward(
+    session: Session,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The new deployment file.")] = Path("stewarded.json"),
+) -> None:
+    """Add the Steward, which new pools need, to a deployment of release 0.1.0. Any wallet may."""
+    from prime_contracts.deploy import Deployer
+
+    deployment = session.chain.deployment
+    if deployment.steward:
+        raise PrimeError(f"This deployment already has a Steward, at {deployment.steward}.")
+    if out.exists():
+        raise PrimeError(f"{out} exists. Choose another --out: peers on release 0.1.0 can read only the old file.")
+    deployment = Deployer(session.key, session.chain.state.rpc, out).add_steward(deployment)
+    text = f"{_addresses(deployment)}\nWrote {out}. Open new pools with it. Workers may use either file."
+    session.show(deployment.model_dump(exclude_none=True), text)
+
+
 @command(app, signs=False)
 def verify(
     session: Session,
@@ -116,12 +134,15 @@ def verify(
     verified = verify_deployment(chain)
     write_explorer_files(verified, into)
     admin, paused = chain.view("Registry", "owner"), chain.view("Registry", "paused")
-    compiler, release = verified[0].artifact.compiler, find_release([one.artifact for one in verified])
+    compiler, release = (
+        verified[0].artifact.compiler,
+        find_release([one.artifact for one in verified[: len(CONTRACTS)]]),
+    )
     origin = f"release {release}" if release else "this release"
     facts = {"parameters": chain.parameters(), "arbiter": chain.arbiter(), "admin": admin, "paused": paused}
     session.show(
         {"contracts": {one.contract: one.address for one in verified}, "compiler": compiler, "path": str(into)} | facts,
-        f"All four contracts match {origin} (solc {compiler}).{' The network is paused.' if paused else ''}\n"
+        f"The contracts match {origin} (solc {compiler}).{' The network is paused.' if paused else ''}\n"
         f"{_addresses(chain.deployment)}\n\n{_describe(chain.parameters(), chain.arbiter(), admin)}\n\n"
         f"Wrote the files for Sourcify and Basescan to {into}.",
     )

@@ -21,7 +21,7 @@ from web3.types import RPCEndpoint, RPCResponse
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Address
 from prime_common.protocol.signing import unhex
-from prime_contracts.build.artifacts import CONTRACTS, load_artifact
+from prime_contracts.build.artifacts import COMPILED, load_artifact
 from prime_contracts.errors import Reverted, WrongChain
 from prime_contracts.rpc.failover import Json, NodeRefusal, Rpc, Unusable, quantity
 from prime_contracts.rpc.reverts import explain_revert
@@ -125,7 +125,7 @@ class Contracts:
             raise self._explain(refusal.revert_data or b"") from None
 
     def _explain(self, data: bytes) -> Reverted:
-        for name, entry in (pair for contract in CONTRACTS for pair in entries(contract, "error").items()):
+        for name, entry in (pair for contract in COMPILED for pair in entries(contract, "error").items()):
             if data.startswith(utils.function_abi_to_4byte_selector(entry)):
                 with suppress(DecodingError, OverflowError, ValueError):
                     values = self._web3.codec.decode(utils.get_abi_input_types(entry), data[4:])

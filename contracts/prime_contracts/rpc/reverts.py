@@ -96,6 +96,18 @@ SENTENCES = {
     "EpochExhausted": "Epoch {epoch} has paid out its whole total. Claim with a later epoch.",
     "AwaitingSettlement": "The orchestrator has not posted its last settlement. Let it run, or try after {until}.",
     "NothingToRefund": "No escrow is left to refund: all of it was settled or already returned.",
+    # Steward
+    "NotStewarded": "Pool {pool_id} does not exist, or this is not its steward.",
+    "KeyUsed": "{orchestrator} is or was this pool's orchestrator, and a key serves only once. Make a new key.",
+    "BadCap": "The cap must be above 0, and its period from 1 to {max_period} seconds.",
+    "CapExceeded": "The pool's cap allows only {allowance} SWARM more now. Wait, or: prime-contracts pool set-cap",
+    "UnknownPart": "The steward has not seen part {part} of this pay roll. Settle again.",
+    "NotSignedOff": "The orchestrator of pool {pool_id} has not posted its last settlement. Let it run.",
+    "RulesUsed": "Run {run} of this pool has these very rules. Prepare the next run anew.",
+    "UnknownRun": "This pool has no run {run}.",
+    "RunIsFinished": "The outcome of run {run} is recorded. If it is false: prime-contracts pool strike-outcome",
+    "RunNotFinished": "No outcome of run {run} is recorded.",
+    "EmptyOutcome": "A run's outcome needs the hashes of its model and of its shares.",
 }
 
 
