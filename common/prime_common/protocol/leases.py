@@ -13,6 +13,11 @@ from prime_common.protocol.work import Assignment, SignedAssignment
 MAX_PACE_SECONDS = 600  # the longest that an orchestrator can ask a peer to wait between two requests
 
 
+def run_url(relay: str, rules_hash: Hash) -> str:
+    """Each run of a pool with a charter numbers its versions from 0, so each has a store of its own on the relays."""
+    return f"{relay.rstrip('/')}/runs/{rules_hash}"
+
+
 class Terms(Document):
     """What every lease of a run is held to. All of it can be checked on chain. Evidence bundles store it."""
 
@@ -45,9 +50,8 @@ class Terms(Document):
         return self.rules.hash() if self.charter else None
 
     def weight_relays(self, relays: Iterable[str]) -> list[str]:
-        """Each run of a pool numbers its versions from 0, so each has a store of its own on the relays."""
         name = self.rules_hash
-        return [f"{url.rstrip('/')}/runs/{name}" if name else url for url in relays]
+        return [run_url(url, name) if name else url for url in relays]
 
 
 class LeaseFault(StrEnum):

@@ -6,7 +6,7 @@ from prime_common.shardcast.errors import Unavailable
 from prime_common.shardcast.folder import content_hash
 from prime_common.shardcast.follower import Follower
 from prime_common.shardcast.manifest import Manifest
-from prime_common.shardcast.mirror import relay
+from prime_common.shardcast.relaying import relay
 from prime_common.shardcast.server import serve
 from prime_common.shardcast.store import Store
 

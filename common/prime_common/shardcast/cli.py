@@ -108,7 +108,13 @@ def relay(
     ],
     store: StoreOption,
     port: Port,
-    publisher: Publisher,
+    publisher: Annotated[
+        str | None,
+        typer.Option(
+            envvar="PRIME_PUBLISHER",
+            help="Mirror only what this address signs. Without it: every run that a pool's origin lists.",
+        ),
+    ] = None,
     host: Host = "127.0.0.1",
     client_mbps: ClientMbps = None,
     tls_cert: TlsCert = None,
@@ -120,7 +126,9 @@ def relay(
     stop = stop_on_signal()
     watch_disk(store)
     serve_metrics(metrics_port)
-    with shardcast.relay(store, upstream, _address(publisher), host, port, client_mbps, tls) as server:
+    with shardcast.relay(
+        store, upstream, _address(publisher) if publisher else None, host, port, client_mbps, tls
+    ) as server:
         log.info("relaying", url=server.url, upstream=upstream)
         stop.wait()
 

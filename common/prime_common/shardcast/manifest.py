@@ -8,7 +8,7 @@ from blake3 import blake3
 from pydantic import AfterValidator, Field, model_validator
 
 from prime_common.errors import PrimeError
-from prime_common.protocol.base import Address, Count, Document, Hash, Signature
+from prime_common.protocol.base import Address, Count, Document, Hash, Signature, added_field
 from prime_common.protocol.signing import Key, hash_bytes, recover
 from prime_common.shardcast.errors import Corrupt
 from prime_common.text import escaped
@@ -19,6 +19,7 @@ MAX_SHARD_BYTES = BLOCK_BYTES + 4096
 MAX_MANIFEST_BYTES = 32 << 20
 MAX_INDEX_BYTES = 8 << 20
 MAX_DOCUMENT_BYTES = 16 << 20
+MAX_RUNS = 8  # that a store lists at once
 INDEX_PATH = "index.json"
 
 _PUBLISHED = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,120}\.(safetensors|json|jinja)|merges\.txt|vocab\.txt")
@@ -192,6 +193,7 @@ class Index(Document):
     format: Literal[1] = 1
     versions: tuple[Count, ...] = ()
     documents: tuple[Hash, ...] = ()
+    runs: tuple[Hash, ...] | None = added_field()  # each is a store in `runs/`, named by the hash of its rules
 
 
 def open_index(data: bytes) -> Index:

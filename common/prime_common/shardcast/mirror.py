@@ -1,4 +1,4 @@
-"""A relay: a store that mirrors its upstreams and checks everything before it passes it on.
+"""A store that mirrors its upstreams and checks everything before it passes it on.
 
 It lists a version as soon as it has the manifest. A shard that a client asks for is fetched at once, and only once
 however many ask; the others follow in the background. So a version flows down a tree of relays shard by shard.
@@ -8,8 +8,8 @@ import queue
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -19,10 +19,8 @@ from prometheus_client import Counter, Gauge
 from prime_common.errors import Cancelled, PrimeError
 from prime_common.protocol.base import Address, Hash
 from prime_common.protocol.signing import hash_bytes
-from prime_common.runtime.files import own_folder
 from prime_common.runtime.retrying import Backoff
-from prime_common.runtime.threads import check_alive, start_thread
-from prime_common.runtime.tls import ServerTls
+from prime_common.runtime.threads import start_thread
 from prime_common.shardcast.errors import Unavailable
 from prime_common.shardcast.manifest import (
     INDEX_PATH,
@@ -39,10 +37,9 @@ from prime_common.shardcast.manifest import (
     open_manifest,
     shard_path,
 )
-from prime_common.shardcast.server import StoreServer, serve
 from prime_common.shardcast.sources import ScoredRelay, Sources
 from prime_common.shardcast.store import Store
-from prime_common.shardcast.transfer import HttpReply, parse_url
+from prime_common.shardcast.transfer import HttpReply
 
 MAX_DOCUMENTS_BYTES = 4 << 30  # documents are unsigned, so an upstream could otherwise fill the disk
 _PREFETCH_THREADS = 3
@@ -60,10 +57,19 @@ _FAILURES = Counter("prime_shardcast_mirror_failures", "Attempts to mirror that 
 log = structlog.get_logger()
 
 
-class _Mirror:
-    def __init__(self, store: Store, upstreams: Sequence[str], publisher: Address) -> None:
+class Mirror:
+    """With no `publisher` it takes only documents. `on_index` hears of an upstream's index once those are here."""
+
+    def __init__(
+        self,
+        store: Store,
+        upstreams: Sequence[str],
+        publisher: Address | None,
+        on_index: Callable[[str, Index], None] = lambda url, index: None,
+    ) -> None:
         self._store = store
         self._publisher = publisher
+        self._on_index = on_index
         self._stop = threading.Event()
         self._sources = Sources(self._stop)
         self._sources.use(upstreams)
@@ -79,8 +85,9 @@ class _Mirror:
         self._documents_bytes = sum((store.path / document_path(name)).stat().st_size for name in store.documents())
         for version in store.versions():
             if manifest := store.manifest(version):
-                if (manifest.signer() or "").lower() != publisher.lower():
-                    raise PrimeError(f"{store.path} mirrors the publisher {manifest.signer()}. Use another folder.")
+                if (manifest.signer() or "").lower() != (publisher or "").lower():
+                    advice = "Name it with --publisher, or use another folder."
+                    raise PrimeError(f"{store.path} mirrors the publisher {manifest.signer()}. {advice}")
                 self._track(manifest)
         _PENDING.set_function(self._wanted.qsize)
 
@@ -195,6 +202,7 @@ class _Mirror:
                 if changed or not etag or time.monotonic() >= mend_at:
                     self._mend()
                     self._copy(source, latest or index)
+                    self._on_index(source.url, latest or index)
                     mend_at = time.monotonic() + _MEND_SECONDS
                 if latest:
                     index, etag = latest, new_etag
@@ -238,11 +246,13 @@ class _Mirror:
             self._documents_bytes += max(len(data), 64 << 10)
 
     def _copy_manifest(self, source: ScoredRelay, version: int) -> None:
+        if (publisher := self._publisher) is None:
+            raise PrimeError(f"{source.url} has one publisher's versions, and no runs. Name it with --publisher.")
         manifest = self._sources.ask(
             source,
             manifest_path(version),
             MAX_MANIFEST_BYTES,
-            lambda reply: open_manifest(bytes(reply.body), version, self._publisher, self._store_id),
+            lambda reply: open_manifest(bytes(reply.body), version, publisher, self._store_id),
         )
         with self._lock:
             if version in self._shards or self._store_id not in (None, manifest.store_id):
@@ -270,32 +280,3 @@ class _Mirror:
 def _stamp(path: Path) -> object:
     stat = path.stat()
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, time.monotonic() // _TRUST_SECONDS
-
-
-@contextmanager
-def relay(
-    store_path: Path | str,
-    upstreams: Sequence[str],
-    publisher: Address,
-    host: str = "127.0.0.1",
-    port: int = 0,
-    client_mbps: float | None = None,
-    tls: ServerTls | None = None,
-) -> Iterator[StoreServer]:
-    """Mirrors and serves from background threads until the block ends."""
-    for url in upstreams:
-        parse_url(url)
-    store = Store(store_path)
-    if (store.path / ".publish.lock").exists():
-        raise PrimeError(f"{store.path} is a publisher's store, which a relay would prune. Use another folder.")
-    with (
-        own_folder(store.path),
-        closing(_Mirror(store, upstreams, publisher)) as mirror,
-        serve(store.path, host, port, client_mbps, mirror.pull, tls) as server,
-    ):
-        mirror.start()
-        try:
-            yield server
-            check_alive(*mirror.threads)
-        finally:
-            mirror.stop()

@@ -25,8 +25,8 @@ from prime_common.shardcast.manifest import BLOCK_BYTES, INDEX_PATH, digest_of
 from prime_common.shardcast.store import Store
 
 _ROUTE = re.compile(
-    r"/(?P<index>index\.json)|/documents/(?P<document>0x[0-9a-f]{64})"
-    r"|/versions/(?P<version>0|[1-9][0-9]{0,18})/(?:(?P<manifest>manifest\.json)|(?P<shard>[0-9a-f]{64}))"
+    r"(?:/runs/(?P<run>0x[0-9a-f]{64}))?(?:/(?P<index>index\.json)|/documents/(?P<document>0x[0-9a-f]{64})"
+    r"|/versions/(?P<version>0|[1-9][0-9]{0,18})/(?:(?P<manifest>manifest\.json)|(?P<shard>[0-9a-f]{64})))"
 )
 _MAX_WAIT_SECONDS = 30
 _WATCH_SECONDS = 0.05
@@ -37,8 +37,9 @@ _CLIENT_FAULTS = (ConnectionError, TimeoutError, ssl.SSLError)
 _SENT = Counter("prime_shardcast_sent_bytes", "Bytes of files sent.")
 _REQUESTS = Counter("prime_shardcast_requests", "Requests answered.", ["status"])
 
-# Sees that the store has a version's shard whole, or with no version a document. Raises PrimeError if it cannot.
-Pull = Callable[[int | None, str], None]
+# Sees that the store, or one of its runs, has a version's shard whole, or with no version a document.
+# Raises PrimeError if it cannot.
+Pull = Callable[[str | None, int | None, str], None]
 
 
 class StoreServer(socketserver.ThreadingTCPServer):
@@ -127,7 +128,7 @@ class _Handler(BaseHTTPRequestHandler):
             if route["index"]:
                 return self._send_index(path)
             if self.server.pull and (name := route["shard"] or route["document"]):
-                self.server.pull(int(route["version"]) if route["shard"] else None, name)
+                self.server.pull(route["run"], int(route["version"]) if route["shard"] else None, name)
             file = path.open("rb")
         except FileNotFoundError:
             return self._answer(404)

@@ -3,6 +3,7 @@
 A version exists once its folder has been renamed into `versions/`, so a kill or a full disk leaves the others whole.
 """
 
+import os
 import re
 import secrets
 import shutil
@@ -32,6 +33,7 @@ from prime_common.shardcast.manifest import (
 from prime_common.shardcast.writer import Progress, VersionWriter
 
 FULL_EVERY = 10
+_HASH_GLOB = "0x" + "[0-9a-f]" * 64
 _SPARE = ".manifest.json"  # a second copy: no later version can be published or pruned without the manifest
 
 log = structlog.get_logger()
@@ -154,7 +156,28 @@ class Store:
         return _read(self.path / document_path(document_hash))
 
     def documents(self) -> list[Hash]:
-        return sorted(path.name for path in self.path.glob("documents/0x" + "[0-9a-f]" * 64))
+        return sorted(path.name for path in self.path.glob(f"documents/{_HASH_GLOB}"))
+
+    def runs(self) -> list[Hash]:
+        """The runs of a pool with a charter. Each has a store of its own, in this one."""
+        return sorted(path.name for path in self.path.glob(f"runs/{_HASH_GLOB}") if path.is_dir())
+
+    def add_run(self, name: Hash, kept_at: Path | None = None) -> "Store":
+        """With `kept_at`, it is a link to that store, which still holds if a folder above both is moved."""
+        path = self.path / "runs" / name
+        with self._changing():
+            path.parent.mkdir(exist_ok=True)
+            if kept_at is None:
+                path.mkdir(exist_ok=True)
+            elif path.resolve() != kept_at.resolve():
+                _remove(path)
+                path.symlink_to(os.path.relpath(kept_at.resolve(), path.parent.resolve()))
+        return Store(path)
+
+    def drop_run(self, name: Hash) -> None:
+        """A store that is only linked stays where it is."""
+        with self._changing():
+            _remove(self.path / "runs" / name)
 
     def put_manifest(self, manifest: Manifest) -> None:
         """For a relay, which lists a version before it has the shards."""
@@ -191,9 +214,17 @@ class Store:
         with FileLock(self.path / ".index.lock"):
             yield
             path = self.path / INDEX_PATH
-            index = Index(versions=tuple(self.versions()), documents=tuple(self.documents())).encode()
+            runs = tuple(self.runs()) or None
+            index = Index(versions=tuple(self.versions()), documents=tuple(self.documents()), runs=runs).encode()
             if _read(path) != index:
                 write_atomically(path, index)
+
+
+def _remove(path: Path) -> None:
+    if path.is_symlink():
+        path.unlink()
+    else:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _read(path: Path) -> bytes | None:

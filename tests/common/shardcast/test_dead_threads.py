@@ -28,7 +28,7 @@ def test_a_server_whose_thread_died_raises_when_its_block_ends(tmp_path, monkeyp
 
 
 def test_a_relay_whose_thread_died_raises_when_its_block_ends(tmp_path, origin, monkeypatch, deaths):
-    monkeypatch.setattr(mirror._Mirror, "_prune", bug)
+    monkeypatch.setattr(mirror.Mirror, "_prune", bug)
     with (
         pytest.raises(PrimeError, match="shardcast-mirror died"),
         relay(tmp_path / "relay", [origin.url], PUBLISHER.address),
