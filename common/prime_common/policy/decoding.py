@@ -24,6 +24,7 @@ from prime_common.protocol.group import Completion, Sampling
 # again, and an empty stream forgets it, since whatever took the memory may have gone.
 _SHARE_AFTER_FAILURE = 0.7
 _RECOVERY = 1.01
+_CPU_SAMPLED_ROWS = 32
 _ROOM_TO_START_TOKENS = 32  # for each row to grow, so that a row is not started only to be preempted
 
 
@@ -111,13 +112,16 @@ class Decoding:
     @torch.inference_mode()
     def _advance(self, joining: Sequence[StreamRow], cancel: threading.Event | None) -> Ended:
         """No row changes until everything has been allocated, so a step that fails can be repeated."""
-        rows, hidden, logits = self._forward(joining, cancel)
-        positions = [len(row.tokens) for row in rows]
-        if not self._greedy:
-            temperatures = logits.new_tensor([[row.sampling.temperature] for row in rows])
-            keys = row_keys(*torch.tensor([[row.key for row in rows], positions]))
-            add_noise(logits.div_(temperatures), keys.to(logits.device))
-        tokens = best_tokens(logits).tolist()
+        rows, hidden, sources = self._forward(joining, cancel)
+        logits, positions = self.policy.logits(hidden), [len(row.tokens) for row in rows]
+        if len(rows) == len(hidden):
+            tokens = self._sample(rows, logits)
+        else:
+            # Each row needs a copy of its logits. Those of a reference check would not all fit in a CPU's cache.
+            size = _CPU_SAMPLED_ROWS if logits.is_cpu else len(rows)
+            parts = (slice(start, start + size) for start in range(0, len(rows), size))
+            tokens = [token for part in parts for token in self._sample(rows[part], logits[sources[part]])]
+            hidden = hidden[sources]
         ending = [row for row, token in zip(rows, tokens, strict=True) if row.ends_with(token)]
         if self._recorder:
             self._recorder.record(np.array([row.number for row in rows]), np.array(positions), hidden)
@@ -132,16 +136,23 @@ class Decoding:
         self.cache_tokens *= _RECOVERY ** len(ended)
         return ended
 
+    def _sample(self, rows: Sequence[StreamRow], logits: Tensor) -> list[int]:
+        if not self._greedy:
+            temperatures = logits.new_tensor([[row.sampling.temperature] for row in rows])
+            keys = row_keys(*torch.tensor([[row.key for row in rows], [len(row.tokens) for row in rows]]))
+            add_noise(logits.div_(temperatures), keys.to(logits.device))
+        return best_tokens(logits).tolist()
+
     def _forward(
         self, joining: Sequence[StreamRow], cancel: threading.Event | None
-    ) -> tuple[list[StreamRow], Tensor, Tensor]:
-        """Every row that runs, with the hidden state and the logits for its next token."""
+    ) -> tuple[list[StreamRow], Tensor, list[int]]:
+        """Every row that runs, the distinct hidden states for their next tokens, and which of those is each row's."""
         unfinished, rows, parts = self._roster.unfinished, [], []
         if self._cache.lengths:
             numbers, hidden = self._cache.step(lambda number: unfinished[number].tokens[-1])
             rows, parts = [unfinished[number] for number in numbers], [hidden]
         if not joining:
-            return rows, hidden, self.policy.logits(hidden)
+            return rows, hidden, [*range(len(rows))]
         alike = _alike(joining)
         firsts = [own[0] for own in alike]
         shared = [0, *(_shared_tokens(before, row) for before, row in pairwise(firsts))]
@@ -149,7 +160,7 @@ class Decoding:
         owners = [[row.number for row in own] for own in alike]
         hidden = torch.cat([*parts, self._cache.prefill(sequences, shared, owners, lambda: _check_cancelled(cancel))])
         sources = [*range(len(rows)), *(len(rows) + index for index, own in enumerate(alike) for _ in own)]
-        return [*rows, *joining], hidden[sources], self.policy.logits(hidden)[sources]
+        return [*rows, *joining], hidden, sources
 
     def _free(self, numbers: Sequence[int]) -> None:
         self._cache.remove(numbers)

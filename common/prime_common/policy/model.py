@@ -1,7 +1,7 @@
 """A model's weights on their devices, replaced in place at each policy version."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -90,13 +90,14 @@ class Policy:
         self._whole = False
         parameters = dict(self._model.named_parameters())
 
-        def read(name: str) -> Words:
-            """Empty unless the model holds that weight, and any two copies of it agree."""
+        def read(name: str) -> Iterator[Words]:
+            """Incomplete unless the model holds that weight, and any two copies of it agree."""
             name = EMBEDDINGS if name == HEAD and HEAD not in self._shapes else name
             copies = [read_bits(self._packed[name].read_weight())] if name in self._packed else []
             copies += [read_bits(parameters[name])] if name in parameters else []
-            agree = len(copies) == 1 or (copies and np.array_equal(copies[0], copies[1]))
-            return copies[0] if agree else np.empty(0, np.int16)
+            for piece, *others in zip(*copies, strict=True):
+                if all(np.array_equal(piece, other) for other in others):
+                    yield piece
 
         with reporting_memory("patching the weights", "Free some memory, or add GPUs with --gpus."):
             for name, places, steps in update.changes():

@@ -131,7 +131,7 @@ class Follower(Client):
         shards, backwards = delta_shards(steps), start.version > target.version
         whole = _claim(loaded, target.content_hash, shards, backwards)
         proven = whole in self._proven or all(claim in self._proven for claim in claims)
-        return Update(target, layouts, shards, backwards, self._read_delta, proven)
+        return Update(target, layouts, shards, backwards, self._read_delta, self.using, proven)
 
     def _layouts_of(self, manifest: Manifest) -> dict[str, TensorLayout] | None:
         """None unless all its weights are bf16, and a full copy here has the same headers."""

@@ -3,9 +3,10 @@
 import io
 import json
 from bisect import bisect_right
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -50,18 +51,22 @@ def differ_only_in_weights(one: Manifest, other: Manifest) -> bool:
 
 @dataclass
 class Update:
-    """What `Policy.patch` takes. Both of its methods raise Corrupt."""
+    """What an engine's `patch` takes. `changes` and `check` raise Corrupt."""
 
     target: Manifest
     layouts: Mapping[str, TensorLayout]  # by file
     shards: Sequence[tuple[int, Shard]]  # each with its version
     backwards: bool
     read_shard: Callable[[int, Shard], bytes]  # checks what it gives
+    using: Callable[[int, Hash], AbstractContextManager[Path]]  # gives a version's folder
     proven: bool  # these shards have been seen to lead from one of the two versions to the other
 
     @property
     def content_hash(self) -> Hash:
         return self.target.content_hash
+
+    def folder(self) -> AbstractContextManager[Path]:
+        return self.using(self.target.version, self.content_hash)
 
     def changes(self) -> Generator[Change]:
         """A tensor's name, distinct places in it, and what to add to its bits there. The order does not matter."""
@@ -70,8 +75,8 @@ class Update:
             for changes in decoded:
                 yield from changes
 
-    def check(self, read: Callable[[str], Words]) -> None:
-        """`read` gives a tensor's bits as they are now. They must hash to the target's blocks."""
+    def check(self, read: Callable[[str], Iterable[Words]]) -> None:
+        """`read` gives a tensor's bits as they are now, in pieces. They must hash to the target's blocks."""
         for file in () if self.proven else self.target.files:
             if file.name in self.layouts and _hash_blocks(self.layouts[file.name], read) != file.digests[1:]:
                 raise Corrupt(f"the patched weights do not match the hashes of {file.name}")
@@ -96,15 +101,17 @@ class Update:
         return changes
 
 
-def _hash_blocks(layout: TensorLayout, read: Callable[[str], Words]) -> tuple[str, ...]:
+def _hash_blocks(layout: TensorLayout, read: Callable[[str], Iterable[Words]]) -> tuple[str, ...]:
     digests, hasher, room = [], blake3(), BLOCK_BYTES
     for index, name in enumerate(layout.names):
-        data = read(name).view(np.uint8)
-        if len(data) != 2 * (layout.edges[index + 1] - layout.edges[index]):
+        unread = layout.edges[index + 1] - layout.edges[index]
+        for piece in read(name):
+            data, unread = piece.view(np.uint8), unread - len(piece)
+            while len(data) >= room:
+                digests.append(hasher.update(data[:room].data).hexdigest())
+                data, hasher, room = data[room:], blake3(), BLOCK_BYTES
+            hasher.update(data.data)
+            room -= len(data)
+        if unread:
             raise Corrupt(f"the model holds no weight {name!r:.200} of the published size")
-        while len(data) >= room:
-            digests.append(hasher.update(data[:room].data).hexdigest())
-            data, hasher, room = data[room:], blake3(), BLOCK_BYTES
-        hasher.update(data.data)
-        room -= len(data)
     return (*digests, hasher.hexdigest()) if room < BLOCK_BYTES else tuple(digests)

@@ -231,17 +231,18 @@ def test_a_proven_delta_proves_nothing_with_its_two_versions_swapped(training, n
 
 
 @pytest.mark.parametrize("name", [EMBEDDINGS, "model.layers.0.mlp.up_proj.weight", "model.norm.weight"])
-def test_the_check_sees_every_bit_as_it_is(tmp_path, name):
+def test_the_check_sees_every_bit_as_it_is(tmp_path, name, monkeypatch):
     """If two NaNs passed for each other, undoing a proven delta would leave their difference in a real weight."""
+    monkeypatch.setattr("prime_common.policy.patching._PIECE_WEIGHTS", 999)
     random_model(tmp_path, "qwen2", intermediate_size=2048)
     policy, bits = Policy(tmp_path), load_file(tmp_path / "model.safetensors")[name].view(-1).view(torch.int16).numpy()
     places = np.arange(len(bits))
     wanted, seen = (places + 0x7F81).astype(np.int16), []
     update = SimpleNamespace(
-        changes=lambda: [(name, places, wanted - bits)], check=lambda read: seen.append(read(name))
+        changes=lambda: [(name, places, wanted - bits)], check=lambda read: seen.extend(read(name))
     )
     policy.patch(update)
-    assert np.array_equal(seen[0], wanted)
+    assert np.array_equal(np.concatenate(seen), wanted)
 
 
 def test_weights_that_went_wrong_in_memory_are_found_by_the_next_new_patch(training, node):
