@@ -1,31 +1,31 @@
-"""What taking a new version of SmolLM2-135M costs: patching in place, against making and loading a whole folder.
+"""What taking a new version of SmolLM2-135M costs: patching in place, against release 0.1.0, which loads a folder.
 
-A worker's cost runs from the first request to the end of the reference check. The origin is another process.
+A worker's cost runs from the first request to the end of the reference check. Each worker is a process, and they take
+each version in turn. The origin is another process.
 """
 
+import json
+import os
 import shutil
+import subprocess
 import sys
 import tempfile
-import threading
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import psutil
 import structlog
 import torch
 
-from prime_common.engines.torch_engine import TorchEngine
 from prime_common.environments import Prompter
 from prime_common.policy import Policy, make_reference
 from prime_common.protocol.group import ChatMessage, PolicyVersion, Problem
 from prime_common.replayer import Replayer
 from prime_common.shardcast import Client, Follower, Store
-from prime_node.work.generator import Generator
-from prime_node.work.weights import Weights
 from tests.support.models import default_model
+from tests.support.release import unpack_release
 from tests.support.shardcast import COMMAND, PUBLISHER, free_port, listening, nudge
 from tests.support.timing import report_ratio
 
@@ -34,33 +34,7 @@ CHANGED_SHARE = 0.0075  # as in the default devnet run
 REFERENCE_TOKENS = 32  # as the trainer takes
 QUESTION = "Ana has 12 pens and buys 5 more. How many pens does she have?"
 RULES = SimpleNamespace(publisher=PUBLISHER.address, limits=True)
-
-
-class Reloading(TorchEngine):
-    """The whole-model path, which vLLM takes."""
-
-    patch = None
-
-
-class Earlier(Reloading):
-    """As release 0.1.0 did it: the reference check also computes each of its five prompts apart."""
-
-    def generate(self, samplings, cancel=None):
-        return [Reloading.generate(self, [sampling], cancel)[0] for sampling in samplings]
-
-
-class Meter:
-    """CPU time of all threads, and every byte passed to `write`, whether or not it has reached the disk yet."""
-
-    def __init__(self):
-        self.seconds = self.written = 0
-
-    def __enter__(self):
-        self._start = time.process_time(), psutil.Process().io_counters().write_chars
-
-    def __exit__(self, *_):
-        self.seconds += time.process_time() - self._start[0]
-        self.written += psutil.Process().io_counters().write_chars - self._start[1]
+WORKER = Path(__file__).with_name("updates_worker.py")
 
 
 def publish(folder):
@@ -82,42 +56,53 @@ def publish(folder):
 
 
 def compare_workers(folder, url, versions, model_bytes):
-    meters = {Earlier: Meter(), Reloading: Meter(), TorchEngine: Meter()}
+    """0.1.0 knows only a reference's hidden state. The last worker, which is judged, also checks its logits."""
+    plain = [
+        each.model_copy(update={"reference": each.reference.model_copy(update={"logits": None})}) for each in versions
+    ]
+    cases = {
+        "0.1.0": (plain, unpack_release(folder / "release")),
+        "now, with the reference of 0.1.0": (plain, {}),
+        "now": (versions, {}),
+    }
+    costs, workers = {name: np.zeros(2) for name in cases}, {}
     with ExitStack() as stack:
-        workers = {}
-        for kind in meters:
-            weights = Weights(folder / kind.__name__, lambda: [url], RULES, 2**40, threading.Event())
-            workers[kind] = Generator(kind, RULES, None), stack.enter_context(closing(weights))
-        for version in versions:
-            for kind, (generator, weights) in workers.items():
-                with meters[kind] if version.version else Meter():
-                    generator.load(version, weights)
-    earlier, whole, patched = meters.values()
-    for name, meter in (("whole, with five passes for the reference", earlier), ("whole", whole), ("patched", patched)):
-        share = meter.written / VERSIONS / model_bytes
-        print(f"a worker's update, {name}: {meter.seconds / VERSIONS:.3f} CPU seconds, {share:.3f} models written")
-    print(f"a worker's CPU time, patched / whole: {patched.seconds / whole.seconds:.3f}")
+        for name, (_, variables) in cases.items():
+            command = [sys.executable, "-P", WORKER, name, folder / name, url, PUBLISHER.address]
+            workers[name] = stack.enter_context(
+                subprocess.Popen(command, env=os.environ | variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            )
+        for number in range(VERSIONS + 1):
+            for name, worker in workers.items():
+                worker.stdin.write(cases[name][0][number].encode() + b"\n")
+                worker.stdin.flush()
+                cost = json.loads(worker.stdout.readline())
+                costs[name] += np.divide(cost, (VERSIONS, VERSIONS * model_bytes)) if number else 0
+    for name, (seconds, share) in costs.items():
+        print(f"a worker's update, {name}: {seconds:.3f} CPU seconds, {share:.3f} models written")
     return [
-        report_ratio("the same, against whole with five passes", patched.seconds / earlier.seconds, at_most=0.25),
-        report_ratio("bytes written for a version / the model", patched.written / VERSIONS / model_bytes, at_most=0.2),
+        report_ratio("a worker's CPU time, now / 0.1.0", costs["now"][0] / costs["0.1.0"][0], at_most=0.25),
+        report_ratio("bytes written for a version / the model", costs["now"][1], at_most=0.2),
     ]
 
 
 def compare_validators(folder, url, versions):
     """The stale-policy test goes back a version and returns. Both versions are already on disk."""
-    whole, patched = Meter(), Meter()
+    whole = patched = 0
     reloading, patching = Replayer(RULES, ["cpu"]), Replayer(RULES, ["cpu"])
     with (
         Client(folder / "whole", [url], PUBLISHER.address) as client,
         Follower(folder / "patched", [url], PUBLISHER.address, 3) as follower,
     ):
         for number, version in enumerate(versions[:2] * 6):
-            with whole if number >= 2 else Meter():
-                reloading.load(client.fetch(version.version, version.hash), version.hash)
-            with patched if number >= 2 else Meter():
-                patching.follow(follower, version.version, version.hash)
-    print(f"a validator's step back and return: {whole.seconds / 5:.3f} whole, {patched.seconds / 5:.3f} patched")
-    return report_ratio("a validator's CPU time, patched / whole", patched.seconds / whole.seconds, at_most=0.5)
+            start = time.process_time()
+            reloading.load(client.fetch(version.version, version.hash), version.hash)
+            middle = time.process_time()
+            patching.follow(follower, version.version, version.hash)
+            if number >= 2:
+                whole, patched = whole + middle - start, patched + time.process_time() - middle
+    print(f"a validator's step back and return: {whole / 5:.3f} whole, {patched / 5:.3f} patched")
+    return report_ratio("a validator's CPU time, patched / whole", patched / whole, at_most=0.5)
 
 
 def main():
