@@ -116,7 +116,7 @@ def claim(given: Given, wallet: opt.OptionalWallet = None) -> None:
     owner = given.signer(wallet)
     settings = given.settings()
     with funds.connect(settings, given.network) as (chain, state), printing_unsent(given.as_json):
-        result = funds.claim(chain, owner, settings.pool, state)
+        result = funds.claim(chain, owner, settings.pool_id, state)
         print_result(given.as_json, result, funds.describe_pay(result))
 
 

@@ -1,77 +1,86 @@
-"""Wires the work loop, the stake guard and the pay checks together, and runs them."""
+"""The daemon: it guards every stake all the time, and lends the machine to one pool at a time."""
 
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
-from prime_common.p2p.client import Link
-from prime_common.runtime.retrying import Chore
-from prime_node.defence.guard import StakeGuard
-from prime_node.pay.reclaiming import Reclaimer
-from prime_node.pay.watch import PayWatch
-from prime_node.pool.clock import Clock
-from prime_node.pool.heartbeat import Policies, Reports
+import structlog
+
+from prime_common.errors import PrimeError
+from prime_common.runtime.retrying import Backoff, Chore
+from prime_node import metrics
 from prime_node.pool.membership import PoolMember
-from prime_node.pool.standing import Standing
-from prime_node.state.activity import Activity
-from prime_node.state.ledger import Ledger
-from prime_node.work.asking import Asker
-from prime_node.work.generator import Generator
-from prime_node.work.hand import Hand
-from prime_node.work.leases import Leases
-from prime_node.work.loop import WorkLoop
-from prime_node.work.outbox import Outbox, Packer
-from prime_node.work.speed import Speed
-from prime_node.work.weights import Weights, disk_cap, records_budget
+from prime_node.stake import Stake
+from prime_node.state.activity import State
+from prime_node.state.disk import Disk
+from prime_node.work import loop
+from prime_node.work.generator import EngineFactory
+from prime_node.work.outbox import Packer
+from prime_node.work.shift import Shift
+
+log = structlog.get_logger()
 
 
-def run_daemon(member: PoolMember, generator: Generator, packer: Packer, stop: threading.Event) -> None:
+class Daemon:
     """Only `stop` ends it, whatever a peer says or fails to say: it must be running to answer a false accusation."""
-    rules = member.terms.rules
-    cap_bytes = disk_cap(rules, member.settings.max_disk_gib)
-    record_bytes = records_budget(rules, cap_bytes)
-    standing = Standing(member.chain, member.parameters, member.pool, member.node)
-    with ExitStack() as stack:
-        ledger = stack.enter_context(closing(Ledger(member.state.ledger_path)))
-        activity = stack.enter_context(closing(Activity(ledger)))
-        weights = Weights(member.state.weights_path, lambda: standing.pool.relays, rules, cap_bytes, stop)
-        stack.callback(weights.close)
-        link = stack.enter_context(Link(member.key, member.terms.orchestrator, lambda: standing.pool.endpoints))
-        policies, clock = Policies(ledger), Clock(link, member.parameters.clock_skew)
-        reports = Reports(
-            link, ledger, member.terms, policies, member.is_validator, member.settings.max_unsettled_seconds
-        )
 
-        def beat() -> float:
-            newest, frauds = policies.newest, ledger.totals().fraud
-            pause_seconds = reports.beat()
-            reclaimer.take(reports.gaps)
-            if policies.newest != newest:
-                prefetcher.wake()
-            if ledger.totals().fraud > frauds:
-                guard.watcher.wake()
-            return pause_seconds
+    def __init__(self, disk: Disk, engine_factory: EngineFactory, packer: Packer, stack: ExitStack) -> None:
+        self.stakes: list[Stake] = []
+        self._disk, self._engine_factory, self._packer, self._stack = disk, engine_factory, packer, stack
+        self._shift: Shift | None = None
+        self._lock = threading.Lock()
 
-        def prune_if_full() -> None:
-            if ledger.size_bytes() > record_bytes:
-                pruner.wake()
+    def guard(self, member: PoolMember) -> None:
+        """From now on, and so before `serve`."""
+        if not self.stakes:
+            metrics.forget_stakes()
+        self.stakes.append(Stake(member, self._disk, self._packer, self._stack))
 
-        heart, reclaimer = Chore("heartbeat", beat, 5), Reclaimer(link, ledger)
-        guard = StakeGuard(member, standing, link, ledger, weights)
-        pay = PayWatch(member, standing, reports, clock, ledger)
-        leases = Leases(member, link, ledger, policies, clock)
-        outbox = Outbox(member, link, ledger, packer, prune_if_full)
-        speed = Speed(ledger)
-        stack.callback(speed.save)
-        asker, hand = Asker(leases, reports.called), Hand(generator, speed, clock, rules.max_tokens)
-        work = leases, asker, hand, generator, weights, outbox
-        loop = WorkLoop(*work, policies, standing, clock, reports, heart, guard, pay, activity, stop)
-        prefetcher = Chore("prefetch", loop.prefetch, 60)
-        pruner = Chore("prune", lambda: guard.prune_records(pay.settlements.settled_before, record_bytes, clock), 10)
-        for chore in (guard.watcher, guard.defender, heart, outbox.sender, prefetcher, pruner, *pay.chores):
-            stack.enter_context(chore)
-        stack.enter_context(reclaimer.sender)
-        stack.enter_context(Chore("clock", clock.look))
-        stack.enter_context(Chore("speed", speed.save, 60))
-        stack.enter_context(Chore("report", activity.save))
-        stack.callback(stop.set)  # after a crash too, so that no download holds up the exit
-        loop.run()
+    def serve(self, stop: threading.Event) -> None:
+        backoff = Backoff()
+        with Chore("review", lambda: self._review(stop)):
+            while not stop.is_set():
+                for stake in self.stakes:
+                    stake.guard.replay_case(stop)
+                if (shift := self._begin_shift()) is None:
+                    stop.wait(loop.OBSTACLE_SECONDS / 4)
+                    continue
+                try:
+                    shift.work(self._disk)
+                    backoff.reset()
+                except Exception as error:  # such as a full disk, or an engine that does not close
+                    log.warning(
+                        "the shift failed", cause=str(error), exc_info=not isinstance(error, PrimeError | OSError)
+                    )
+                    shift.stake.activity.set(State.ENGINE_FAULT, str(error))
+                    stop.wait(backoff.delay())
+                finally:
+                    self._shift = None
+        for stake in self.stakes:
+            stake.outbox.drain()
+
+    def _begin_shift(self) -> Shift | None:
+        with self._lock:
+            if (stake := self._choose()) and (rules := stake.runs.current):
+                self._shift = Shift(stake, rules, self._engine_factory)
+            return self._shift
+
+    def _choose(self) -> Stake | None:
+        """The newest stake that has nothing in its way."""
+        return next((stake for stake in reversed(self.stakes) if not stake.obstacle()), None)
+
+    def _review(self, stop: threading.Event) -> float:
+        """Ends a shift that should give way, and says of each other stake why it is not served."""
+        with self._lock:
+            shift, chosen = self._shift, self._choose()
+            if shift and stop.is_set():
+                shift.ended.set()
+            elif shift and (chosen not in (None, shift.stake) or any(one.guard.wants_replay() for one in self.stakes)):
+                shift.leaving.set()
+            for stake in self.stakes:
+                if shift and stake is shift.stake:
+                    continue
+                if obstacle := stake.obstacle():
+                    stake.activity.set(*obstacle)
+                elif shift:
+                    stake.activity.set(State.STANDBY, f"The machine is serving pool {shift.stake.member.pool.id}.")
+        return loop.OBSTACLE_SECONDS / 4

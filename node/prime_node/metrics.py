@@ -1,6 +1,7 @@
 """The worker's Prometheus metrics."""
 
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import structlog
 from prometheus_client import Counter, Gauge
@@ -11,7 +12,32 @@ from prime_common.errors import PrimeError
 from prime_common.runtime.metrics import counter_by_outcome
 from prime_node.machine.hardware import read_gpus
 
-STATE = Gauge("prime_worker_state", "1 for the state that the node is in.", ["state"])
+
+class OverStakes:
+    """A gauge of the whole machine, to which each stake gives its part."""
+
+    def __init__(self, gauge: Gauge, combine: Callable[[Iterable[float]], float] = sum) -> None:
+        self._gauge, self._combine = gauge, combine
+        self._parts: dict[tuple[str, ...], dict[object, float]] = {}
+        self._lock = threading.Lock()
+
+    def set(self, stake: object, value: float, *labels: str) -> None:
+        """`stake` is any object that stands for one."""
+        with self._lock:
+            parts = self._parts.setdefault(labels, {})
+            parts[stake] = value
+            (self._gauge.labels(*labels) if labels else self._gauge).set(self._combine(parts.values()))
+
+    def forget(self) -> None:
+        with self._lock:
+            self._parts.clear()
+
+
+def _soonest(deadlines: Iterable[float]) -> float:
+    return min(filter(None, deadlines), default=0)
+
+
+STATE = OverStakes(Gauge("prime_worker_state", "1 for each state that a stake is in.", ["state"]), max)
 POLICY_VERSION = Gauge("prime_worker_policy_version", "The policy version in the engine.")
 TOKENS = Counter("prime_worker_tokens", "Completion tokens generated.")
 GENERATION_SECONDS = Counter("prime_worker_generation_seconds", "Time spent generating.")
@@ -19,14 +45,21 @@ BATCH_GROUPS = Gauge("prime_worker_batch_groups", "Groups that the engine has, o
 OUT_OF_MEMORY = Counter("prime_worker_out_of_memory", "Times that the engine ran out of memory.")
 LEASES_REFUSED = Counter("prime_worker_leases_refused", "Leases that the node refused, or could not finish in time.")
 SUBMISSIONS = Counter("prime_worker_submissions", "Submissions that the orchestrator acknowledged.")
-OUTBOX = Gauge("prime_worker_outbox", "Submissions that wait to be acknowledged.")
+OUTBOX = OverStakes(Gauge("prime_worker_outbox", "Submissions that wait to be acknowledged."))
 RESULTS = counter_by_outcome("prime_worker_results", "Results received.")
-EARNED = Gauge("prime_worker_earned_tokens", "Pay for this node's accepted work, settled or not.")
-SHORTFALL = Gauge("prime_worker_shortfall_tokens", "Pay that is overdue.")
-STAKE = Gauge("prime_worker_stake_tokens", "This node's stake.")
-APPEAL_DEADLINE = Gauge("prime_worker_appeal_deadline_seconds", "Unix time, or 0 with no open case.")
+EARNED = OverStakes(Gauge("prime_worker_earned_tokens", "Pay for this node's accepted work, settled or not."))
+SHORTFALL = OverStakes(Gauge("prime_worker_shortfall_tokens", "Pay that is overdue."))
+STAKE = OverStakes(Gauge("prime_worker_stake_tokens", "This node's stake."))
+APPEAL_DEADLINE = OverStakes(
+    Gauge("prime_worker_appeal_deadline_seconds", "Unix time, or 0 with no open case."), _soonest
+)
 DOWNLOADED_BYTES = Counter("prime_worker_downloaded_bytes", "Bytes of weights downloaded.")
 DISK_BYTES = Gauge("prime_worker_disk_bytes", "The size of the state folder.")
+
+
+def forget_stakes() -> None:
+    for gauge in (STATE, OUTBOX, EARNED, SHORTFALL, STAKE, APPEAL_DEADLINE):
+        gauge.forget()
 
 
 class GpuCollector(Collector):

@@ -16,7 +16,7 @@ class WorkerSettings(Settings):
     state_dir: ConfigPath | None = None
     deployment: str | None = None
     rpc_urls: tuple[str, ...] = ()
-    pool: NonNegativeInt | None = None
+    pool: Annotated[int, Field(ge=0, lt=2**63)] | Literal["auto"] | None = None
     engine: Literal["auto", "vllm", "torch"] = "auto"
     precision: Literal["float32", "bfloat16"] | None = None
     gpus: tuple[NonNegativeInt, ...] | None = None
@@ -27,8 +27,20 @@ class WorkerSettings(Settings):
     max_unsettled_hours: PositiveFloat = 24
 
     @property
+    def pool_id(self) -> int | None:
+        return None if self.pool == "auto" else self.pool
+
+    @property
     def max_unsettled_seconds(self) -> float:
         return self.max_unsettled_hours * 3600
+
+
+def parse_pool(text: str | None) -> int | str | None:
+    if text is None or text == "auto":
+        return text
+    if not re.fullmatch(r"[0-9]{1,18}", text.strip()):
+        raise PrimeError("--pool takes a pool's number, or auto. See the pools with: prime-worker pools")
+    return int(text)
 
 
 def parse_gpus(text: str | None) -> tuple[int, ...] | None:

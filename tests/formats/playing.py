@@ -108,7 +108,7 @@ class Players:
         rules = self.job.rules
         terms = Terms.of(self.chain.domain, self.on_chain.id, key("operator").address, rules)
         self.policies = Policies(self.ledger)
-        self.reports = Reports(self.pool.link("node"), self.ledger, terms, self.policies, lambda _: True)
+        self.reports = Reports(self.pool.link("node"), self.ledger, lambda _: terms, self.policies, lambda _: True)
         self.evidence, grader = EvidenceStore(Path("validator/evidence")), stack.enter_context(Grader())
         self.checkers = {
             name: Checker(

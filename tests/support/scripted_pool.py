@@ -1,5 +1,6 @@
 """A pool for the worker's tests: a real chain, link, store and model, and an orchestrator that a test steers."""
 
+import itertools
 import secrets
 import shutil
 import threading
@@ -299,7 +300,8 @@ def make_pool(tmp_path, monkeypatch):
     monkeypatch.setattr("prime_common.runtime.retrying.Backoff.delay", lambda _: 0.1)
     with ExitStack() as stack:
         dev = stack.enter_context(embedded_chain(tmp_path, replace(DEV_PARAMETERS, appeal_window=120)))
-        yield lambda **rule_changes: ScriptedPool(dev, tmp_path, stack, **rule_changes)
+        folders = (tmp_path / f"pool-{number}" if number > 1 else tmp_path for number in itertools.count(1))
+        yield lambda **rule_changes: ScriptedPool(dev, next(folders), stack, **rule_changes)
 
 
 @pytest.fixture

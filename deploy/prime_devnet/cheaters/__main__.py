@@ -19,18 +19,18 @@ def main() -> None:
     from prime_devnet.cheaters.engine import Stoic, Withholder, make_engine
     from prime_devnet.cheaters.holding import Selector, Sitter
     from prime_devnet.replacing import replace_part
-    from prime_node import daemon
+    from prime_node import stake
     from prime_node.cli import run_with
 
-    replace_part(daemon, Stoic)
+    replace_part(stake, Stoic)
     match kind:
         case "withhold":
             run_with(packer=Withholder())
         case "sitter":
-            replace_part(daemon, Sitter)
+            replace_part(stake, Sitter)
             run_with(packer=lambda *_: b"x")
         case "hold-back":
-            replace_part(daemon, Selector)
+            replace_part(stake, Selector)
             run_with()
         case _:
             run_with(engine_factory=partial(make_engine, kind))

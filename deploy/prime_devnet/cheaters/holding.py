@@ -18,7 +18,7 @@ _HELD_SHARE = 0.7  # of a lease, at most. The rest is for sending on a busy mach
 class HoldingOutbox(Outbox):
     def __init__(self, member: PoolMember, *others: Any) -> None:
         super().__init__(member, *others)
-        self._max_lag = member.terms.rules.max_lag
+        self._runs = member.runs
         self._held: list[tuple[SignedAssignment, Sequence[Completion]]] = []
 
     def holds(self, group: Sequence[Completion]) -> bool:
@@ -62,4 +62,4 @@ class Selector(HoldingOutbox):
             return True
         report = self._link.call(Heartbeat(results_after=self._ledger.totals().sequence))
         lag = report.policy.version - assignment.policy_version if report.policy else 0
-        return report.finished or lag > self._max_lag
+        return report.finished or lag > (rules.max_lag if (rules := self._runs.current) else 0)

@@ -31,7 +31,7 @@ def find_profile(settings: WorkerSettings, network: str | None, state: StateFold
         source=source,
         deployment=deployment,
         rpc_urls=settings.rpc_urls or (known.rpc_urls if known else ()),
-        pool_id=known.pool_id if known and settings.pool is None else settings.pool,
+        pool_id=known.pool_id if known and settings.pool is None else settings.pool_id,
     )
 
 

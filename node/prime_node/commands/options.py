@@ -12,13 +12,12 @@ from prime_common.runtime.config import load_section
 from prime_contracts.options import (
     DeploymentOption,
     NetworkOption,
-    PoolOption,
     RpcUrlsOption,
     SenderOption,
     UnsignedFlag,
 )
 from prime_contracts.unsigned import load_signer
-from prime_node.settings import WorkerSettings
+from prime_node.settings import WorkerSettings, parse_pool
 
 _WALLET = typer.Option(envvar="PRIME_WALLET", metavar="FILE", help="The owner's keystore, hex key or mnemonic file.")
 
@@ -30,6 +29,9 @@ StateDir = Annotated[
     typer.Option(
         envvar="PRIME_STATE_DIR", help="One node's key and caches.", show_default="~/.local/state/prime-swarm/worker"
     ),
+]
+PoolChoice = Annotated[
+    str | None, typer.Option("--pool", envvar="PRIME_POOL", metavar="ID|auto", help="Optional if one pool is open.")
 ]
 EngineName = Annotated[
     str | None, typer.Option("--engine", envvar="PRIME_ENGINE", metavar="auto|vllm|torch", show_default="auto")
@@ -72,7 +74,7 @@ class Given:
     network: NetworkOption = None
     deployment: DeploymentOption = None
     rpc_urls: RpcUrlsOption = None
-    pool: PoolOption = None
+    pool: PoolChoice = None
     state_dir: StateDir = None
     config: Config = None
     as_json: JsonFlag = False
@@ -82,5 +84,5 @@ class Given:
 
     def settings(self, **flags: Any) -> WorkerSettings:
         folder = self.state_dir.expanduser().absolute() if self.state_dir else None
-        flags |= {"deployment": self.deployment, "rpc_urls": self.rpc_urls or None, "pool": self.pool}
+        flags |= {"deployment": self.deployment, "rpc_urls": self.rpc_urls or None, "pool": parse_pool(self.pool)}
         return load_section(self.config, "worker", WorkerSettings, state_dir=folder, **flags)

@@ -1,4 +1,4 @@
-"""`prime-worker start`: find the pool, accept its rules, stake if need be, and run the daemon."""
+"""`prime-worker start`: guard the folder's stakes, add one if the owner asks and agrees, and run the daemon."""
 
 import signal
 import sys
@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import structlog
 from prometheus_client import REGISTRY
@@ -29,18 +29,20 @@ from prime_contracts.records import Hardware, Node, NodeStatus, Pool, PoolStatus
 from prime_contracts.unsigned import Unsent
 from prime_node.commands.connecting import find_profile, refuse_other_deployment, trusted_rpc_urls
 from prime_node.commands.remote_owner import await_stake
-from prime_node.daemon import run_daemon
-from prime_node.machine.fitness import describe_hardware, machine_checks, wallet_checks
+from prime_node.daemon import Daemon
+from prime_node.machine.fitness import check_run, describe_hardware, machine_checks, wallet_checks
 from prime_node.machine.hardware import read_gpus
 from prime_node.metrics import GpuCollector
 from prime_node.pay.roots import FalseRoot, RootAudit
 from prime_node.pool.membership import PoolMember, advise_gas, describe_offer
 from prime_node.pool.rules import accept_rules, fetch_rules
+from prime_node.pool.runs import Runs
 from prime_node.settings import WorkerSettings
 from prime_node.state.activity import State
-from prime_node.state.folder import StateFolder
+from prime_node.state.disk import Disk
+from prime_node.state.folder import Profile, StateFolder
 from prime_node.state.startup import Startup
-from prime_node.work.generator import EngineFactory, Generator, open_engine
+from prime_node.work.generator import EngineFactory, open_engine
 from prime_node.work.outbox import Packer, pack
 from prime_node.work.weights import disk_cap
 
@@ -53,6 +55,21 @@ _LOST_LEDGER = (
     "Its stake and pay are safe. It starts a new ledger, counts its earnings from zero, and may have to let a few "
     "earlier leases expire."
 )
+
+
+class _Wait(Protocol):
+    def __call__(self, doing: str, attempt: Callable[[], T], /) -> T: ...
+
+
+@dataclass(frozen=True)
+class _Site:
+    """What the steps of one start share."""
+
+    home: StateFolder
+    profile: Profile
+    chain: Chain
+    startup: Startup
+    wait: _Wait
 
 
 @dataclass(frozen=True)
@@ -70,91 +87,125 @@ class Start:
 
     def run(self, stop: threading.Event) -> None:
         with ExitStack() as stack, suppress(Cancelled):
-            # Only `_prepare` holds the owner's key, so no variable refers to it once the node talks to peers.
+            # Only `_prepare` holds the owner's key, so no variable refers to it once the node takes leases.
             with ExitStack() as starting:
-                ready = self._prepare(stack, starting, stop)
-            if ready:
-                run_daemon(*ready, self.packer, stop)
+                daemon = self._prepare(stack, starting, stop)
+            if not self.dry_run:
+                daemon.serve(stop)
 
-    def _prepare(
-        self, stack: ExitStack, starting: ExitStack, stop: threading.Event
-    ) -> tuple[PoolMember, Generator] | None:
-        """What it puts on `starting` ends before the daemon runs, and what it puts on `stack` after."""
-        state = StateFolder(self.settings.state_dir)
+    def _prepare(self, stack: ExitStack, starting: ExitStack, stop: threading.Event) -> Daemon:
+        """What it puts on `starting` ends before the daemon serves a pool, and what it puts on `stack` after."""
+        home = StateFolder(self.settings.state_dir)
         # A node that has run before starts without the wallet, even if its command line still names the file.
-        has_run = state.ledger_path.exists() or state.rules_path.exists()
+        has_run = home.ledger_path.exists() or home.rules_path.exists()
         owner = self._owner() if self.wallet and not has_run else self.remote_owner
-        profile = find_profile(self.settings, self.network, state)
-        refuse_other_deployment(profile, state)
-        key = state.node_key()
-        stack.enter_context(own_folder(state.path))
-        startup = stack.enter_context(closing(Startup(state)))
+        profile = find_profile(self.settings, self.network, home)
+        refuse_other_deployment(profile, home)
+        home.node_key()
+        for folder in home.stakes():
+            stack.enter_context(own_folder(folder.path))
+        startup = stack.enter_context(closing(Startup(home)))
         if not self.dry_run:
             starting.enter_context(Chore("report", startup.save))
         chain = stack.enter_context(Chain(profile.deployment, trusted_rpc_urls(profile), _PATIENCE_SECONDS))
         if self.metrics_port is not None:
             REGISTRY.register(GpuCollector(self.settings.gpus))
-            watch_disk(state.path)
+            watch_disk(home.path)
             serve_metrics(self.metrics_port)
 
-        wait = partial(self._wait, startup, stop)
-        node = wait("Reading the node's stake", lambda: chain.node(key.address))
-        if node:
-            self._check_node(node, owner, state)
-            if not state.ledger_path.exists():
-                log.warning("this staked node has no ledger", path=str(state.ledger_path), detail=_LOST_LEDGER)
-        else:
-            startup.set(State.STARTING, "Opening the wallet, which may ask for its password.")
-            owner = owner or self._owner()
-            wait("Verifying the contracts", lambda: verify_deployment(chain))
-        pool_id = node.pool_id if node else profile.pool_id
+        site = _Site(home, profile, chain, startup, partial(self._wait, startup, stop))
+        nodes = site.wait(
+            "Reading the node's stake", lambda: {one: chain.node(one.node_key().address) for one in home.stakes()}
+        )
+        past = [node for node in nodes.values() if node]
+        held = {folder: node for folder, node in nodes.items() if node and node.status is not NodeStatus.WITHDRAWN}
+        if owner:
+            _check_owner(owner, past, home)
+        daemon = Daemon(Disk(home, self.settings.max_disk_gib), self.engine_factory, self.packer, stack)
+        for folder, node in nodes.items():
+            if folder in held and not folder.ledger_path.exists():
+                log.warning("this staked node has no ledger", path=str(folder.ledger_path), detail=_LOST_LEDGER)
+            if node and not self.dry_run:  # a withdrawn one too, which may have pay to claim
+                daemon.guard(self._member(site, folder, node))
+        if held and self.settings.pool in (None, *(node.pool_id for node in held.values())):
+            if self.dry_run:
+                print(f"Dry run: nothing was sent. Already staked: {', '.join(one.address for one in held.values())}.")
+            return daemon
+
+        folder = next((folder for folder, node in nodes.items() if node is None), None) or home.next_stake()
+        try:
+            if node := self._stake(site, folder, owner, past, stop):
+                if folder not in nodes:
+                    stack.enter_context(own_folder(folder.path))
+                daemon.guard(self._member(site, folder, node))
+        except (PrimeError, OSError) as error:
+            if not held or self.dry_run or isinstance(error, Cancelled):
+                raise
+            log.warning("no stake was added, and the node goes on with those that it has", cause=str(error))
+        return daemon
+
+    def _member(self, site: _Site, folder: StateFolder, node: Node) -> PoolMember:
+        chain, key = site.chain, folder.node_key()
+        pool, parameters = site.wait("Reading the pool", lambda: (chain.choose_pool(node.pool_id), chain.parameters()))
+        try:
+            folder.remember(site.profile.model_copy(update={"pool_id": pool.id}))
+        except OSError as error:
+            log.warning("cannot save the node's settings", cause=error.strerror)  # it must still answer cases
+        if pool.slash_bps and not site.wait("Reading the node's gas", lambda: chain.gas_balance(key.address)):
+            log.info("advice", detail=advise_gas(key.address))
+        log.info("started", node=key.address, owner=node.owner, pool=pool.id, state_dir=str(folder.path))
+        runs = Runs(folder, key, partial(check_run, self.settings))
+        return PoolMember(self.settings, folder, key, chain, parameters, pool, node, runs)
+
+    def _stake(
+        self, site: _Site, folder: StateFolder, owner: Key | None, past: list[Node], stop: threading.Event
+    ) -> Node | None:
+        """Checks a pool, asks the owner, and stakes the folder's node in it. None after a dry run."""
+        chain, wait, pool_id = site.chain, site.wait, site.profile.pool_id
+        # A service repeats its command line at every start, so `--yes` never agrees to a second stake in one pool.
+        again = bool(past) and self.settings.pool in (None, *(node.pool_id for node in past))
+        if again and (self.yes or self.settings.pool is None):
+            raise PrimeError(
+                f"The node in {site.home.path} has withdrawn from pool {pool_id}. To stake there again, pass "
+                f"--pool {pool_id} without --yes."
+            )
+        site.startup.set(State.STARTING, "Opening the wallet, which may ask for its password.")
+        owner, key = owner or self._owner(), folder.node_key()
+        _check_owner(owner, past, site.home)
+        wait("Verifying the contracts", lambda: verify_deployment(chain))
         pool, rules = wait(
             "Reading the pool and its rules",
-            lambda: (found := chain.choose_pool(pool_id), fetch_rules(found, state, key)),
+            lambda: (found := chain.choose_pool(pool_id), fetch_rules(found, folder, key)),
         )
         accept_rules(pool, rules)
         disk_cap(rules, self.settings.max_disk_gib)
         parameters = wait("Reading the contracts' parameters", chain.parameters)
-
-        make_engine = partial(open_engine, self.engine_factory, self.settings, rules)
-        generator = Generator(make_engine, rules, self.settings.batch_groups)
-        stack.callback(generator.release)
-        if node is None:
-            startup.set(State.STARTING, "Opening the engine.")
-            # A broken engine ends the command only here. Once staked, the node must stay up to answer cases.
-            on_gpu = generator.engine().device_class == "cuda"
-            offer = describe_offer(pool, rules, parameters, wait("Reading the arbiter", chain.arbiter))
-            payer = owner or self._owner()
-            hardware = wait(
-                "Checking the machine and the wallet", lambda: self._fit(chain, pool, rules, state, payer, on_gpu)
-            )
-            try:
-                wait("Checking the pool's roots", partial(RootAudit(chain, state).finish, pool))
-            except FalseRoot as error:
-                raise PrimeError(f"Nothing was staked. {error} Choose another pool.") from None
-            startup.set(State.STARTING, "Asking the owner to agree to the stake.")
-            self._agree(f"{offer}\nOwner    {payer.address}\nNode     {key.address}")
-        if self.dry_run:
-            print(f"Dry run: nothing was sent.{f' {key.address} is already staked.' if node else ''}")
-        if self.dry_run or stop.is_set():
-            return None
+        site.startup.set(State.STARTING, "Opening the engine.")
+        # A broken engine ends the command only here. Once staked, the node must stay up to answer cases.
+        with closing(open_engine(self.engine_factory, self.settings, rules)) as engine:
+            on_gpu = engine.device_class == "cuda"
+        offer = describe_offer(pool, rules, parameters, wait("Reading the arbiter", chain.arbiter))
+        hardware = wait(
+            "Checking the machine and the wallet", partial(self._fit, chain, pool, rules, site.home, owner, on_gpu)
+        )
         try:
-            state.remember(profile.model_copy(update={"pool_id": pool.id}))
-            write_atomically(state.rules_path, rules.encode())
-        except OSError as error:
-            if node is None:
-                raise
-            log.warning("cannot save the node's settings", cause=error.strerror)  # it must still answer cases
-        if node is None:
-            state.forget_work()
-            try:
-                node = wait("Staking", lambda: _join(chain, pool, payer, key, hardware))
-            except Unsent as unsent:
-                node = await_stake(chain, unsent.key, key.address, pool.id, state, startup, stop)
-        if pool.slash_bps and not wait("Reading the node's gas", lambda: chain.gas_balance(key.address)):
-            log.info("advice", detail=advise_gas(key.address))
-        log.info("started", node=key.address, owner=node.owner, pool=pool.id, state_dir=str(state.path))
-        return PoolMember(self.settings, state, key, chain, parameters, pool, rules, node), generator
+            wait("Checking the pool's roots", partial(RootAudit(chain, folder).finish, pool))
+        except FalseRoot as error:
+            raise PrimeError(f"Nothing was staked. {error} Choose another pool.") from None
+        site.startup.set(State.STARTING, "Asking the owner to agree to the stake.")
+        self._agree(f"{offer}\nOwner    {owner.address}\nNode     {key.address}")
+        if self.dry_run:
+            print("Dry run: nothing was sent.")
+            return None
+        if stop.is_set():
+            raise Cancelled
+        folder.remember(site.profile.model_copy(update={"pool_id": pool.id}))
+        write_atomically(folder.rules_path, rules.encode())
+        folder.forget_work()
+        try:
+            return wait("Staking", partial(_join, chain, pool, owner, key, hardware))
+        except Unsent as unsent:
+            return await_stake(chain, unsent.key, key.address, pool.id, folder, site.startup, stop)
 
     def _wait(self, startup: Startup, stop: threading.Event, doing: str, attempt: Callable[[], T]) -> T:
         def reported() -> T:
@@ -170,22 +221,10 @@ class Start:
         return wait_for("the chain or the pool", reported, _PASSING, stop, limit_seconds=15)
 
     def _owner(self) -> Key:
-        if self.remote_owner:
-            return self.remote_owner
         if self.wallet is None:
-            raise PrimeError(
-                "This node has no stake yet. Pass the wallet that pays it: --wallet FILE, or --unsigned --from ADDRESS"
-            )
+            raise PrimeError("This node has no stake yet. Pass the wallet that pays it: --wallet FILE")
         with _interruptible():
             return load_wallet(self.wallet, self.password_file)
-
-    def _check_node(self, node: Node, owner: Key | None, state: StateFolder) -> None:
-        if node.status is NodeStatus.WITHDRAWN:
-            raise PrimeError(f"The node in {state.path} has withdrawn, and cannot join again. Pass a new --state-dir.")
-        if self.settings.pool not in (None, node.pool_id):
-            raise PrimeError(f"The node in {state.path} is staked in pool {node.pool_id}. Pass a new --state-dir.")
-        if owner and owner.address != node.owner:
-            raise PrimeError(f"The node in {state.path} belongs to {node.owner}. Pass a new --state-dir.")
 
     def _fit(self, chain: Chain, pool: Pool, rules: Rules, state: StateFolder, owner: Key, on_gpu: bool) -> Hardware:
         """Raises if this machine or wallet cannot serve the pool, because a stake takes long to get back."""
@@ -202,7 +241,7 @@ class Start:
 
     def _agree(self, offer: str) -> None:
         print(offer, flush=True)
-        if self.yes or self.dry_run or self.remote_owner:  # who agrees by signing
+        if self.yes or self.dry_run:
             return
         try:
             with _interruptible():
@@ -211,6 +250,11 @@ class Start:
             answer = ""
         if answer.strip().lower() not in ("y", "yes"):
             raise PrimeError(f"Nothing was staked.{'' if sys.stdin.isatty() else ' To agree in advance, pass --yes.'}")
+
+
+def _check_owner(owner: Key, nodes: list[Node], home: StateFolder) -> None:
+    if other := next((node.owner for node in nodes if node.owner != owner.address), None):
+        raise PrimeError(f"The node in {home.path} belongs to {other}. Pass a new --state-dir.")
 
 
 def _join(chain: Chain, pool: Pool, owner: Key, key: Key, hardware: Hardware) -> Node:

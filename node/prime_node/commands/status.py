@@ -53,7 +53,7 @@ def read_status(settings: WorkerSettings, network: str | None, find_owner: Calla
             return status
         owner = node.owner if node else find_owner() if find_owner else None
         try:
-            _add_chain(status, chain, state, node, owner, settings.pool)
+            _add_chain(status, chain, state, node, owner, settings.pool_id)
         except PrimeError as error:
             status["warnings"].append(printable(str(error)[:500]))
     return status

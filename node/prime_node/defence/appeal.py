@@ -57,10 +57,14 @@ class Defence:
         self._finding: Finding | None = None
         self._lock = threading.Lock()
 
+    def wants_replay(self, case: Case) -> bool:
+        # A replay can run out of memory and end the process, so it waits until the appeal is on chain.
+        waits = case.status is CaseStatus.OPEN and self._auto_appeal
+        return not waits and self._find(case).replay in (None, "running")
+
     def begin(self, case: Case) -> bool:
         """True if the caller should now replay the case's submission."""
-        # A replay can run out of memory and end the process, so it waits until the appeal is on chain.
-        if case.status is CaseStatus.OPEN and self._auto_appeal:
+        if not self.wants_replay(case):
             return False
         with self._lock:
             finding = self._find(case)

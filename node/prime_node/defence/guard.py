@@ -8,14 +8,12 @@ import structlog
 from prime_common.errors import PrimeError
 from prime_common.p2p.client import Link
 from prime_common.runtime.retrying import Chore
-from prime_node import metrics
 from prime_node.defence.appeal import Defence, replay_submission
 from prime_node.pool.clock import Clock
 from prime_node.pool.membership import PoolMember
 from prime_node.pool.standing import Standing
-from prime_node.state.folder import folder_bytes
+from prime_node.state.disk import Disk
 from prime_node.state.ledger import Ledger
-from prime_node.work.weights import Weights
 
 log = structlog.get_logger()
 
@@ -25,24 +23,29 @@ _EVIDENCE_SLACK_SECONDS = 3600
 class StakeGuard:
     """Its two chores have their own threads, so neither the engine nor the pool's pace can delay an appeal."""
 
-    def __init__(self, member: PoolMember, standing: Standing, link: Link, ledger: Ledger, weights: Weights) -> None:
+    def __init__(self, member: PoolMember, standing: Standing, link: Link, ledger: Ledger, disk: Disk) -> None:
         self.accused = threading.Event()
         self.watcher = Chore("watch", self._watch, standing.poll_seconds)
         self.defender = Chore("defend", self._defend, standing.poll_seconds)
-        self._member, self._standing, self._ledger, self._weights = member, standing, ledger, weights
+        self._member, self._standing, self._ledger, self._disk = member, standing, ledger, disk
         self._defence = Defence(member.chain, link, member.key, member.state, member.settings.auto_appeal)
 
-    def replay_case(self) -> None:
-        """Replays a case's submission, once. The work loop calls it, after it has freed the device."""
+    def wants_replay(self) -> bool:
         case = self._standing.case
-        if case is None or not self._defence.begin(case):
+        return case is not None and self._member.runs.current is not None and self._defence.wants_replay(case)
+
+    def replay_case(self, cancel: threading.Event) -> None:
+        """Replays a case's submission, once. The daemon calls it between two shifts, when the device is free."""
+        case = self._standing.case
+        if case is None or not self.wants_replay() or not self._defence.begin(case):
             return
         try:
             submission = self._ledger.submission(case.submission_hash)
             if submission is None:
                 raise PrimeError("This node has no record of the submission. If no record was lost, its key is stolen.")
-            rules, gpus = self._member.terms.rules, self._member.settings.gpus
-            self._defence.conclude(case, replay_submission(submission, rules, self._weights, gpus))
+            rules, gpus = self._member.runs.of_submission(submission), self._member.settings.gpus
+            with self._disk.weights(self._member, rules, cancel) as weights:
+                self._defence.conclude(case, replay_submission(submission, rules, weights, gpus))
         except Exception as error:  # the replay only informs the owner
             log.warning("cannot replay", case=case.id, cause=str(error), exc_info=not isinstance(error, PrimeError))
             self._defence.conclude(case, str(error) or type(error).__name__)
@@ -52,7 +55,6 @@ class StakeGuard:
         if self._standing.is_fresh() and not self._standing.case and clock.is_right():
             expired_before = time.time() - self._member.parameters.evidence_max_age - _EVIDENCE_SLACK_SECONDS
             self._ledger.prune(expired_before, settled_before, max_bytes)
-        metrics.DISK_BYTES.set(folder_bytes(self._member.state.path))
 
     def _watch(self) -> None:
         before = self._standing.case

@@ -60,6 +60,11 @@ def machine_checks(
     yield diagnose("disk", room >= need, detail, "Free some space, or pass a --state-dir on a larger disk.")
 
 
+def check_run(settings: WorkerSettings, pool: Pool, rules: Rules) -> None:
+    """Raises if a staked node cannot serve the run on this machine."""
+    disk_cap(rules, settings.max_disk_gib)
+
+
 def wallet_checks(chain: Chain, pool: Pool, owner: Address) -> Iterator[Diagnosis]:
     gas, need = chain.gas_balance(owner), _JOIN_GAS * quote_fees(chain.state).max_fee
     detail = f"{owner} holds {format_tokens(gas)} ETH; joining costs up to about {format_tokens(need)}"
@@ -71,4 +76,4 @@ def wallet_checks(chain: Chain, pool: Pool, owner: Address) -> Iterator[Diagnosi
 
 
 def _disk_room(state: StateFolder) -> int:
-    return free_disk_bytes(state.path) + folder_bytes(state.weights_path)
+    return free_disk_bytes(state.path) + sum(map(folder_bytes, state.weights_folders()))

@@ -59,7 +59,7 @@ class PayCheck:
         before, self.complaint, self.settled_before = self.complaint, complaint, 0 if complaint else cutoff
         if complaint != before:
             self._ledger.set_note("complaint", complaint)
-        metrics.SHORTFALL.set(max(due - settled, 0) / TOKEN)
+        metrics.SHORTFALL.set(self, max(due - settled, 0) / TOKEN)
 
     def _take(self, pool: Pool, epoch: Epoch) -> None:
         entitlement, best = read_entitlement(pool, epoch, self._node.owner), saved_entitlement(self._ledger)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import structlog
 
 from prime_common.p2p.client import Link
-from prime_common.protocol.base import Address
+from prime_common.protocol.base import Address, Hash
 from prime_common.protocol.group import PolicyVersion
 from prime_common.protocol.leases import MAX_PACE_SECONDS, Terms
 from prime_common.protocol.messages import Gap, Heartbeat, Result
@@ -67,7 +67,7 @@ class Reports:
         self,
         link: Link,
         ledger: Ledger,
-        terms: Terms,
+        terms_of: Callable[[Hash], Terms],
         policies: Policies,
         is_validator: Callable[[Address], bool],
         final_seconds: float = math.inf,
@@ -78,7 +78,7 @@ class Reports:
         self._news = ""
         self.gaps: tuple[Gap, ...] = ()
         self.epoch_seconds: float | None = None
-        self._link, self._ledger, self._terms, self._policies = link, ledger, terms, policies
+        self._link, self._ledger, self._terms_of, self._policies = link, ledger, terms_of, policies
         self._is_validator, self._final_seconds = is_validator, final_seconds
 
     def beat(self) -> float:
@@ -94,7 +94,7 @@ class Reports:
         # Set last, since the pay checks wait for it: work must not look overdue while its result is still unread.
         self.epoch_seconds = max(report.epoch_seconds, 0)
         totals = self._ledger.totals()
-        metrics.EARNED.set(totals.owed / TOKEN)
+        metrics.EARNED.set(self, totals.owed / TOKEN)
         if report.news is not None:
             if not news or report.news != news:
                 self.called.set()
@@ -105,7 +105,7 @@ class Reports:
         return max(min(report.next_seconds, MAX_PACE_SECONDS), HEARTBEAT_SECONDS)
 
     def _take(self, result: Result) -> None:
-        name, rules, now = result.submission_hash, self._terms.rules, time.time()
+        name, now = result.submission_hash, time.time()
         final = self._ledger.was_accepted_before(name, now - self._final_seconds) and was_settled(self._ledger, name)
         # Unsettled results are never pruned, so invented ones could fill the disk.
         if final or not self._ledger.expects(name):
@@ -114,7 +114,9 @@ class Reports:
         result = result.model_copy(update={"detail": printable(result.detail[:500])})
         if len(result.encode()) > _MAX_RESULT_BYTES:
             result = result.model_copy(update={"verdicts": ()})
-        fate, cause = fate_of(result, self._terms, self._is_validator), str(result.reason or result.outcome)
+        terms = self._terms_of(name)
+        rules = terms.rules
+        fate, cause = fate_of(result, terms, self._is_validator), str(result.reason or result.outcome)
         effort, owed_before = self._ledger.effort(name), self._ledger.owed_for(name)
         owed = amount_owed(result, fate, owed_before, effort.tokens if effort else 0, rules)
         if effort is None and owed_before:  # an accept that is taken back is a loss, even if its row was pruned

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from prime_common.protocol.base import Address
 from prime_common.protocol.leases import Terms
@@ -11,13 +12,15 @@ from prime_common.text import printable
 from prime_contracts.client import Chain
 from prime_contracts.records import Node, Parameters, Pool
 from prime_contracts.units import format_tokens
+from prime_node.pool.runs import Runs
+from prime_node.pool.standing import Standing
 from prime_node.settings import WorkerSettings
 from prime_node.state.folder import StateFolder
 
 
 @dataclass(frozen=True)
 class PoolMember:
-    """A staked node. `pool` and `node` were read at the start, and `Standing` has their current values."""
+    """A staked node. `pool` and `node` were read at the start, and `standing` has their current values."""
 
     settings: WorkerSettings
     state: StateFolder
@@ -25,12 +28,18 @@ class PoolMember:
     chain: Chain
     parameters: Parameters
     pool: Pool
-    rules: Rules
     node: Node
+    runs: Runs
 
     @cached_property
-    def terms(self) -> Terms:
-        return Terms.of(self.chain.domain, self.pool.id, self.pool.orchestrator, self.rules)
+    def standing(self) -> Standing:
+        return Standing(self.chain, self.parameters, self.pool, self.node)
+
+    def terms_of(self, rules: Rules) -> Terms:
+        return Terms.of(self.chain.domain, self.pool.id, self.standing.pool.orchestrator, rules)
+
+    def weights_path(self, rules: Rules) -> Path:
+        return self.state.weights_path
 
     def is_validator(self, address: Address) -> bool:
         validator = self.chain.validator(self.pool.id, address)

@@ -34,8 +34,8 @@ class Standing:
             self.case, self.node = case, node
             self.pool = self._chain.pool(self.pool.id) or self.pool
             self._block, self._read_at = block, now
-            metrics.STAKE.set(node.stake / TOKEN if node else 0)
-            metrics.APPEAL_DEADLINE.set(case.deadline if case and case.status is CaseStatus.OPEN else 0)
+            metrics.STAKE.set(self, node.stake / TOKEN if node else 0)
+            metrics.APPEAL_DEADLINE.set(self, case.deadline if case and case.status is CaseStatus.OPEN else 0)
 
     def is_fresh(self) -> bool:
         return self._block >= 0 and time.monotonic() - self._read_at < 2 * _REREAD_SECONDS

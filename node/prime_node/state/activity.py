@@ -28,7 +28,9 @@ class State(StrEnum):
     WORKING = "working"
     DOWNLOADING = "downloading"
     IDLE = "idle"
+    STANDBY = "standby"
     WAITING = "waiting"
+    UNFIT = "unfit"
     WRONG_CLOCK = "wrong-clock"
     REFUSING = "refusing"
     OUTDATED = "outdated"
@@ -80,7 +82,7 @@ class Activity:
         previous, self._now = self._now, (state, detail)
         if self._now != previous and not (state in _ROUTINE and previous[0] in _ROUTINE):
             log.info("state", state=state, detail=self._now[1])
-        export_state(state)
+        export_state(self, state)
 
     def count_tokens(self, tokens: int, seconds: float) -> None:
         """Those of groups that ended together, and the time spent generating since the last did."""
@@ -122,9 +124,9 @@ class Activity:
         return round(sum(tokens for _, _, tokens in recent) / max(seconds, 1e-6), 1)
 
 
-def export_state(state: State) -> None:
+def export_state(stake: object, state: State) -> None:
     for known in State:
-        metrics.STATE.labels(known).set(known is state)
+        metrics.STATE.set(stake, known is state, known)
 
 
 def read_halt(ledger: Ledger) -> str | None:

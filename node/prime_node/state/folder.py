@@ -1,7 +1,11 @@
-"""The state folder: one node's key, what it remembers of its pool, and its caches."""
+"""The state folder: one node's key, what it remembers of its pool, and its caches.
+
+A node key is staked in one pool. So each further stake has a folder of its own: `stakes/2`, `stakes/3` and so on.
+"""
 
 import os
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Literal
 
@@ -36,6 +40,20 @@ class StateFolder:
         self.roots_path = self.path / "roots.json"
         self.startup_path = self.path / "startup.json"
         self._profile_path = self.path / "profile.json"
+
+    def stakes(self) -> list["StateFolder"]:
+        """This folder and those within it, if they have a node key, oldest first. Some may not be staked."""
+        numbered = (path for path in self.path.glob("stakes/*") if path.name.isdecimal())
+        folders = (self, *map(StateFolder, sorted(numbered, key=lambda path: int(path.name))))
+        return [folder for folder in folders if folder.key_path.exists()]
+
+    def next_stake(self) -> "StateFolder":
+        folders = (StateFolder(self.path / "stakes" / str(number)) for number in count(2))
+        return next(folder for folder in folders if not folder.path.exists())
+
+    def weights_folders(self) -> list[Path]:
+        """Of every run of every stake."""
+        return [path for folder in self.stakes() for path in folder.path.glob("weights*") if path.is_dir()]
 
     def node_key(self) -> Key:
         """Made on first use."""

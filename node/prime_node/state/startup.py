@@ -22,7 +22,7 @@ class Startup:
 
     def set(self, state: State, detail: str) -> None:
         self._now = Snapshot(state=state, detail=printable(detail[:500]))
-        activity.export_state(state)
+        activity.export_state(self, state)
 
     def save(self) -> float:
         """As `Activity.save`."""

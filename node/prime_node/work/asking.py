@@ -33,6 +33,9 @@ class Asker:
     def is_due(self) -> bool:
         return self._reply is None and (self._called.is_set() or time.monotonic() >= self._next_at)
 
+    def is_asking(self) -> bool:
+        return self._reply is not None
+
     def ask(self, capacity: int, in_hand: Sequence[Hash]) -> None:
         self._called.clear()
         self._reply = beside("ask", lambda: self._leases.request(capacity, in_hand))

@@ -10,6 +10,7 @@ from prime_common.p2p.client import Link
 from prime_common.protocol.base import Hash
 from prime_common.protocol.leases import LeaseFault, check_assignment, check_offer
 from prime_common.protocol.messages import RequestWork, Work
+from prime_common.protocol.rules import Rules
 from prime_common.protocol.work import SignedAssignment
 from prime_node import metrics
 from prime_node.pool.clock import Clock
@@ -31,10 +32,12 @@ _NO_RECORD = "it is older than this node's records, as happens once ledger.sqlit
 class Leases:
     """`request` runs on a thread of its own, one call at a time."""
 
-    def __init__(self, member: PoolMember, link: Link, ledger: Ledger, policies: Policies, clock: Clock) -> None:
+    def __init__(
+        self, member: PoolMember, rules: Rules, link: Link, ledger: Ledger, policies: Policies, clock: Clock
+    ) -> None:
         self.refusal = ""  # for the status: why the last lease was refused
         self._member, self._link, self._ledger, self._policies, self._clock = member, link, ledger, policies, clock
-        self._skew_seconds = member.parameters.clock_skew
+        self._rules, self._skew_seconds = rules, member.parameters.clock_skew
         self._declined: dict[Hash, int] = {}  # assignment hash -> deadline
         self._lock = threading.Lock()
         self._refusals = 0  # replies in a row whose leases were all refused
@@ -106,7 +109,7 @@ class Leases:
 
     def _fault(self, lease: SignedAssignment) -> str | None:
         assignment = lease.assignment
-        fault = check_assignment(lease, self._member.terms) or check_offer(
+        fault = check_assignment(lease, self._member.terms_of(self._rules)) or check_offer(
             assignment, self._member.key.address, time.time(), self._skew_seconds
         )
         if fault or self._policies.find(assignment):

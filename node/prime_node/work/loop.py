@@ -11,20 +11,15 @@ from prime_common.engines import OutOfMemory
 from prime_common.errors import Cancelled, PrimeError
 from prime_common.p2p.client import Refused, Unreachable
 from prime_common.protocol.group import PolicyVersion
-from prime_common.runtime.retrying import Backoff, Chore
+from prime_common.runtime.retrying import Backoff
 from prime_common.shardcast import Unavailable
-from prime_node.defence.guard import StakeGuard
-from prime_node.pay.watch import PayWatch
-from prime_node.pool.clock import Clock
-from prime_node.pool.heartbeat import Policies, Reports
 from prime_node.pool.rules import needs_upgrade
-from prime_node.pool.standing import Standing
-from prime_node.state.activity import Activity, State
+from prime_node.stake import Stake
+from prime_node.state.activity import State
 from prime_node.work.asking import Asker
 from prime_node.work.generator import Generator
 from prime_node.work.hand import Hand
 from prime_node.work.leases import Leases
-from prime_node.work.outbox import Outbox
 from prime_node.work.weights import Weights
 
 log = structlog.get_logger()
@@ -38,35 +33,27 @@ _PASSING = (State.UNPAID, State.WRONG_CLOCK, State.REFUSING)
 
 @dataclass
 class WorkLoop:
+    stake: Stake
     leases: Leases
     asker: Asker
     hand: Hand
     generator: Generator
     weights: Weights
-    outbox: Outbox
-    policies: Policies
-    standing: Standing
-    clock: Clock
-    reports: Reports
-    heart: Chore
-    guard: StakeGuard
-    pay: PayWatch
-    activity: Activity
-    stop: threading.Event
+    leaving: threading.Event
+    stop: threading.Event  # of this shift alone
     _backoff: Backoff = field(default_factory=Backoff)
     _update_seconds: float = 0  # what the last change of weights took
 
     def run(self) -> None:
-        while not self.stop.is_set():
+        while not self.stop.is_set() and not self._has_left():
             self._guarded(self._round)
         until = time.monotonic() + STOP_SECONDS
         while self.hand.running_groups and time.monotonic() < until:
             self._guarded(self._generate)
-        self.outbox.drain()
 
     def prefetch(self) -> None:
         """Downloads the next version while the engine works on the last. It runs on another thread."""
-        newest = self.policies.newest
+        newest = self.stake.policies.newest
         if newest and newest != self.generator.loaded and not self._obstacle():
             self.weights.prefetch(newest.version, newest.hash)
 
@@ -80,21 +67,21 @@ class WorkLoop:
             self.stop.wait(_POLICY_SECONDS)
         else:
             self._start_groups()
-            if self.asker.is_due() and (capacity := self._capacity()):
+            if self.asker.is_due() and not self.leaving.is_set() and (capacity := self._capacity()):
                 self.asker.ask(capacity, self.hand.names())
             if self.hand.running_groups:
                 self._generate()
-            elif not self.hand:
+            elif not self.hand and not self._has_left():
                 self._idle()
 
     def _start_groups(self) -> None:
         """A lease of another version waits until the engine is empty, and so do all that came after it."""
         self.leases.decline(*self.hand.drop_hopeless())
         while (lease := self.hand.next) and self.hand.room() and self._allowance() != 0:
-            version = self.policies.find(lease.assignment)
+            version = self.stake.policies.find(lease.assignment)
             if version and version == self.generator.loaded:
                 self.leases.refusal = ""
-                self.activity.set(State.WORKING)
+                self.stake.activity.set(State.WORKING)
                 self.hand.start_next()
                 continue
             if not self.hand.running_groups and not (version and self._load_for_leases(version)):
@@ -102,19 +89,19 @@ class WorkLoop:
             return
 
     def _generate(self) -> None:
-        ended = self.hand.step(self.guard.accused)
+        ended = self.hand.step(self.stake.guard.accused)
         for lease, group in ended:
-            if self.guard.accused.is_set() or not self.outbox.put(lease, group):
+            if self.stake.guard.accused.is_set() or not self.stake.outbox.put(lease, group):
                 self.leases.decline(lease)
         if ended:
             tokens = sum(len(completion.tokens) for _, group in ended for completion in group)
-            self.activity.count_tokens(tokens, self.hand.take_busy_seconds())
-            self.activity.set(State.WORKING)
+            self.stake.activity.count_tokens(tokens, self.hand.take_busy_seconds())
+            self.stake.activity.set(State.WORKING)
             self._backoff.reset()
 
     def _capacity(self) -> int:
         """The leases to ask for: only those that can start at once, since the pool times a lease from its issue."""
-        outdated = self.policies.newest != self.generator.loaded
+        outdated = self.stake.policies.newest != self.generator.loaded
         if self.hand.next or (outdated and self.hand):
             return 0
         groups, allowance = self.hand.room(self._update_seconds if outdated else 0), self._allowance()
@@ -122,16 +109,16 @@ class WorkLoop:
 
     def _allowance(self) -> int | None:
         """The groups that a node on trial may still start. A pause that has just begun is seen in the next round."""
-        if (allowance := self.pay.losses.allowance()) is None:
+        if (allowance := self.stake.pay.losses.allowance()) is None:
             return None
         running = self.hand.running_groups
         return max(allowance - running, 0 if running else 1)
 
     def _idle(self) -> None:
         if isinstance(why := self.asker.why_idle, Exception):
-            self.activity.set(_state_after(why), str(why))
+            self.stake.activity.set(_state_after(why), str(why))
         elif why:
-            self.activity.set(State.IDLE, self.leases.refusal + why)
+            self.stake.activity.set(State.IDLE, self.leases.refusal + why)
             self._backoff.reset()
         self.asker.wait(OBSTACLE_SECONDS)
 
@@ -140,7 +127,7 @@ class WorkLoop:
         try:
             self._load(version)
         except Unavailable as error:
-            if version == self.policies.newest:
+            if version == self.stake.policies.newest:
                 raise
             # The relays may have dropped an old version, and its leases must not hold up the newer ones.
             log.warning("leases declined", version=version.version, cause=str(error))
@@ -149,32 +136,27 @@ class WorkLoop:
         return True
 
     def _load_newest(self) -> bool:
-        if newest := self.policies.newest:
+        if newest := self.stake.policies.newest:
             self._load(newest)
-        elif fault := self.heart.fault:
-            self.activity.set(_state_after(fault), str(fault))
+        elif fault := self.stake.heart.fault:
+            self.stake.activity.set(_state_after(fault), str(fault))
         else:
-            self.activity.set(State.WAITING, "Waiting to hear the pool's policy version.")
+            self.stake.activity.set(State.WAITING, "Waiting to hear the pool's policy version.")
         return newest is not None
 
     def _load(self, version: PolicyVersion) -> None:
         if version != self.generator.loaded:
-            self.activity.set(State.DOWNLOADING, f"Fetching and loading policy version {version.version}.")
+            self.stake.activity.set(State.DOWNLOADING, f"Fetching and loading policy version {version.version}.")
             self.generator.load(version, self.weights)
-            self.activity.policy_version = version.version
+            self.stake.activity.policy_version = version.version
 
     def _obstacle(self) -> tuple[State, str] | None:
-        if obstacle := self.standing.obstacle():
+        if obstacle := self.stake.obstacle():
             return obstacle
-        if complaint := self.clock.complaint():
-            return State.WRONG_CLOCK, complaint
-        if complaint := self.pay.complaint():
-            return State.UNPAID, complaint
-        if self.reports.finished:
-            return State.FINISHED, "The run is finished. Use prime-worker claim, then leave, then withdraw."
-        if complaint := self.leases.complaint():
-            return State.REFUSING, complaint
-        return None
+        return (State.REFUSING, complaint) if (complaint := self.leases.complaint()) else None
+
+    def _has_left(self) -> bool:
+        return self.leaving.is_set() and not self.hand and not self.asker.is_asking()
 
     def _stand_by(self, state: State, detail: str) -> None:
         """Groups that have started are finished first, unless the node is accused."""
@@ -184,12 +166,11 @@ class WorkLoop:
             self.leases.decline(*self.hand.drop_hopeless())
             self._generate()
             return
-        self.activity.set(state, detail)
+        self.stake.activity.set(state, detail)
         if state is State.WRONG_CLOCK:
             self.leases.forget_refusals()
         if state not in _PASSING:
-            self.generator.release()
-        self.guard.replay_case()
+            self.stop.set()
         self.stop.wait(OBSTACLE_SECONDS)
 
     def _guarded(self, work: Callable[[], None]) -> None:
@@ -201,7 +182,7 @@ class WorkLoop:
             expected = isinstance(error, PrimeError | OSError)
             if not expected:
                 log.exception("the engine failed")
-            self.activity.set(_state_after(error), str(error) if expected else f"{type(error).__name__}: {error}")
+            self.stake.activity.set(_state_after(error), str(error) if expected else f"{type(error).__name__}: {error}")
             # Memory may come back, and the engine still has every token.
             if not (isinstance(error, OutOfMemory) and self.hand.running_groups and not self.stop.is_set()):
                 self._start_afresh(release=not expected)

@@ -33,7 +33,7 @@ class Outbox:
         self, member: PoolMember, link: Link, ledger: Ledger, packer: Packer, on_stored: Callable[[], None]
     ) -> None:
         self.sender = Chore("send", self._send_next, 10)
-        self._key, self._domain, self._orchestrator = member.key, member.terms.domain, member.terms.orchestrator
+        self._key, self._domain, self._orchestrator = member.key, member.chain.domain, member.pool.orchestrator
         self._skew_seconds = member.parameters.clock_skew
         self._link, self._ledger, self._packer, self._on_stored = link, ledger, packer, on_stored
 
@@ -49,7 +49,7 @@ class Outbox:
 
     def _send_next(self) -> float:
         """Sends the oldest submission, and returns the seconds until the next. Raises if it must be sent again."""
-        metrics.OUTBOX.set(len(self._ledger.outbox()))
+        metrics.OUTBOX.set(self, len(self._ledger.outbox()))
         if (submission := self._ledger.next_unsent()) is None:
             return 60
         name = submission.hash(self._domain)
