@@ -1,12 +1,14 @@
 """The whole verified network beside TRL's GRPOTrainer: `python -m tests.bench.beside_trl`, with the `bench` extra.
 
-Both sides train the devnet's default model on its sums, in the same order, with its batch size and optimiser, in fp32.
-Each clock runs from the first rollout until the rewards are known that bring the mean of five steps to 0.7.
+TRL, the devnet and `prime-trainer local` train the devnet's default model on its sums, in the same order, with its
+batch size and optimiser, in fp32. Each clock runs from the first rollout until the rewards are known that bring the
+mean of five steps to 0.7.
 """
 
 import argparse
 import json
 import multiprocessing
+import subprocess
 import sys
 import tempfile
 import time
@@ -18,17 +20,19 @@ from statistics import fmean
 
 import httpx
 import psutil
+import tomli_w
 from prometheus_client.parser import text_string_to_metric_families
 
 from prime_common.environments import Dataset, DataSettings, Grader, Prompter
 from prime_common.policy.base_model import read_stop_tokens, write_base_model
 from prime_common.runtime.config import load_section, read_toml
 from prime_trainer.settings import TrainerSettings
-from tests.support.devnet import Devnet
+from tests.support.devnet import Devnet, program
 from tests.support.training import DEVNET
 
 PRESET = DEVNET / "configs/default.toml"
 GOAL, WINDOW, MAX_STEPS = 0.7, 5, 60
+MOST = 0.45  # of TRL's time, for the network
 
 
 def reached(rewards):
@@ -142,9 +146,29 @@ def run_network(seed, folder):
         steps = events(net, "trainer", "step")
     seconds = datetime.fromisoformat(batches[-1]["timestamp"]).timestamp() - started
     training = sum(step["learn_seconds"] + step["publish_seconds"] for step in steps)
-    profile = f"trainer idle {1 - training / seconds:.0%}, workers idle {1 - generating / elapsed:.0%}; CPU seconds: "
+    profile = (
+        f"\n  trainer idle {1 - training / seconds:.0%}, workers idle {1 - generating / elapsed:.0%}; CPU seconds: "
+    )
     profile += ", ".join(f"{role} {spent:.0f}" for role, spent in cpu.most_common())
     return seconds, [batch["task_reward"] for batch in batches], profile
+
+
+def run_local(seed, folder):
+    """Seconds and each step's reward, of `prime-trainer local` with the same settings."""
+    sections = read_toml(PRESET)
+    sections["run"] |= {"dir": str(folder), "seed": seed, "steps": MAX_STEPS}
+    sections["data"] = {"sources": [str(PRESET.parent / sections["data"]["sources"][0])], "held_out": 0}
+    (config := folder.with_suffix(".toml")).write_text(tomli_w.dumps(sections))
+    steps = []
+    with subprocess.Popen([program("prime-trainer"), "local", "--config", config], stderr=subprocess.PIPE) as process:
+        for line in process.stderr:
+            if line.startswith(b"{") and (entry := json.loads(line))["event"] == "step":
+                steps.append(entry)
+                if reached(rewards := [step["task_reward"] for step in steps]):
+                    process.kill()
+                    seconds = sum(step["wait_seconds"] + step["learn_seconds"] for step in steps)
+                    return seconds - entry["learn_seconds"], rewards
+    raise SystemExit(f"prime-trainer local did not reach {GOAL} in {len(steps)} steps")
 
 
 def main():
@@ -152,20 +176,26 @@ def main():
     parser.add_argument("seeds", type=int, nargs="*", default=(0, 1, 2))
     parser.add_argument("--keep", type=Path, help="leave each devnet's folder here")
     options = parser.parse_args()
-    ours, theirs = [], []
+    times = {"TRL": [], "the network": [], "local": []}
+
+    def note(name, seconds, rewards, *details):
+        times[name].append(seconds)
+        print(f"seed {seed}, {name}: {seconds:.0f} s, {len(rewards)} steps, from {fmean(rewards[:3]):.2f}", *details)
+        sys.stdout.flush()
+
     with tempfile.TemporaryDirectory() as scratch:
+        (kept := options.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
         model = write_base_model(read_toml(PRESET)["run"]["model"], Path(scratch) / "model")
         for seed in options.seeds:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                seconds, rewards = pool.submit(run_trl, model, seed, Path(scratch) / "trl").result()
-            theirs.append(seconds)
-            print(f"seed {seed}, TRL: {seconds:.0f} s, {len(rewards)} steps, from {fmean(rewards[:3]):.2f}", flush=True)
-            seconds, rewards, profile = run_network(seed, (options.keep or Path(scratch)) / f"net-{seed}")
-            ours.append(seconds)
-            print(f"seed {seed}, prime-swarm: {seconds:.0f} s, {len(rewards)} steps, from {fmean(rewards[:3]):.2f}")
-            print(f"  {profile}", flush=True)
-    print(f"prime-swarm takes {sum(ours) / sum(theirs):.2f}x TRL's time (at most 1.0)")
-    sys.exit(sum(ours) > sum(theirs))
+                note("TRL", *pool.submit(run_trl, model, seed, Path(scratch) / "trl").result())
+            note("the network", *run_network(seed, kept / f"net-{seed}"))
+            note("local", *run_local(seed, Path(scratch) / f"local-{seed}"))
+    theirs = times.pop("TRL")
+    for name, ours in times.items():
+        each = sorted(own / other for own, other in zip(ours, theirs, strict=True))
+        print(f"{name} takes {sum(ours) / sum(theirs):.2f}x TRL's time, from {each[0]:.2f} to {each[-1]:.2f} by seed")
+    sys.exit(sum(times["the network"]) > MOST * sum(theirs))
 
 
 if __name__ == "__main__":
