@@ -1,6 +1,8 @@
 """Sequences laid out as a prefix tree, so that the tokens which they share are computed once."""
 
 from collections.abc import Sequence
+from itertools import pairwise, takewhile
+from operator import eq
 
 import numpy as np
 import torch
@@ -31,3 +33,8 @@ class Pack:
         """[queries, keys]: which of these nodes see which."""
         visible: Tensor = (keys <= queries[:, None]) & (queries[:, None] < self.ends[keys])
         return visible & (self.positions[queries, None] - window < self.positions[keys]) if window else visible
+
+
+def shared_lengths(sequences: Sequence[Tokens]) -> list[int]:
+    """How many tokens each has in common with the one before it. Sorted sequences share the most."""
+    return [0, *(sum(takewhile(bool, map(eq, before, sequence))) for before, sequence in pairwise(sequences))]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from prime_common.policy.attention import Kernel, additive_mask
 from prime_common.policy.model import Policy
-from prime_common.policy.packing import Pack, Tokens
+from prime_common.policy.packing import Pack, Tokens, shared_lengths
 from prime_common.policy.sizes import BLOCK_TOKENS
 
 
@@ -52,8 +52,11 @@ def completion_states(policy: Policy, prompt: Tokens, completions: Sequence[Toke
     for tokens in (prompt, *completions):
         policy.check_tokens(tokens)
     # A completion's last token predicts nothing, so it is not an input.
-    inputs = [prompt, *((*prompt, *tokens[:-1]) for tokens in completions)]
-    pack = Pack(inputs, [0] + [len(prompt)] * len(completions), policy.device)
+    inputs = [(*prompt, *tokens[:-1]) for tokens in completions]
+    if completions and len(prompt) + sum(map(len, completions)) <= BLOCK_TOKENS[policy.device_class]:
+        yield _short_states(policy, inputs, len(prompt))
+        return
+    pack = Pack([prompt, *inputs], [0] + [len(prompt)] * len(completions), policy.device)
     # The prompt's last row starts every completion. The rest of the prompt is dropped as it comes.
     lengths = [1, *(len(tokens) - 1 for tokens in completions)]
     first: Tensor | None = None
@@ -70,3 +73,12 @@ def completion_states(policy: Policy, prompt: Tokens, completions: Sequence[Toke
                 finished.append(torch.cat([first, rows[:length]]))
         if finished:
             yield finished
+
+
+def _short_states(policy: Policy, inputs: Sequence[tuple[int, ...]], prompt_tokens: int) -> list[Tensor]:
+    """Short completions often begin alike. Within one block, they can be taken in the order that shares the most."""
+    ordered = sorted(set(inputs))
+    pack = Pack(ordered, shared_lengths(ordered), policy.device)
+    ((_, hidden),) = Prefill(policy, pack).blocks()
+    paths = dict(zip(ordered, pack.paths, strict=True))
+    return [hidden[paths[sequence][prompt_tokens - 1 :]] for sequence in inputs]

@@ -68,6 +68,16 @@ def test_honest_work_has_no_gap_and_the_log_probabilities_of_transformers(policy
         assert all(proof.exp_mismatches <= 2 and proof.mant_err_median == 0 for proof in replayed.proofs)
 
 
+def test_short_completions_compute_what_they_share_once(policy, twin, monkeypatch):
+    tokens, sampling, widths = [(5, 6, 7, 8), (9,), (5, 6), (5, 6, 7, 8), (5, 4, 7, 8)], random_sampling(1), []
+    group, forward = prove(policy, sampling.prompt_tokens, tokens), policy.forward
+    monkeypatch.setattr(policy, "forward", lambda *given: widths.append(given[0].shape[1]) or forward(*given))
+    for own, replayed in zip(tokens, replay(policy, sampling, group), strict=True):
+        expected = plain_logprobs(twin, sampling.prompt_tokens, own, sampling.temperature)
+        assert replayed.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert widths == [len(sampling.prompt_tokens) + 5]
+
+
 def test_an_edited_token_has_a_gap_even_under_honest_proofs(policy):
     sampling = random_sampling(1, group_size=1, stop_tokens=())
     tokens = generate(policy, [sampling])[0][0].tokens

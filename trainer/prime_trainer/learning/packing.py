@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise, starmap, takewhile
-from operator import eq
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from prime_common.policy.packing import Pack, Tokens
+from prime_common.policy.packing import Pack, shared_lengths
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ def build_row(samples: Sequence[TrainingSample], device: torch.device) -> Packed
     ordered = sorted(samples, key=lambda sample: (*sample.prompt, *sample.completion)) or [_FILLER]
     # The last token predicts nothing, so it needs no node.
     inputs = [(*sample.prompt, *sample.completion[:-1]) for sample in ordered]
-    pack = Pack(inputs, [0, *starmap(_common_length, pairwise(inputs))], device)
+    pack = Pack(inputs, shared_lengths(inputs), device)
     lengths = [len(sample.completion) for sample in ordered]
     sources = torch.cat([path[len(path) - length :] for path, length in zip(pack.paths, lengths, strict=True)])
     masks = [torch.ones(len(each.completion), dtype=torch.bool) if each.mask is None else each.mask for each in ordered]
@@ -106,7 +105,3 @@ def build_row(samples: Sequence[TrainingSample], device: torch.device) -> Packed
         sampler_logprobs=torch.cat([sample.sampler_logprobs for sample in ordered]).to(device)[order],
         replayed=torch.tensor([sample.replayed for sample in ordered], device=device)[owners],
     )
-
-
-def _common_length(first: Tokens, second: Tokens) -> int:
-    return sum(takewhile(bool, map(eq, first, second)))
