@@ -85,7 +85,7 @@ def multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
         or not inputs.numel()
     ):
         return nn.functional.linear(inputs, weight, bias)
-    outputs: Tensor = _Product.apply(inputs, weight, bias)
+    outputs: Tensor = _Product.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
     return outputs
 
 
