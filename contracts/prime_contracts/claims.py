@@ -1,17 +1,29 @@
 """From a pool's pay rolls to a claim, for a node's owner and for a validator alike."""
 
-from collections.abc import Callable, Iterable
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
+
+import structlog
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Address, Amount, Count, Document, Hash
-from prime_common.protocol.merkle import Leaves
+from prime_common.protocol.merkle import Leaves, verify_proof
+from prime_common.protocol.messages import GetPayProof
 from prime_common.protocol.signing import Key
+from prime_common.runtime.files import write_atomically
 from prime_common.shardcast import fetch_document
+from prime_common.text import printable
 from prime_contracts.client import Chain
+from prime_contracts.errors import Reverted
 from prime_contracts.records import Epoch, Pool
+from prime_contracts.transactions.journal import journal_root
 from prime_contracts.units import format_tokens
 from prime_contracts.unsigned import Unsent, stop_if_unsent
+
+log = structlog.get_logger()
 
 # The newest pay roll is not enough: a relay may not have it yet, or the operator may have posted a false one.
 _EPOCHS_TRIED = 5
@@ -26,6 +38,18 @@ class Entitlement(Document):
     owner: Address
     cumulative: Amount
     proof: tuple[Hash, ...]
+
+
+@dataclass(frozen=True)
+class OwnerPay:
+    """An owner's pay in one pool. With a `doubt`, more than `claimable` may be waiting."""
+
+    pool_id: int
+    claimed: int
+    claimable: int = 0
+    best: Entitlement | None = None
+    last_epoch: int = 0
+    doubt: str | None = None
 
 
 def read_leaves(pool: Pool, epoch: Epoch) -> Leaves:
@@ -54,48 +78,109 @@ def payable(chain: Chain, entitlement: Entitlement) -> int:
     return min(entitlement.cumulative, claimed + escrow.settled - escrow.paid)
 
 
-def best_entitlement(chain: Chain, pool: Pool, owner: Address, saved: Entitlement | None = None) -> Entitlement | None:
-    """The highest leaf among the last epochs and `saved`. None before the first settlement."""
-    latest = chain.latest_epoch(pool.id)
-    if latest is None:
-        return None
-    found, faults = [], []
-    for epoch in reversed(chain.epochs(pool.id, max(latest.index - _EPOCHS_TRIED, 0))):
+def keep_entitlement(chain: Chain, entitlement: Entitlement) -> None:
+    """Beside the transaction journal, where every state folder and command of this user finds it."""
+    kept = _kept_entitlement(chain, entitlement.pool_id, entitlement.owner)
+    if entitlement.cumulative and not (kept and _worth(kept) >= _worth(entitlement) and _is_proven(chain, kept)):
         try:
-            found.append(read_entitlement(pool, epoch, owner))
-        except PrimeError as error:
-            faults.append(error)
-    if saved:
-        found.append(saved)
-    best = max(found, key=lambda entitlement: entitlement.cumulative, default=None)
-    # With no pay roll read, "nothing to claim" would be a guess.
-    unread = len(faults) == min(latest.index, _EPOCHS_TRIED)
-    if best is None or (unread and best.epoch < latest.index and best.cumulative <= chain.claimed(pool.id, owner)):
-        raise PrimeError(f"Cannot read the pay roll of pool {pool.id}. {faults[0]} Settled pay never expires.")
-    return best
+            write_atomically(_kept_path(chain, entitlement.pool_id, entitlement.owner), entitlement.encode())
+        except OSError as error:
+            log.warning("cannot save the proof of pay", cause=error.strerror)
 
 
-def claim_pay(
-    chain: Chain, owner: Key, pools: Iterable[Pool], saved: Callable[[Pool], Entitlement | None] = lambda _: None
-) -> dict[str, Any]:
+def read_pay(chain: Chain, pool: Pool, owner: Address, saved: Iterable[Entitlement] = (), after: int = 0) -> OwnerPay:
+    """From the relays, this machine's saved proofs and the orchestrator. `after` skips epochs that were read before."""
+    claimed, latest = chain.claimed(pool.id, owner), chain.latest_epoch(pool.id)
+    if latest is None:
+        return OwnerPay(pool.id, claimed)
+    known = (one for one in (*saved, _kept_entitlement(chain, pool.id, owner)) if one)
+    found = [one for one in known if (one.pool_id, one.owner) == (pool.id, owner) and _is_proven(chain, one)]
+    fault = None
+    start = max(latest.index - _EPOCHS_TRIED, min(after, latest.index - 1), 0)
+    for epoch in chain.epochs(pool.id, start, latest.index - start):
+        if all(one.epoch != epoch.index for one in found):
+            try:
+                found.append(read_entitlement(pool, epoch, owner))
+            except PrimeError as error:
+                fault = error if epoch.index == latest.index else None
+    if fault and (asked := _ask_orchestrator(pool, owner)) and _is_proven(chain, asked):
+        found.append(asked)
+    best = max(found, key=_worth, default=None)
+    if best:
+        keep_entitlement(chain, best)
+    claimable = max(payable(chain, best) - claimed, 0) if best else 0
+    doubt = None
+    if all(one.epoch < latest.index for one in found) and _may_have_more(chain, pool, owner, claimed + claimable):
+        doubt = f"Cannot read the pay roll of pool {pool.id}. {printable(str(fault)[:500])} Settled pay never expires."
+    return OwnerPay(pool.id, claimed, claimable, best, latest.index, doubt)
+
+
+def _may_have_more(chain: Chain, pool: Pool, owner: Address, known: int) -> bool:
+    """The chain alone can sometimes tell that an unread pay roll adds nothing."""
+    if pool.steward:
+        return chain.promises(pool.id, [owner])[owner] > known
+    escrow = chain.escrow(pool.id)
+    return escrow.paid < escrow.settled
+
+
+def _worth(entitlement: Entitlement) -> tuple[int, int]:
+    return entitlement.cumulative, entitlement.epoch
+
+
+def _is_proven(chain: Chain, one: Entitlement) -> bool:
+    epoch = chain.epoch(one.pool_id, one.epoch)
+    return epoch is not None and verify_proof(epoch.root, one.pool_id, one.owner, one.cumulative, one.proof)
+
+
+def _kept_path(chain: Chain, pool_id: int, owner: Address) -> Path:
+    return journal_root() / "proofs" / f"{chain.deployment.chain_id}-{chain.deployment.rewards}-{pool_id}-{owner}.json"
+
+
+def _kept_entitlement(chain: Chain, pool_id: int, owner: Address) -> Entitlement | None:
+    path = _kept_path(chain, pool_id, owner)
+    try:
+        return Entitlement.decode(path.read_bytes(), str(path))
+    except (OSError, PrimeError) as error:
+        if not isinstance(error, FileNotFoundError):
+            log.warning("cannot read a saved proof of pay", cause=str(error))
+        return None
+
+
+def _ask_orchestrator(pool: Pool, owner: Address) -> Entitlement | None:
+    from prime_common.p2p.client import Link  # slow to import
+
+    try:
+        with Link(Key(secrets.token_bytes(32)), pool.orchestrator, lambda: pool.endpoints) as link:
+            reply = link.call(GetPayProof(owner=owner))
+    except PrimeError as error:
+        log.debug("the orchestrator gave no proof of pay", pool=pool.id, cause=str(error))
+        return None
+    return Entitlement(pool_id=pool.id, owner=owner, **dict(reply))
+
+
+def claim_pay(chain: Chain, owner: Key, pools: Iterable[Pool], saved: Sequence[Entitlement] = ()) -> dict[str, Any]:
     """Returns what it did, as JSON. One pool's fault does not stop the rest."""
     claims, faults, notes = [], [], []
     for pool in pools:
         try:
-            best = best_entitlement(chain, pool, owner.address, saved(pool))
-            if best and (latest := chain.latest_epoch(pool.id)) and best.epoch < latest.index:
+            pay = read_pay(chain, pool, owner.address, saved)
+            best = pay.best
+            if best is None or best.cumulative <= pay.claimed:
+                faults += filter(None, [pay.doubt])
+                continue
+            if best.epoch < pay.last_epoch:
                 notes.append(
-                    f"This used epoch {best.epoch} of pool {pool.id}, as the pay roll of epoch {latest.index} cannot "
+                    f"This used epoch {best.epoch} of pool {pool.id}, as the pay roll of epoch {pay.last_epoch} cannot "
                     "be read or gives less. If you are owed more, claim again later or tell the pool's operator."
                 )
-            if best and best.cumulative > chain.claimed(pool.id, owner.address):
-                receipt = chain.claim(owner, pool.id, best.epoch, owner.address, best.cumulative, best.proof)
-                amount = str(receipt.event("Claimed").args["amount"])
-                claims.append(
-                    {"pool_id": pool.id, "epoch": best.epoch, "amount": amount, "transaction": receipt.tx_hash}
-                )
+            receipt = chain.claim(owner, pool.id, best.epoch, owner.address, best.cumulative, best.proof)
+            amount = str(receipt.event("Claimed").args["amount"])
+            claims.append({"pool_id": pool.id, "epoch": best.epoch, "amount": amount, "transaction": receipt.tx_hash})
         except Unsent:
             continue
+        except Reverted as error:
+            if error.name != "NothingToClaim":  # one of the owner's daemons was first
+                faults.append(str(error))
         except PrimeError as error:
             faults.append(str(error))
     stop_if_unsent(owner, *faults, *notes)

@@ -5,7 +5,7 @@ Each write takes first the key that pays its gas, and returns once the transacti
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, replace
 from typing import Any
 
 from prime_common.errors import PrimeError
@@ -36,7 +36,8 @@ _PERMIT_SECONDS = 3600
 _NO_PERMIT = {"deadline": 0, "v": 0, "r": "00" * 32, "s": "00" * 32}
 _MAX_VOTES = 9
 LEAVES_AT_ONCE = 256  # a power of two, so that the parts of a pay roll are subtrees of its root
-_MAX_ETH_TRANSFER_GAS = 60_000  # an address with code could otherwise burn millions
+CLAIM_GAS = 180_000  # a first claim among 10,000 owners takes 125,046
+ETH_TRANSFER_GAS = 60_000  # an address with code could otherwise burn millions
 
 
 class Chain(ChainReader):
@@ -138,7 +139,7 @@ class Chain(ChainReader):
                 raise OutOfGasFunds(
                     f"{key.address} holds {format_tokens(balance)} ETH, and owes {format_tokens(wei)}. Send it ETH."
                 )
-            return Call(to, b"", wei, _MAX_ETH_TRANSFER_GAS, f"Send {format_tokens(wei)} ETH to {to}.")
+            return Call(to, b"", wei, ETH_TRANSFER_GAS, f"Send {format_tokens(wei)} ETH to {to}.")
 
         return self._send(key, f"ETH {once}", build, pays=True, once=True)
 
@@ -346,6 +347,16 @@ class Chain(ChainReader):
         self._sender.finish(key, "settle ")
 
     def claim(
-        self, key: Key, pool_id: int, epoch: int, owner: Address, cumulative: int, proof: Sequence[Hash]
+        self,
+        key: Key,
+        pool_id: int,
+        epoch: int,
+        owner: Address,
+        cumulative: int,
+        proof: Sequence[Hash],
+        fee_cap: int | None = None,
     ) -> TransactionReceipt:
-        return self.transact(key, "Rewards", "claim", pool_id, epoch, owner, cumulative, proof)
+        """It costs at most CLAIM_GAS times `fee_cap`, and Base's L1 fee."""
+        call = self.encode("Rewards", "claim", pool_id, epoch, owner, cumulative, proof)
+        call = replace(call, max_gas=CLAIM_GAS, fee_cap=fee_cap)
+        return self._send(key, self._intent("Rewards", "claim", call.data), call)

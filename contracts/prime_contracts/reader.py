@@ -17,8 +17,8 @@ from prime_contracts.build.creation import created_address
 from prime_contracts.deployment import Deployment
 from prime_contracts.errors import ChainUnavailable
 from prime_contracts.records import (
-    CapState,
     Cap,
+    CapState,
     Case,
     CaseStatus,
     Epoch,

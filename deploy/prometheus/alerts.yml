@@ -200,6 +200,13 @@ groups:
         annotations:
           summary: The node at {{ $labels.instance }} was slashed.
           description: "Take back the rest of its stake: prime-worker withdraw --wallet FILE"
+      - alert: WorkerLowOnGas
+        expr: prime_worker_gas_low == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A node key at {{ $labels.instance }} is low on gas.
+          description: prime-worker status has its address. Without gas it cannot claim, and appeals through the operator.
       # Over five minutes, because a node that retries goes in and out of these states.
       - alert: WorkerStuck
         expr: >-

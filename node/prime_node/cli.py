@@ -65,10 +65,12 @@ def start(
     max_disk_gib: opt.MaxDiskGib = None,
     batch_groups: opt.BatchGroups = None,
     auto_appeal: opt.AutoAppeal = None,
+    auto_claim: opt.AutoClaim = None,
+    gas: opt.Gas = None,
 ) -> None:
     """Stake if this node has not yet, then work until stopped. Only the first start needs the wallet."""
     chosen = {"engine": engine, "max_disk_gib": max_disk_gib, "batch_groups": batch_groups, "auto_appeal": auto_appeal}
-    settings = given.settings(gpus=parse_gpus(gpus), **chosen)
+    settings = given.settings(gpus=parse_gpus(gpus), auto_claim=auto_claim, gas_eth=gas, **chosen)
     if wallet:
         refuse_typed_secret(wallet)
     remote = given.signer(wallet) if given.unsigned or given.sender else None
@@ -98,19 +100,26 @@ def check(
 
 @app.command()
 @with_options(Given, "unsigned", "sender")
-def status(given: Given, wallet: opt.OptionalWallet = None) -> None:
-    """Am I earning, and if not, why? On a machine without the node, pass --wallet."""
-    from prime_node.commands.status import describe_status, read_status
+def status(
+    given: Given,
+    wallet: opt.OptionalWallet = None,
+    owner: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Show this owner, with no wallet.")] = None,
+) -> None:
+    """Am I earning, and if not, why? Adds up all of the owner's pools. On a machine without a node, pass --owner."""
+    from prime_contracts.values import parse_address
+    from prime_node.commands.status import read_status
+    from prime_node.commands.status_text import describe_status
 
+    named = None if owner is None else parse_address(owner, "owner")
     find_owner = (lambda: load_wallet(wallet, given.password_file).address) if wallet else None
-    result = read_status(given.settings(), given.network, find_owner)
+    result = read_status(given.settings(), given.network, find_owner, named)
     print_result(given.as_json, result, describe_status(result))
 
 
 @app.command()
 @with_options(Given)
 def claim(given: Given, wallet: opt.OptionalWallet = None) -> None:
-    """Collect the settled pay of all of this wallet's nodes."""
+    """Collect the settled pay of all of this wallet's nodes, in every pool."""
     from prime_node.commands import funds
 
     owner = given.signer(wallet)
@@ -145,26 +154,27 @@ def leave(
     wallet: opt.OptionalWallet = None,
     nodes: opt.Nodes = None,
     every: Annotated[bool, typer.Option("--all", help="Every node of this wallet.")] = False,
+    # It has no variable: one that is set for `start` must not choose what leaves.
+    pool: Annotated[int | None, typer.Option(min=1, metavar="ID", help="Only a node in this pool.")] = None,
 ) -> None:
     """Stop a node's work for good, and start to unbond its stake."""
     from prime_node.commands import funds
 
     owner = given.signer(wallet)
     with funds.connect(given.settings(), given.network) as (chain, state), printing_unsent(given.as_json):
-        own = state.existing_key()
-        result = funds.leave(chain, owner, nodes or (), every, own.address if own else None)
+        result = funds.leave(chain, owner, nodes or (), every, pool, state)
         print_result(given.as_json, result, funds.describe_leaving(result))
 
 
 @app.command()
 @with_options(Given, "pool")
 def withdraw(given: Given, wallet: opt.OptionalWallet = None, nodes: opt.Nodes = None) -> None:
-    """Take back the stake of every node that has unbonded."""
+    """Take back the stake of every node that has unbonded, and its key's leftover gas."""
     from prime_node.commands import funds
 
     owner = given.signer(wallet)
-    with funds.connect(given.settings(), given.network) as (chain, _), printing_unsent(given.as_json):
-        result = funds.withdraw(chain, owner, nodes or ())
+    with funds.connect(given.settings(), given.network) as (chain, state), printing_unsent(given.as_json):
+        result = funds.withdraw(chain, owner, nodes or (), state)
         print_result(given.as_json, result, funds.describe_withdrawals(result))
 
 

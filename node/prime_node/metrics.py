@@ -53,12 +53,15 @@ STAKE = OverStakes(Gauge("prime_worker_stake_tokens", "This node's stake."))
 APPEAL_DEADLINE = OverStakes(
     Gauge("prime_worker_appeal_deadline_seconds", "Unix time, or 0 with no open case."), _soonest
 )
+GAS = OverStakes(Gauge("prime_worker_gas_eth", "What the node keys hold."))
+GAS_LOW = OverStakes(Gauge("prime_worker_gas_low", "1 while a node key needs more gas."), max)
+CLAIMED = Counter("prime_worker_claimed_swarm", "Pay that this daemon has claimed for its owner.")
 DOWNLOADED_BYTES = Counter("prime_worker_downloaded_bytes", "Bytes of weights downloaded.")
 DISK_BYTES = Gauge("prime_worker_disk_bytes", "The size of the state folder.")
 
 
 def forget_stakes() -> None:
-    for gauge in (STATE, OUTBOX, EARNED, SHORTFALL, STAKE, APPEAL_DEADLINE):
+    for gauge in (STATE, OUTBOX, EARNED, SHORTFALL, STAKE, APPEAL_DEADLINE, GAS, GAS_LOW):
         gauge.forget()
 
 

@@ -1,6 +1,7 @@
 """The `[worker]` section."""
 
 import re
+from decimal import Decimal
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
@@ -10,6 +11,7 @@ from prime_common.runtime.config import ConfigPath, Settings
 
 GIB = 2**30
 MAX_BATCH_GROUPS = 1024
+MAX_GAS_ETH = Decimal("0.1")  # the node key lies unencrypted on a GPU host
 
 
 class WorkerSettings(Settings):
@@ -23,6 +25,9 @@ class WorkerSettings(Settings):
     batch_groups: Annotated[int, Field(ge=1, le=MAX_BATCH_GROUPS)] | None = None
     max_disk_gib: PositiveFloat | None = None
     auto_appeal: bool = True
+    auto_claim: bool = True
+    claim_minutes: PositiveFloat = 30  # between claims in a pool whose epochs are shorter
+    gas_eth: Annotated[Decimal, Field(ge=0, le=MAX_GAS_ETH, decimal_places=18)] | None = None
     # The orchestrator says how often it settles. This bounds the credit that it can ask for.
     max_unsettled_hours: PositiveFloat = 24
 

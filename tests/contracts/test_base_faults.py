@@ -18,6 +18,8 @@ from prime_contracts.client import Chain
 from prime_contracts.deploy import PUBLIC_PARAMETERS, SUPPLY, deploy
 from prime_contracts.errors import ChainUnavailable, OutOfGasFunds, Reverted, WrongChain
 from prime_contracts.records import Hardware
+from prime_contracts.transactions.fees import quote_fees
+from prime_contracts.transactions.sender import Call, Sender, SendingPace
 from prime_contracts.units import TOKEN
 from prime_devnet.chain import advance_time, give_gas
 from tests.support.chain import DevChain, anvil, new_key
@@ -207,6 +209,18 @@ def test_the_l1_fee_counts_towards_the_cost(base, proxy):
     give_gas(proxy.url, key.address, wei=10**17)
     with pytest.raises(OutOfGasFunds, match=r"holds 0\.1 ETH, and this transaction may cost 1\."):
         base.chain.faucet(key)
+
+
+def test_a_stuck_transaction_is_never_bumped_past_its_own_cap(base, proxy, payee):
+    payer = base.funded_key()
+    sender = Sender(base.chain.state, SendingPace(0.02, 0.02, 0.05, give_up_seconds=1))
+    fee = quote_fees(base.chain.state).max_fee
+    with pytest.raises(ChainUnavailable, match="too dear"):
+        sender.send(payer, "capped", Call(payee, b"", 1, fee_cap=1))
+    proxy.force("stuck", times=1)
+    with pytest.raises(ChainUnavailable, match="not mined yet"):
+        sender.send(payer, "capped", Call(payee, b"", 1, fee_cap=fee * 21 // 20))
+    assert proxy.injected["replacement"] == 0
 
 
 def test_fees_have_a_ceiling(base, proxy, payer, payee, monkeypatch):

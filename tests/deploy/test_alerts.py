@@ -152,6 +152,7 @@ SCENES = {
         worker(state__state_slashed=lately(0, 1)),
         worker(state__state_slashed=steady(0), state__state_idle=steady(1)),
     ],
+    "WorkerLowOnGas": [worker(gas_low=steady(1)), worker(gas_low=steady(0))],
     "WorkerStuck": [
         worker(state__state_engine_fault="1 1 1 1 0 " * 19),
         worker(state__state_waiting=lately(0, 1)),

@@ -36,7 +36,9 @@ def test_a_new_owner_earns_with_two_nodes_loses_both_state_folders_and_gets_ever
     stake = shell.chain.pool(shell.network["pool_id"]).min_stake
     with (
         shell.running("one", "prime-worker", "start", *WALLET, "--state-dir", "one", answer="y\n") as first,
-        shell.running("two", "prime-worker", "start", *WALLET, "--state-dir", "two", "--yes") as second,
+        shell.running(
+            "two", "prime-worker", "start", *WALLET, "--state-dir", "two", "--yes", "--no-auto-claim"
+        ) as second,
     ):
         shell.wait_for(lambda: len(paid := pay_by_the_pool()) == 2 and all(paid))
         for folder in ("one", "two"):

@@ -13,7 +13,8 @@ from prime_common.protocol import messages
 from prime_common.protocol.messages import RefusalCode
 from prime_contracts.client import Chain
 from prime_contracts.errors import ChainUnavailable
-from prime_node.commands.status import describe_status, read_status
+from prime_node.commands.status import read_status
+from prime_node.commands.status_text import describe_status
 from prime_node.pool.clock import ClockReading
 from prime_node.settings import WorkerSettings
 from prime_node.state.activity import Snapshot, State

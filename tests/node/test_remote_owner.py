@@ -7,6 +7,7 @@ from prime_common.errors import PrimeError
 from prime_contracts.records import CaseStatus, NodeStatus
 from prime_contracts.units import TOKEN
 from prime_contracts.unsigned import Unsigned
+from prime_devnet.chain import give_gas
 from tests.node.test_cli import cli  # noqa: F401
 from tests.support.scripted_pool import eventually, make_pool, pool, worker  # noqa: F401
 from tests.support.wallets import ContractWallet
@@ -17,6 +18,7 @@ def safe(pool, monkeypatch):
     monkeypatch.setattr("prime_node.commands.remote_owner._POLL_SECONDS", 0.05)
     wallet = ContractWallet(pool.dev.url)
     pool.chain.transfer(pool.dev.admin, wallet.address, 100 * TOKEN)
+    give_gas(pool.dev.url, wallet.address)
     return wallet
 
 
@@ -33,10 +35,13 @@ def test_a_contract_wallet_owns_a_node_on_a_host_that_has_no_key_of_its_own(cli,
         flags = ("--deployment", pool.dev.deployment_path, "--unsigned", "--from", safe.address)
         safe.send_batch(cli(command, *flags, "--json"))
 
-    with worker.running(wallet=None, yes=False, remote_owner=Unsigned(safe.address)):
+    with worker.running(
+        {"gas_eth": None, "auto_claim": False}, wallet=None, yes=False, remote_owner=Unsigned(safe.address)
+    ):
         safe.send_batch(printed_join(worker))
         eventually(lambda: pool.submissions)
     assert chain.node(worker.address).owner == safe.address and not (worker.state.path / "join.json").exists()
+    assert chain.gas_balance(worker.address) == 10**15
 
     pool.settle({safe.address: 7 * TOKEN})
     send("claim")

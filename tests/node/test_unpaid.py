@@ -10,7 +10,8 @@ from prime_common.protocol.leases import Terms
 from prime_common.protocol.messages import RefusalCode
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.verdict import Verdict, sign_verdict
-from prime_node.commands.status import describe_status, read_status
+from prime_node.commands.status import read_status
+from prime_node.commands.status_text import describe_status
 from prime_node.pay.earnings import fate_of
 from prime_node.pay.losses import TRIAL_GROUPS, saved_pause
 from prime_node.state.efforts import Fate

@@ -2,12 +2,15 @@ import pytest
 
 from prime_common import shardcast
 from prime_common.errors import PrimeError
+from prime_common.p2p.frames import Refused
 from prime_common.protocol.merkle import Leaves
+from prime_common.protocol.messages import GetPayProof
 from prime_common.protocol.reasons import Outcome
 from prime_contracts.errors import ChainUnavailable
 from prime_orchestrator.pay.settlement import check_ledger, restore_pay_rolls
 from prime_orchestrator.store.database import Database
 from prime_orchestrator.verdicts.pruning import needed_versions, prune_payloads
+from tests.support.chain import new_key
 
 GROUP_PAY = 6 * 10**15
 
@@ -42,6 +45,21 @@ def test_owners_claim_exactly_their_accepted_tokens_over_epochs(pool):
     settle(pool)
     assert (claim(pool, twice), claim(pool, once)) == (GROUP_PAY, GROUP_PAY)
     assert len(pool.dev.chain.epochs(pool.on_chain.id)) == 2
+
+
+def test_any_peer_gets_a_proof_of_the_newest_epoch_on_chain(pool):
+    chain, owner, stranger = pool.dev.chain, pool.dev.funded_key(), new_key()
+    request, node = GetPayProof(owner=owner.address), pool.add_node(owner)
+    with pytest.raises(Refused, match="Nothing has been settled"):
+        pool.call(stranger, request)
+    for _ in range(2):
+        pool.accepted(node), pool.accepted(pool.add_node())
+        settle(pool)
+        reply = pool.call(stranger, request)
+        receipt = chain.claim(owner, pool.on_chain.id, reply.epoch, owner.address, reply.cumulative, reply.proof)
+        assert receipt.event("Claimed").args["amount"] == GROUP_PAY
+    with pytest.raises(Refused, match="does not name"):
+        pool.call(stranger, GetPayProof(owner=stranger.address))
 
 
 def test_the_backlog_of_a_long_stop_does_not_get_an_epoch_for_each_accept(make_pool):

@@ -84,7 +84,7 @@ class ScriptedPool:
         self.refusals = {}  # kind of request -> RefusalCode
         self.clock_offset = self.retry_seconds = self.next_seconds = 0
         self.leases, self.submissions, self.results, self.requests = {}, {}, {}, []
-        self.gaps, self.reclaimed, self.news = [], [], None
+        self.gaps, self.reclaimed, self.news, self.leaves = [], [], None, None
         self._lock = threading.RLock()
         self.store = Store(folder / "origin")
         self.publish()
@@ -162,6 +162,7 @@ class ScriptedPool:
         leaves = Leaves.of(self.pool.id, latest.index + 1 if latest else 1, cumulative)
         self.store.put_document(leaves.encode())
         self.chain.settle(self.operator, leaves)
+        self.leaves = leaves
 
     def accuse(self, submission):
         validators = [self.dev.add_validator(self.operator, self.pool) for _ in range(self.pool.quorum)]
@@ -223,6 +224,11 @@ class ScriptedPool:
                         self.receipt_signer, self.chain.domain, name, int(time.time()) + self.receipt_delay
                     )
                 )
+            case messages.GetPayProof(owner=owner) if self.leaves and self.leaves.cumulative(owner):
+                facts = {"cumulative": self.leaves.cumulative(owner), "proof": self.leaves.tree().proof(owner)}
+                return messages.PayProof(epoch=self.leaves.epoch, **facts)
+            case messages.GetPayProof():
+                raise Refused(messages.RefusalCode.INVALID, "It has no leaf.")
             case messages.RelayAppeal():
                 self.chain.relay_appeal(self.operator, request.case_id, request.signature)
                 return messages.Done()
@@ -243,7 +249,7 @@ class Worker:
 
     def start(self, settings=None, **changes):
         fields = {"state_dir": self.state.path, "deployment": str(self.pool.dev.deployment_path), "gpus": ()}
-        chosen = WorkerSettings(**fields | {"pool": self.pool.pool.id} | (settings or {}))
+        chosen = WorkerSettings(**fields | {"pool": self.pool.pool.id, "gas_eth": 0} | (settings or {}))
         return replace(Start(chosen, wallet=self.wallet, yes=True), **changes)
 
     @contextmanager

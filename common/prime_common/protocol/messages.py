@@ -78,6 +78,18 @@ class GetRules(Request[RulesReply]):
     """Open to any peer. Check the reply against the pool's hashes on chain."""
 
 
+class PayProof(Message):
+    epoch: Count
+    cumulative: Amount
+    proof: Annotated[tuple[Hash, ...], Field(max_length=64)]
+
+
+class GetPayProof(Request[PayProof]):
+    """Open to any peer, for when the relays are down. Check the reply against that epoch's root on chain."""
+
+    owner: Address
+
+
 # Workers
 
 

@@ -24,6 +24,7 @@ class Transaction(Document):
     gas: Count
     max_fee: Amount
     tip: Amount
+    fee_cap: Amount | None = added_field()  # `max_fee` is never raised past it
     hashes: tuple[Hash, ...] = ()
     refused: bool = False  # no node has taken it, and its sender was told so
 

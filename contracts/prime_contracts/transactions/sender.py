@@ -49,6 +49,7 @@ class Call:
     wei: int = 0
     max_gas: int = _MAX_GAS
     description: str = ""  # for whoever signs it elsewhere
+    fee_cap: int | None = None  # in wei per gas, however long it then waits
 
 
 @dataclass(frozen=True)
@@ -207,6 +208,8 @@ class _Turn:
         nonce = self._state.nonce(address)
         gas = min(estimate_gas(self._state, address, call) * 5 // 4, call.max_gas)
         fees = quote_fees(self._state)
+        if call.fee_cap is not None and fees.max_fee > call.fee_cap:
+            raise ChainUnavailable("Gas has just become too dear for this transaction, so it was not sent.")
         refused = self._history.pending
         transaction = Transaction(
             intent=intent,
@@ -218,6 +221,7 @@ class _Turn:
             gas=gas,
             max_fee=fees.max_fee,
             tip=fees.tip,
+            fee_cap=call.fee_cap,
             hashes=refused.hashes if refused and (refused.intent, refused.nonce) == (intent, nonce) else (),
         )
         cost = call.wei + gas * fees.max_fee + l1_fee(self._state, self._sign(transaction))
@@ -289,7 +293,8 @@ class _Turn:
                 self.restore()
             if nonce != transaction.nonce:
                 continue
-            if fees := raise_fees(Fees(transaction.max_fee, transaction.tip), quote_fees(self._state)):
+            fees = raise_fees(Fees(transaction.max_fee, transaction.tip), quote_fees(self._state))
+            if fees and fees.max_fee <= (transaction.fee_cap or fees.max_fee):
                 transaction = transaction.model_copy(update={"max_fee": fees.max_fee, "tip": fees.tip})
                 _EVENTS.labels("bumped").inc()
 

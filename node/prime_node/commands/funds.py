@@ -2,27 +2,23 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
-
-import structlog
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Address
-from prime_common.protocol.merkle import verify_proof
 from prime_common.protocol.signing import Key
-from prime_contracts.claims import Entitlement, claim_pay, describe_claims
+from prime_contracts.claims import claim_pay, describe_claims
 from prime_contracts.client import Chain
-from prime_contracts.records import Case, CaseStatus, Node, NodeStatus, Pool
+from prime_contracts.records import Case, CaseStatus, Node, NodeStatus
 from prime_contracts.units import format_time, format_tokens
 from prime_contracts.unsigned import Unsent, stop_if_unsent
 from prime_node.commands.connecting import find_profile, trusted_rpc_urls
-from prime_node.pay.earnings import saved_entitlement
+from prime_node.pay.gas import leftover_gas, return_gas
+from prime_node.pay.holdings import saved_claims
 from prime_node.settings import WorkerSettings
 from prime_node.state.folder import StateFolder
-from prime_node.state.ledger import Ledger
 
-log = structlog.get_logger()
 Json = dict[str, Any]
 
 
@@ -34,26 +30,11 @@ def connect(settings: WorkerSettings, network: str | None) -> Iterator[tuple[Cha
         yield chain, state
 
 
-def saved_claim(chain: Chain, pool: Pool, owner: Address, state: StateFolder) -> Entitlement | None:
-    """The one that the daemon saved, if it is this owner's in this pool."""
-    saved = None
-    if state.ledger_path.exists():
-        try:
-            with closing(Ledger(state.ledger_path)) as ledger:
-                saved = saved_entitlement(ledger)
-        except PrimeError as error:
-            log.warning("cannot read the claim that the daemon saved", cause=str(error))
-    epoch = chain.epoch(pool.id, saved.epoch) if saved else None
-    if saved and epoch and verify_proof(epoch.root, pool.id, owner, saved.cumulative, saved.proof):
-        return saved
-    return None
-
-
 def claim(chain: Chain, owner: Key, pool_id: int | None, state: StateFolder) -> Json:
     """From one pool, or from every pool in which the owner ever had a node."""
     pool_ids = sorted({node.pool_id for node in _nodes(chain, owner)}) if pool_id is None else [pool_id]
     pools = map(chain.choose_pool, pool_ids)
-    return claim_pay(chain, owner, pools, lambda pool: saved_claim(chain, pool, owner.address, state))
+    return claim_pay(chain, owner, pools, saved_claims(state.stakes()))
 
 
 def describe_pay(result: Json) -> list[str]:
@@ -78,6 +59,7 @@ def appeal(chain: Chain, sender: Key, case_id: int | None, signature: str | None
     return {
         "case_id": case.id,
         "node": case.node,
+        "pool_id": case.pool_id,
         "bond": str(case.appeal_bond),
         "ruling_deadline": case.deadline,
         "transaction": transaction,
@@ -87,7 +69,8 @@ def appeal(chain: Chain, sender: Key, case_id: int | None, signature: str | None
 def describe_appeal(result: Json) -> Iterator[str]:
     yield (
         f"Case {result['case_id']} is appealed, with a bond of {format_tokens(int(result['bond']))} SWARM from the "
-        f"stake. Without a ruling by {format_time(result['ruling_deadline'])}, it is dismissed."
+        f"stake of {result['node']} in pool {result['pool_id']}. "
+        f"Without a ruling by {format_time(result['ruling_deadline'])}, it is dismissed."
     )
 
 
@@ -97,20 +80,27 @@ def _only_open_case(chain: Chain, owner: Key) -> Case:
     if not cases:
         raise PrimeError(f"No node of {owner.address} has an open case, so there is nothing to appeal.")
     if len(cases) > 1:
-        listing = ", ".join(f"case {case.id} against {case.node}" for case in cases)
+        listing = ", ".join(f"case {case.id} against {case.node} in pool {case.pool_id}" for case in cases)
         raise PrimeError(f"Several cases are open: {listing}. Choose one with --case ID.")
     return cases[0]
 
 
-def leave(chain: Chain, owner: Key, named: Sequence[str], every: bool, own: Address | None) -> Json:
-    """Leaving cannot be undone. So of several nodes only the state folder's leaves, unless the owner names others."""
+def leave(chain: Chain, owner: Key, named: Sequence[str], every: bool, pool_id: int | None, state: StateFolder) -> Json:
+    """Leaving cannot be undone. So of several nodes only the folder's one stake leaves, unless the owner chooses."""
     nodes = _nodes(chain, owner, named)
+    if pool_id is not None and not (nodes := [node for node in nodes if node.pool_id == pool_id]):
+        raise PrimeError(f"{'That node is not' if named else 'This wallet has no node'} in pool {pool_id}.")
     if not named and not every:
-        active = [node for node in nodes if node.status is NodeStatus.ACTIVE]
-        nodes = [node for node in nodes if node.address == own] or active or nodes
-        if len(nodes) > 1 and active:
-            listing = ", ".join(f"{node.address} in pool {node.pool_id}" for node in nodes)
-            raise PrimeError(f"This wallet has several nodes: {listing}. Choose with --node ADDRESS, or pass --all.")
+        here = {folder.node_key().address for folder in state.stakes()}
+        own = [node for node in nodes if node.address in here]
+        own = [node for node in own if node.status is not NodeStatus.WITHDRAWN] or own
+        nodes = own or [node for node in nodes if node.status is NodeStatus.ACTIVE] or nodes
+        if len(nodes) > 1 and any(node.status is NodeStatus.ACTIVE for node in nodes):
+            listing = ", ".join(f"{node.address} in pool {node.pool_id} ({node.status})" for node in nodes)
+            raise PrimeError(
+                f"This {'state folder' if own else 'wallet'} has several nodes: {listing}. Choose with --pool ID or "
+                "--node ADDRESS, or pass --all for every node of the wallet, on any machine."
+            )
     left = []
     for node in nodes:
         transaction = None
@@ -118,9 +108,8 @@ def leave(chain: Chain, owner: Key, named: Sequence[str], every: bool, own: Addr
             with suppress(Unsent):
                 transaction = chain.leave(owner, node.address).tx_hash
         if (moment := withdrawable_at(chain, chain.node(node.address) or node)) is not None:
-            left.append(
-                {"node": node.address, "stake": str(node.stake), "withdrawable_at": moment, "transaction": transaction}
-            )
+            facts = {"stake": str(node.stake), "withdrawable_at": moment, "transaction": transaction}
+            left.append({"node": node.address, "pool_id": node.pool_id, **facts})
     stop_if_unsent(owner)
     if not left:
         raise PrimeError("That stake has already been withdrawn. For another node, pass --node ADDRESS.")
@@ -130,32 +119,67 @@ def leave(chain: Chain, owner: Key, named: Sequence[str], every: bool, own: Addr
 def describe_leaving(result: Json) -> Iterator[str]:
     for one in result["nodes"]:
         moment, stake = format_time(one["withdrawable_at"]), format_tokens(int(one["stake"]))
-        yield f"{one['node']} has left. From {moment}, prime-worker withdraw returns its {stake} SWARM."
+        yield (
+            f"{one['node']} has left pool {one['pool_id']}. From {moment}, prime-worker withdraw returns its "
+            f"{stake} SWARM."
+        )
 
 
-def withdraw(chain: Chain, owner: Key, named: Sequence[str]) -> Json:
-    """Withdraws every stake that is free, and says what holds each of the others."""
-    done, held = [], []
+def withdraw(chain: Chain, owner: Key, named: Sequence[str], state: StateFolder) -> Json:
+    """Withdraws every stake that is free, with its key's leftover gas, and says what holds each of the others."""
+    done, held, emptied = [], [], []
     for node in _nodes(chain, owner, named):
         if node.status is NodeStatus.WITHDRAWN:
-            continue
-        if reason := _free_stake(chain, owner, node):
-            held.append(f"{node.address} {reason}")
-            continue
-        with suppress(Unsent):
-            receipt = chain.withdraw(owner, node.address)
-            amount = str(receipt.event("Withdrawn").args["amount"])
-            done.append({"node": node.address, "amount": amount, "transaction": receipt.tx_hash})
-    stop_if_unsent(owner, *held)
-    if not done:
-        raise PrimeError(f"No stake can be withdrawn now. {' '.join(held) or 'It has all been withdrawn.'}")
+            emptied.append(node.address)
+        elif reason := _free_stake(chain, owner, node):
+            held.append(f"{node.address} in pool {node.pool_id} {reason}")
+        else:
+            with suppress(Unsent):
+                receipt = chain.withdraw(owner, node.address)
+                facts = {"amount": str(receipt.event("Withdrawn").args["amount"]), "transaction": receipt.tx_hash}
+                done.append({"node": node.address, "pool_id": node.pool_id, **facts})
+                emptied.append(node.address)
+    keys = {key.address: key for key in (folder.node_key() for folder in state.stakes())}
+    gas, notes = _return_gas(chain, owner.address, emptied, keys)
+    later = "Once that is mined, run this again on the node's machine, to have its key's leftover gas back."
+    stop_if_unsent(owner, *held, *notes, *_describe_gas(gas), later)
+    if not done and not gas:
+        raise PrimeError(
+            " ".join(["No stake can be withdrawn now.", *(held or ["It has all been withdrawn."]), *notes])
+        )
     total = sum(int(entry["amount"]) for entry in done)
-    return {"owner": owner.address, "withdrawn": str(total), "nodes": done, "held": held}
+    return {"owner": owner.address, "withdrawn": str(total), "nodes": done, "held": held, "gas": gas, "notes": notes}
+
+
+def _return_gas(
+    chain: Chain, owner: Address, nodes: Sequence[Address], keys: dict[Address, Key]
+) -> tuple[list[Json], list[str]]:
+    """Only a node's own key can send it. A fault here must not hide the withdrawals."""
+    returned, notes = [], []
+    for node in nodes:
+        try:
+            if node in keys:
+                if wei := return_gas(chain, keys[node], owner):
+                    returned.append({"node": node, "amount": str(wei)})
+            elif wei := leftover_gas(chain, node):
+                notes.append(
+                    f"The key of {node} has {format_tokens(wei)} ETH to return. Its daemon does that if it is running. "
+                    f"If not, run with its state folder: prime-worker withdraw --unsigned --from {owner}"
+                )
+        except PrimeError as error:
+            notes.append(f"The leftover gas of {node} was not returned. {error}")
+    return returned, notes
+
+
+def _describe_gas(returned: Sequence[Json]) -> Iterator[str]:
+    for one in returned:
+        yield f"Returned {format_tokens(int(one['amount']))} ETH from the key of {one['node']}."
 
 
 def describe_withdrawals(result: Json) -> Iterator[str]:
-    yield from (f"Withdrew {format_tokens(int(one['amount']))} SWARM from {one['node']}." for one in result["nodes"])
-    yield from result["held"]
+    for one in result["nodes"]:
+        yield f"Withdrew {format_tokens(int(one['amount']))} SWARM from {one['node']} in pool {one['pool_id']}."
+    yield from (*_describe_gas(result["gas"]), *result["held"], *result["notes"])
 
 
 def _free_stake(chain: Chain, owner: Key, node: Node) -> str | None:
@@ -170,7 +194,7 @@ def _free_stake(chain: Chain, owner: Key, node: Node) -> str | None:
             chain.dismiss(owner, case.id)
     moment = withdrawable_at(chain, node)
     if moment is None:
-        return "has not left its pool. First run: prime-worker leave --wallet FILE"
+        return f"has not left its pool. First run: prime-worker leave --node {node.address} --wallet FILE"
     return f"is unbonding until {format_time(moment)}." if chain.time() < moment else None
 
 

@@ -57,7 +57,25 @@ AutoAppeal = Annotated[
         show_default="on",
     ),
 ]
-Yes = Annotated[bool, typer.Option("--yes", "-y", envvar="PRIME_YES", help="Stake without asking.")]
+AutoClaim = Annotated[
+    bool | None,
+    typer.Option(
+        "--auto-claim/--no-auto-claim",
+        envvar="PRIME_AUTO_CLAIM",
+        help="Claim settled pay to the owner's address, with the node key's gas.",
+        show_default="on",
+    ),
+]
+Gas = Annotated[
+    str | None,
+    typer.Option(
+        envvar="PRIME_GAS",
+        metavar="ETH",
+        help="Fill the node key up to this from the wallet, for appeals and claims. 0 sends none.",
+        show_default="0.001 with a new stake",
+    ),
+]
+Yes = Annotated[bool, typer.Option("--yes", "-y", envvar="PRIME_YES", help="Stake, and send the gas, without asking.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", envvar="PRIME_DRY_RUN", help="Show the terms, and send nothing.")]
 Nodes = Annotated[
     list[str] | None, typer.Option("--node", metavar="ADDRESS", help="Only this node. It may be repeated.")

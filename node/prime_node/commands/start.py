@@ -28,13 +28,14 @@ from prime_contracts.errors import ChainUnavailable
 from prime_contracts.records import Hardware, Node, NodeStatus, Pool, PoolStatus
 from prime_contracts.unsigned import Unsent
 from prime_node.commands.connecting import find_profile, refuse_other_deployment, trusted_rpc_urls
+from prime_node.commands.gas import agree_on_gas, refill_gas, send_gas
 from prime_node.commands.remote_owner import await_stake
 from prime_node.daemon import Daemon
 from prime_node.machine.fitness import check_run, describe_hardware, machine_checks, wallet_checks
 from prime_node.machine.hardware import read_gpus
 from prime_node.metrics import GpuCollector
 from prime_node.pay.roots import FalseRoot, RootAudit
-from prime_node.pool.membership import PoolMember, advise_gas, describe_offer
+from prime_node.pool.membership import PoolMember, describe_offer
 from prime_node.pool.rules import accept_rules, fetch_rules
 from prime_node.pool.runs import Runs
 from prime_node.settings import WorkerSettings
@@ -127,6 +128,8 @@ class Start:
                 log.warning("this staked node has no ledger", path=str(folder.ledger_path), detail=_LOST_LEDGER)
             if node and not self.dry_run:  # a withdrawn one too, which may have pay to claim
                 daemon.guard(self._member(site, folder, node))
+        if self.settings.gas_eth and self.wallet and not self.remote_owner:
+            refill_gas(chain, self._owner, list(held.values()), self.settings, self._consents, self.dry_run)
         if held and self.settings.pool in (None, *(node.pool_id for node in held.values())):
             if self.dry_run:
                 print(f"Dry run: nothing was sent. Already staked: {', '.join(one.address for one in held.values())}.")
@@ -151,8 +154,6 @@ class Start:
             folder.remember(site.profile.model_copy(update={"pool_id": pool.id}))
         except OSError as error:
             log.warning("cannot save the node's settings", cause=error.strerror)  # it must still answer cases
-        if pool.slash_bps and not site.wait("Reading the node's gas", lambda: chain.gas_balance(key.address)):
-            log.info("advice", detail=advise_gas(key.address))
         log.info("started", node=key.address, owner=node.owner, pool=pool.id, state_dir=str(folder.path))
         runs = Runs(folder, key, partial(check_run, self.settings))
         return PoolMember(self.settings, folder, key, chain, parameters, pool, node, runs)
@@ -194,6 +195,7 @@ class Start:
             raise PrimeError(f"Nothing was staked. {error} Choose another pool.") from None
         site.startup.set(State.STARTING, "Asking the owner to agree to the stake.")
         self._agree(f"{offer}\nOwner    {owner.address}\nNode     {key.address}")
+        gas = wait("Offering gas", partial(agree_on_gas, chain, key.address, self.settings, self._consents))
         if self.dry_run:
             print("Dry run: nothing was sent.")
             return None
@@ -203,9 +205,12 @@ class Start:
         write_atomically(folder.rules_path, rules.encode())
         folder.forget_work()
         try:
-            return wait("Staking", partial(_join, chain, pool, owner, key, hardware))
+            node = wait("Staking", partial(_join, chain, pool, owner, key, hardware))
         except Unsent as unsent:
+            send_gas(chain, owner, gas)
             return await_stake(chain, unsent.key, key.address, pool.id, folder, site.startup, stop)
+        wait("Sending the node its gas", partial(send_gas, chain, owner, gas))
+        return node
 
     def _wait(self, startup: Startup, stop: threading.Event, doing: str, attempt: Callable[[], T]) -> T:
         def reported() -> T:
@@ -241,15 +246,17 @@ class Start:
 
     def _agree(self, offer: str) -> None:
         print(offer, flush=True)
-        if self.yes or self.dry_run:
-            return
+        if not self._consents("Stake and start?"):
+            raise PrimeError(f"Nothing was staked.{'' if sys.stdin.isatty() else ' To agree in advance, pass --yes.'}")
+
+    def _consents(self, question: str) -> bool:
+        if self.yes or self.dry_run or self.remote_owner:  # who agrees by signing
+            return True
         try:
             with _interruptible():
-                answer = input("Stake and start? [y/N] ")
+                return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
         except EOFError:
-            answer = ""
-        if answer.strip().lower() not in ("y", "yes"):
-            raise PrimeError(f"Nothing was staked.{'' if sys.stdin.isatty() else ' To agree in advance, pass --yes.'}")
+            return False
 
 
 def _check_owner(owner: Key, nodes: list[Node], home: StateFolder) -> None:

@@ -2,12 +2,14 @@
 
 import math
 import time
+from contextlib import suppress
 
 import structlog
 
 from prime_common.errors import PrimeError
-from prime_contracts.claims import payable, read_entitlement
+from prime_contracts.claims import keep_entitlement, payable, read_entitlement
 from prime_contracts.client import Chain
+from prime_contracts.errors import ChainUnavailable
 from prime_contracts.records import Epoch, Node, Pool
 from prime_contracts.units import TOKEN, format_tokens
 from prime_node import metrics
@@ -52,6 +54,7 @@ class PayCheck:
         settled = max(self._covered - (self._ledger.note("earned_before_joining") or 0), 0)
         complaint = None
         if settled < due:
+            cause = cause or self._blame_cap(pool, due - settled)
             complaint = (
                 f"The pool has settled {format_tokens(settled)} SWARM of the {format_tokens(due)} that are due for "
                 f"this node's accepted work. The node works again once the rest is settled.{cause}"
@@ -61,11 +64,19 @@ class PayCheck:
             self._ledger.set_note("complaint", complaint)
         metrics.SHORTFALL.set(self, max(due - settled, 0) / TOKEN)
 
+    def _blame_cap(self, pool: Pool, shortfall: int) -> str:
+        """A cap excuses nothing, since work past it is credit too. But it tells the operator what to mend."""
+        with suppress(ChainUnavailable):
+            if pool.steward and (pool.cap is None or self._chain.allowance(pool.id).left < shortfall):
+                return " The pool's cap on settlements holds it back, and the operator can raise that."
+        return ""
+
     def _take(self, pool: Pool, epoch: Epoch) -> None:
         entitlement, best = read_entitlement(pool, epoch, self._node.owner), saved_entitlement(self._ledger)
         # Every root stays claimable, so a later and lower leaf takes nothing away.
         if best is None or entitlement.cumulative >= best.cumulative:
             self._ledger.set_note("entitlement", entitlement.model_dump(mode="json"))
+        keep_entitlement(self._chain, entitlement)
         self._epoch = epoch
         if self._ledger.note("earned_before_joining") is None:
             # What the owner's earlier nodes earned must not hide a debt to this one.

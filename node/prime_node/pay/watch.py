@@ -1,10 +1,12 @@
-"""The three reasons to stop working for a pool: an unsafe root, a short settlement and unpaid work."""
+"""The three reasons to stop working for a pool: an unsafe root, a short settlement and unpaid work. And the claims."""
 
 import time
 
 from prime_common.runtime.retrying import Chore
 from prime_node.pay.check import PayCheck
+from prime_node.pay.collecting import Collector
 from prime_node.pay.losses import LossCheck, saved_pause
+from prime_node.pay.pacing import Haste
 from prime_node.pay.roots import RootAudit, RootCheck
 from prime_node.pool.clock import Clock
 from prime_node.pool.heartbeat import Reports
@@ -29,12 +31,16 @@ class PayWatch:
             Chore("check-pay", self._check_settlements),
             Chore("check-roots", self._check_roots),
             Chore("check-losses", self._check_losses),
+            *Collector(member, standing, ledger, self._haste).chores,
         )
 
     def complaint(self) -> str | None:
         """Why the node must not work now."""
         spent = self.losses.allowance() == 0
         return self._roots.complaint or self.settlements.complaint or (self.losses.complaint if spent else None)
+
+    def _haste(self) -> Haste:
+        return Haste.DANGER if self._roots.complaint else Haste.ENDING if self._reports.finished else Haste.ROUTINE
 
     def _grace_seconds(self) -> float:
         """The pool gets two epochs for a verdict, and two for a settlement."""

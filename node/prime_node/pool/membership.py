@@ -68,13 +68,6 @@ def describe_offer(pool: Pool, rules: Rules, parameters: Parameters, arbiter: Ad
     return "\n".join(f"{label:<9}{text}" for label, text in lines.items())
 
 
-def advise_gas(node: Address) -> str:
-    return (
-        f"Send about 0.001 ETH to the node, {node}. Without gas it can appeal only through the pool's operator, "
-        "who also picks the validators."
-    )
-
-
 def format_period(seconds: int) -> str:
     for unit, size in (("days", 86_400), ("hours", 3_600), ("minutes", 60)):
         if seconds >= 2 * size:

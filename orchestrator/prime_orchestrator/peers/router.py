@@ -8,11 +8,12 @@ from prime_common.p2p.frames import Refused
 from prime_common.p2p.hold import Hold
 from prime_common.p2p.server import OPEN_FRAME_BYTES
 from prime_common.protocol.base import Address
-from prime_common.protocol.messages import GetRules, Message, RefusalCode, Request, RulesReply
+from prime_common.protocol.messages import GetPayProof, GetRules, Message, RefusalCode, Request, RulesReply
 from prime_common.runtime.metrics import counter_by
 from prime_orchestrator.context import Context
 from prime_orchestrator.leasing.policy import LeasePolicy
 from prime_orchestrator.leasing.prompts import Prompts
+from prime_orchestrator.pay.proofs import Proofs
 from prime_orchestrator.peers import trainer, validator, worker
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -23,6 +24,7 @@ _REFUSALS = counter_by("prime_orchestrator_refusals", "Requests refused.", "code
 class Router:
     def __init__(self, context: Context, prompts: Prompts) -> None:
         self._context, self._prompts, self.policy = context, prompts, LeasePolicy(context, prompts)
+        self._proofs = Proofs(context.database)
 
     def max_bytes(self, peer: Address) -> int:
         """A member may send the largest group that the rules allow, as JSON, with room to spare."""
@@ -43,6 +45,8 @@ class Router:
         if isinstance(request, GetRules):
             run = self._context.run
             return RulesReply(rules=run.rules, time=self._context.clock(), lease_seconds=run.settings.lease_seconds)
+        if isinstance(request, GetPayProof):
+            return self._proofs.prove(request.owner)
         if isinstance(request, worker.Requests):
             return worker.answer(self._context, self.policy, self._prompts, peer, request)
         if isinstance(request, validator.Requests):
