@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Hash
@@ -36,6 +37,24 @@ def read_terms(
             raise PrimeError(f"Pool {pool.id} has the rules {name} on chain, but their hash is {rules.hash()}.")
         check_charter(rules, charter)
     return Terms.of(chain.domain, pool.id, pool.orchestrator, rules, charter)
+
+
+def require_current(chain: Chain, pool: Pool, rules: Rules, path: Path) -> None:
+    """For the operator's own services, which read the rules from `path`."""
+    if pool.steward is None:
+        if pool.run_hash != rules.hash():
+            raise PrimeError(f"Pool {pool.id} was not created from {path}. Check [run] pool and dir.")
+    elif pool.run is None or pool.run.rules_hash != rules.hash():
+        runs = chain.runs(pool.id)
+        if earlier := next((run for run in runs if run.rules_hash == rules.hash()), None):
+            raise PrimeError(
+                f"{path} is of run {earlier.number} of pool {pool.id}, which has since opened run {len(runs)}. "
+                "Start with that run's config. The orchestrator then settles what is left of the earlier run."
+            )
+        raise PrimeError(
+            f"Pool {pool.id} has not opened the run of {path}. Check [run] pool and dir, or open it with: "
+            "prime-orchestrator open"
+        )
 
 
 def _find_run(chain: Chain, pool: Pool, rules_hash: Hash | None) -> Hash:

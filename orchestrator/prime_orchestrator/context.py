@@ -3,16 +3,21 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 from sqlalchemy.orm import Session
 
+from prime_common.p2p.frames import Refused
 from prime_common.protocol.admin import Mode
 from prime_common.protocol.base import Hash
-from prime_common.protocol.messages import PULSE_SECONDS, Gap
+from prime_common.protocol.charter import Charter
+from prime_common.protocol.messages import PULSE_SECONDS, Gap, RefusalCode
 from prime_common.protocol.rules import Rules
 from prime_common.protocol.signing import Domain, Key
 from prime_common.runtime.run import RunSettings
 from prime_contracts.client import Chain
+from prime_contracts.records import PoolRun
 from prime_orchestrator.members.appeals import Appeals
 from prime_orchestrator.members.bans import Bans
 from prime_orchestrator.members.membership import Members
@@ -29,12 +34,12 @@ VALIDATOR_SILENCE_SECONDS = 5 * PULSE_SECONDS
 
 
 def group_files(plan: RunSettings) -> GroupFiles:
-    return GroupFiles(plan.dir / "orchestrator" / "groups")
+    return GroupFiles(plan.pool_path / "orchestrator" / "groups")
 
 
 def database_url(plan: RunSettings, settings: OrchestratorSettings) -> str:
     url = settings.database_url
-    return url.get_secret_value() if url else f"sqlite:///{plan.dir}/orchestrator/store.sqlite"
+    return url.get_secret_value() if url else f"sqlite:///{plan.pool_path}/orchestrator/store.sqlite"
 
 
 def read_gaps(db: Session) -> list[Gap]:
@@ -43,7 +48,7 @@ def read_gaps(db: Session) -> list[Gap]:
 
 @dataclass(frozen=True)
 class Run:
-    """What is fixed for the life of the process."""
+    """What is fixed while a run is served."""
 
     key: Key
     domain: Domain
@@ -52,10 +57,22 @@ class Run:
     min_stake: int
     evidence_seconds: int  # for how long after its lease a submission can open a case
     rules: Rules
-    run_hash: Hash
+    run_hash: Hash  # the pool's, on chain
     plan: RunSettings
     settings: OrchestratorSettings
     started_at: float  # nobody is blamed for the time before this, when the orchestrator was down
+    charter: Charter | None = None
+    number: int = 1
+
+    @cached_property
+    def rules_hash(self) -> Hash | None:
+        """How leases and messages name the run."""
+        return self.rules.hash() if self.charter else None
+
+    @property
+    def origin_path(self) -> Path:
+        """What the relays mirror. With a charter, it has the pool's documents and a link to each run's weights."""
+        return self.plan.pool_path / "orchestrator" / "origin" if self.charter else self.plan.store_path
 
     @property
     def groups(self) -> GroupFiles:
@@ -88,6 +105,20 @@ class Context:
         with database.transaction() as db:
             self.gaps = read_gaps(db)
             recall_records(db)
+
+    @property
+    def next_run(self) -> PoolRun | None:
+        """Once the operator has opened it, this run gets no more leases, and is wound up."""
+        newest = self.members.view.pool.run
+        return newest if newest and newest.number > self.run.number else None
+
+    def require_run(self, rules_hash: Hash | None) -> None:
+        """Refuses a request that is of another of the pool's runs."""
+        if rules_hash == self.run.rules_hash:
+            return
+        if (later := self.next_run) and later.rules_hash == rules_hash:
+            raise Refused(RefusalCode.UNAVAILABLE, f"Run {later.number} is not served yet.")
+        raise Refused(RefusalCode.INVALID, f"That is of another run. The pool now serves its run {self.run.number}.")
 
     def read_orders(self) -> None:
         """Puts in force what the operator's orders have left in the database."""

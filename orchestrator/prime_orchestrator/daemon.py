@@ -3,11 +3,14 @@
 import sys
 import threading
 import time
-from contextlib import ExitStack, closing
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import structlog
 from prometheus_client import Counter
+from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.orm import Session
 
 from prime_common import shardcast
 from prime_common.environments import Dataset, DataSettings, Prompter
@@ -24,6 +27,7 @@ from prime_common.runtime.tls import server_tls
 from prime_contracts.client import Chain
 from prime_contracts.deployment import load_deployment
 from prime_contracts.errors import ChainUnavailable
+from prime_contracts.pool_terms import read_terms, require_current
 from prime_orchestrator.admin.orders import serve_admin
 from prime_orchestrator.api.feed import Feed
 from prime_orchestrator.api.process import serve_api
@@ -34,6 +38,7 @@ from prime_orchestrator.monitoring.vitals import Vitals
 from prime_orchestrator.pay.settlement import restore_pay_rolls
 from prime_orchestrator.peers.router import Router
 from prime_orchestrator.recovery.catching_up import catch_up
+from prime_orchestrator.runs import hand_over, is_wound_up, publish_run, read_earlier_run, record_run
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.database import Database, count_rows, get_fact, set_fact
 from prime_orchestrator.store.tables import SubmissionRow
@@ -60,67 +65,112 @@ def orchestrate(config: Path, key: Key, stop: threading.Event) -> None:
     prompts = Prompts(dataset, Prompter.for_data(plan.base_model_path, data), data.budgets, rules.max_prompt_tokens)
     prompts.check()
 
+    with own_folder(plan.pool_path / "orchestrator"), suppress(Cancelled):
+        while _serve(key, plan, settings, prompts, dataset.digest, stop):
+            pass
+
+
+def _serve(
+    key: Key, plan: RunSettings, settings: OrchestratorSettings, prompts: Prompts, digest: str, stop: threading.Event
+) -> bool:
+    """Serves the run until it is stopped. Or else takes the run before it one stage further, and returns True."""
     with ExitStack() as stack:
-        stack.enter_context(own_folder(plan.dir / "orchestrator"))
-        url, origin = database_url(plan, settings), shardcast.Store(plan.store_path)
+        url = database_url(plan, settings)
         database = stack.enter_context(closing(Database(url, group_files(plan), sole_writer=True)))
         chain = stack.enter_context(Chain(load_deployment(plan.deployment), plan.rpc_urls))
 
-        def open_context() -> Context:
+        def open_both() -> tuple[Run, Context]:
             run = read_run(chain, key, plan, settings)
-            claim_database(database, run, dataset.digest)
-            catch_up(database, run, chain, origin)
-            return Context(run, database, chain)
+            return run, open_context(database, run, chain, digest)
 
-        try:
-            context = wait_for("the chain", open_context, ChainUnavailable, stop, settings.chain_seconds)
-        except Cancelled:
-            return
+        run, context = wait_for("the chain", open_both, ChainUnavailable, stop, settings.chain_seconds)
         stack.callback(context.weights.close)
-        announce_spot_checks(context.run)
-        origin.put_document(rules.encode())
-        restore_pay_rolls(database, origin)
-        stack.enter_context(shardcast.serve(plan.store_path, host=settings.origin_host, port=settings.origin_port))
-        router, duties, vitals = Router(context, prompts), Duties(context, origin), Vitals(context)
-        server = stack.enter_context(Server(key, settings.listen, router.handle, router.max_bytes))
-        admin = stack.enter_context(serve_admin(context, duties.monitor))
-        feed = Feed(context, duties.watcher, duties.monitor)
-        api_port = stack.enter_context(serve_api(feed, settings.api_host, settings.api_port))
-        watch_disk(plan.dir)
-        others = router.policy.call_nodes, vitals.measure, vitals.read_gas
-        for duty in map(duties.monitor.rounds.watch, (*duties.all(), *others)):
-            stack.enter_context(Chore(duty.__name__, duty, settings.chain_seconds, _FAILURES.labels(duty.__name__).inc))
-        listening = {"endpoints": server.endpoints, "admin": admin.endpoints, "api_port": api_port}
-        log.info("serving", pool=context.run.pool_id, **listening)
-        stop.wait()
+        winds_up = context.run is not run
+        if winds_up and is_wound_up(context):
+            with database.transaction() as db:
+                hand_over(db, context.run, run)
+            return True
+        origin = shardcast.Store(run.origin_path)
+        for each in (context.run, run):
+            publish_run(origin, each)
+        _start_services(stack, context, prompts, origin)
+        if not winds_up:
+            stop.wait()
+            return False
+        log.warning("winding up the earlier run first", earlier=context.run.number, run=run.number)
+        while not stop.wait(settings.chain_seconds):
+            with suppress(SQLAlchemyError):  # the run's health names the fault
+                if is_wound_up(context):
+                    return True
+        return False
+
+
+def _start_services(stack: ExitStack, context: Context, prompts: Prompts, origin: shardcast.Store) -> None:
+    run, settings = context.run, context.run.settings
+    announce_spot_checks(run)
+    restore_pay_rolls(context.database, origin)
+    stack.enter_context(shardcast.serve(origin.path, host=settings.origin_host, port=settings.origin_port))
+    router, duties, vitals = Router(context, prompts), Duties(context, origin), Vitals(context)
+    server = stack.enter_context(Server(run.key, settings.listen, router.handle, router.max_bytes))
+    admin = stack.enter_context(serve_admin(context, duties.monitor))
+    feed = Feed(context, duties.watcher, duties.monitor)
+    api_port = stack.enter_context(serve_api(feed, settings.api_host, settings.api_port))
+    watch_disk(run.plan.pool_path)
+    others = router.policy.call_nodes, vitals.measure, vitals.read_gas
+    for duty in map(duties.monitor.rounds.watch, (*duties.all(), *others)):
+        stack.enter_context(Chore(duty.__name__, duty, settings.chain_seconds, _FAILURES.labels(duty.__name__).inc))
+    listening = {"endpoints": server.endpoints, "admin": admin.endpoints, "api_port": api_port}
+    log.info("serving", pool=run.pool_id, run=run.number, **listening)
 
 
 def read_run(chain: Chain, key: Key, plan: RunSettings, settings: OrchestratorSettings) -> Run:
     pool, rules = chain.choose_pool(plan.pool), plan.read_rules()
     if pool.orchestrator != key.address:
         raise PrimeError(f"Pool {pool.id}'s orchestrator is {pool.orchestrator}, but this wallet is {key.address}.")
-    if (pool.run_hash, pool.price_per_token, pool.slash_bps) != (rules.hash(), rules.price_per_token, rules.slash_bps):
-        raise PrimeError(f"Pool {pool.id} was not created from {plan.rules_path}. Check [run] pool and dir.")
+    require_current(chain, pool, rules, plan.rules_path)
+    charter = plan.read_charter() if pool.steward else None
+    if charter and charter.hash() != pool.run_hash:
+        raise PrimeError(f"Pool {pool.id} was not created from {plan.charter_path}. Check [run] pool and pool_dir.")
+    read_terms(chain, pool, fetch={each.hash(): each.encode() for each in (rules, charter) if each}.__getitem__)
     terms = pool.id, pool.quorum, pool.min_stake, chain.parameters().evidence_max_age
-    return Run(key, chain.domain, *terms, rules, rules.hash(), plan, settings, time.time())
+    number = pool.run.number if pool.run else 1
+    return Run(key, chain.domain, *terms, rules, pool.run_hash, plan, settings, time.time(), charter, number)
+
+
+def open_context(
+    database: Database, run: Run, chain: Chain, data_digest: str, clock: Callable[[], float] = time.time
+) -> Context:
+    """Of that run, or of the one before it while the database still serves that."""
+    with database.transaction() as db:
+        _claim_for_pool(db, run)
+        earlier = read_earlier_run(db, run)
+    if earlier is None:
+        claim_database(database, run, data_digest)
+    catch_up(database, earlier or run, chain, shardcast.Store(run.origin_path))
+    return Context(earlier or run, database, chain, clock)
+
+
+def _claim_for_pool(db: Session, run: Run) -> None:
+    identity = [run.domain.chain_id, run.domain.contract, run.pool_id, run.run_hash]
+    if get_fact(db, "identity") not in (None, identity):
+        raise PrimeError("This database belongs to another pool. Give each pool its own [run] pool_dir or database.")
+    # Without its files, work that has a receipt would be rejected for good.
+    if not run.groups.folder.is_dir() and count_rows(db, SubmissionRow.payload_hash.is_not(None)):
+        raise PrimeError(
+            f"{run.groups.folder} is missing, and the database has groups whose files are there. Mount or restore "
+            "it. If it is lost, create it empty: the work that has no verdict yet is then unpaid."
+        )
+    set_fact(db, "identity", identity)
 
 
 def claim_database(database: Database, run: Run, data_digest: str) -> None:
-    """A database belongs to one pool. Its problems are fixed too, or held-out ones could reach workers."""
-    identity = [run.domain.chain_id, run.domain.contract, run.pool_id, run.run_hash]
+    """A database belongs to one pool. A run's problems are fixed too, or held-out ones could reach workers."""
     with database.transaction() as db:
-        if get_fact(db, "identity") not in (None, identity):
-            raise PrimeError("This database belongs to another pool. Give each pool its own [run] dir or database.")
+        _claim_for_pool(db, run)
         if get_fact(db, "draws") is not None and get_fact(db, "data") != data_digest:
             if get_fact(db, "data_reader") == _DATA_READER:
                 raise PrimeError("The problems, [data] or [run] seed changed since this run began. Put them back.")
             log.warning("the problems differ from those that an earlier release read, so the held-out ones may too")
-        # Without its files, work that has a receipt would be rejected for good.
-        if not run.groups.folder.is_dir() and count_rows(db, SubmissionRow.payload_hash.is_not(None)):
-            raise PrimeError(
-                f"{run.groups.folder} is missing, and the database has groups whose files are there. Mount or restore "
-                "it. If it is lost, create it empty: the work that has no verdict yet is then unpaid."
-            )
         set_fact(db, "data_reader", _DATA_READER)
-        set_fact(db, "identity", identity)
         set_fact(db, "data", data_digest)
+        record_run(db, run)

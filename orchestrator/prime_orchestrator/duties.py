@@ -13,6 +13,7 @@ from prime_orchestrator.monitoring.reporting import Reporter
 from prime_orchestrator.monitoring.webhooks import Webhooks
 from prime_orchestrator.pay.gas import GasRepayer
 from prime_orchestrator.pay.settlement import settle
+from prime_orchestrator.runs import list_earlier_runs
 from prime_orchestrator.verdicts.advances import awaits_reclaims
 from prime_orchestrator.verdicts.pruning import give_up_without_weights, needed_versions, prune_payloads
 from prime_orchestrator.verdicts.queue import conclude_overdue, read_panel
@@ -21,6 +22,7 @@ from prime_orchestrator.verdicts.queue import conclude_overdue, read_panel
 class Duties:
     def __init__(self, context: Context, origin: shardcast.Store) -> None:
         self._context, self._origin = context, origin
+        self._weights = shardcast.Store(context.run.plan.store_path)
         self.watcher = CaseWatcher(context)
         self.repayer = GasRepayer(context, self.watcher)
         self.webhooks = Webhooks(context.database, context.run.settings.webhook_urls, context.clock)
@@ -51,13 +53,16 @@ class Duties:
         settle(self._context, self._origin)
 
     def prune(self) -> None:
-        self._origin.mend()
+        self._weights.mend()
+        if self._context.run.charter:
+            self._origin.mend()
         if (cases := self.watcher.of_pool()) is None:
             return  # any submission may be the evidence of a case that is not yet known
         run, in_cases = self._context.run, {case.submission_hash for case in cases if not case.closed}
         with self._context.database.transaction() as db:
             if awaits_reclaims(db, run, self._context.clock()):
                 return  # what comes back with no verdict needs its weights
+            list_earlier_runs(db, run, self._origin, in_cases)
             needed = needed_versions(db, in_cases)
             prune_payloads(db, run, in_cases, self._context.clock())
-        self._origin.prune(max(run.settings.keep_versions, run.rules.max_lag + 2), needed)
+        self._weights.prune(max(run.settings.keep_versions, run.rules.max_lag + 2), needed)

@@ -17,6 +17,7 @@ from prime_common import shardcast
 from prime_common.environments import Dataset, DataSettings, Prompter
 from prime_common.protocol import messages
 from prime_common.protocol.admin import Order, sign_order
+from prime_common.protocol.charter import Charter
 from prime_common.protocol.group import Completion, PolicyVersion
 from prime_common.protocol.payload import decode_payload, encode_payload
 from prime_common.protocol.reasons import Outcome, Reason
@@ -29,13 +30,12 @@ from prime_orchestrator.admin.orders import Admin
 from prime_orchestrator.api.feed import Feed, run_status
 from prime_orchestrator.api.reports.base import Filter, Page
 from prime_orchestrator.api.reports.nodes import node_summaries
-from prime_orchestrator.context import Context
-from prime_orchestrator.daemon import claim_database, read_run
+from prime_orchestrator.daemon import open_context, read_run
 from prime_orchestrator.duties import Duties
 from prime_orchestrator.leasing.prompts import Prompts
 from prime_orchestrator.members import presence
 from prime_orchestrator.peers.router import Router
-from prime_orchestrator.recovery.catching_up import catch_up
+from prime_orchestrator.runs import hand_over, is_wound_up, publish_run
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.database import Database
 from prime_orchestrator.store.tables import Table
@@ -60,13 +60,15 @@ class Stage:
     A test that changes anything else on chain is the last to use its stage.
     """
 
-    def __init__(self, dev, validators=2, escrow=1000 * TOKEN, own_key=False, rules=None):
+    def __init__(self, dev, validators=2, escrow=1000 * TOKEN, own_key=False, rules=None, stewarded=False):
         self.dev, self.operator, self.trainer, self._nodes = dev, dev.funded_key(), new_key(), []
-        self.orchestrator = dev.funded_key(0) if own_key else self.operator
+        self.orchestrator = dev.funded_key(0) if own_key or stewarded else self.operator
         self.rules = make_rules(publisher=self.trainer.address, **rules or {})
-        self.on_chain = dev.create_pool(
-            self.operator, self.rules, escrow=escrow, orchestrator=self.orchestrator.address
-        )
+        if stewarded:
+            self.on_chain = dev.create_stewarded_pool(self.operator, self.orchestrator, self.rules, escrow=escrow)
+        else:
+            keys = {"orchestrator": self.orchestrator.address}
+            self.on_chain = dev.create_pool(self.operator, self.rules, escrow=escrow, **keys)
         self.validators = [dev.add_validator(self.operator, self.on_chain) for _ in range(validators)]
         self._clean_block = self._newest_block()
 
@@ -97,11 +99,12 @@ class Pool:
         plan = {"model": "test", "dir": folder, "pool": self.on_chain.id, "steps": 10, "groups_per_step": 2}
         self.plan = RunSettings(**plan | (run or {}))
         self.plan.rules_path.write_bytes(self.rules.encode())
+        if self.on_chain.steward:
+            self.plan.charter_path.write_bytes(Charter.around(self.rules).encode())
         defaults = {"audit_share": 0, "accusation_delay_seconds": 0, "lease_seconds": 100}
         self.settings = OrchestratorSettings(**defaults | settings)
         self.data = DataSettings(sources=[str(PROBLEMS)], **(data or {}))
         self.dataset = Dataset(self.data, 0)
-        self.origin = shardcast.Store(self.plan.store_path)
         self.database = None
         self.restart()
         self.announce(0)
@@ -112,13 +115,31 @@ class Pool:
         self.database = Database(self.url)
         run = read_run(self.dev.chain, self.orchestrator, self.plan, self.settings)
         run = replace(run, started_at=time.time() + self.ahead_seconds)
-        claim_database(self.database, run, self.dataset.digest)
-        catch_up(self.database, run, self.dev.chain, self.origin)
+        self.origin = shardcast.Store(run.origin_path)
+        opening = (self.database, run, self.dev.chain, self.dataset.digest, lambda: time.time() + self.ahead_seconds)
+        self.context = open_context(*opening)
+        if self.context.run is not run and is_wound_up(self.context):
+            with self.database.transaction() as db:
+                hand_over(db, self.context.run, run)
+            self.context = open_context(*opening)
+        self.rules = self.context.run.rules
+        if run.charter:
+            publish_run(self.origin, run)
         self.prompts = Prompts(self.dataset, Prompter(self.model), self.data.budgets, self.rules.max_prompt_tokens)
-        self.context = Context(run, self.database, self.dev.chain, lambda: time.time() + self.ahead_seconds)
         self.router = Router(self.context, self.prompts)
         self.duties = Duties(self.context, self.origin)
         self.feed = Feed(self.context, self.duties.watcher, self.duties.monitor)
+
+    def open_next_run(self, **changes):
+        """On chain, and in the config of the next `restart`. Its trainer has a new key."""
+        self.trainer, folder = new_key(), self.plan.dir / "next"
+        rules = self.rules.model_copy(update={"publisher": self.trainer.address} | changes)
+        self.plan = self.plan.model_copy(update={"dir": folder, "pool_dir": self.plan.pool_path})
+        folder.mkdir()
+        self.plan.rules_path.write_bytes(rules.encode())
+        self.dataset = Dataset(self.data, 1)
+        self.dev.chain.open_run(self.operator, self.on_chain.id, rules.hash())
+        return rules
 
     def follow_cases(self):
         self.duties.watcher.read_cases()
@@ -271,7 +292,8 @@ def make_pool(clean_stage, tmp_path, tiny_model, database_url):  # noqa: F811
     pools = []
 
     def make(**options):
-        terms = {name: options.pop(name) for name in ("validators", "escrow", "own_key", "rules") if name in options}
+        of_stage = ("validators", "escrow", "own_key", "rules", "stewarded")
+        terms = {name: options.pop(name) for name in of_stage if name in options}
         pools.append(Pool(clean_stage(**terms), tmp_path, tiny_model, database_url, **options))
         return pools[-1]
 

@@ -11,6 +11,7 @@ from sqlalchemy import make_url
 from prime_common.protocol import messages
 from prime_common.protocol.group import PolicyVersion
 from prime_common.protocol.merkle import Leaves
+from prime_common.shardcast import Store
 from prime_orchestrator.recovery.backup import back_up
 from prime_orchestrator.store.tables import SubmissionRow
 
@@ -96,9 +97,10 @@ def outcome_of(pool, name):
 def publish(pool, version):
     (folder := pool.plan.dir / "weights").mkdir(exist_ok=True)
     shutil.copyfile(Path(pool.model) / "model.safetensors", folder / "model.safetensors")
-    while len(pool.origin.versions()) <= version:
-        (folder / "config.json").write_text(f'{{"version": {len(pool.origin.versions())}}}')
-        manifest = pool.origin.publish(folder, pool.trainer, full_every=1)
+    store = Store(pool.plan.store_path)
+    while len(store.versions()) <= version:
+        (folder / "config.json").write_text(f'{{"version": {len(store.versions())}}}')
+        manifest = store.publish(folder, pool.trainer, full_every=1)
     return messages.AnnouncePolicy(policy=PolicyVersion(version=version, hash=manifest.content_hash))
 
 

@@ -67,7 +67,8 @@ class Scene:
         now, domain = int(time.time()), self.terms.domain
         fields = {
             "pool_id": self.terms.pool_id,
-            "run_hash": self.terms.rules.hash(),
+            "run_hash": self.terms.run_hash,
+            "rules_hash": self.terms.rules_hash,
             "policy_version": 0,
             "policy_hash": self.terms.rules.model.hash,
             "node": self.node.address,

@@ -40,15 +40,16 @@ from tests.validator.scene import Scene
 class Network:
     def __init__(self, dev, scene, state_dir):
         self.dev, self.scene, self.state_dir = dev, scene, state_dir
-        self.rules = scene.terms.rules
+        self.rules, self.charter = scene.terms.rules, scene.terms.charter
         self.jobs, self.answers = queue.Queue(), queue.Queue()
         self.refusals = self.pulses = 0
 
     def handle(self, _peer, request):
         if isinstance(request, GetRules):
-            return RulesReply(rules=self.rules, time=0)
+            return RulesReply(rules=self.rules, charter=self.charter, time=0)
         if isinstance(request, RequestJob):
-            return ValidatorJob() if self.jobs.empty() else self.jobs.get()
+            served = {"rules_hash": self.rules.hash() if self.charter else None}
+            return (ValidatorJob() if self.jobs.empty() else self.jobs.get()).model_copy(update=served)
         if isinstance(request, Pulse):
             self.pulses += 1
             raise Refused(RefusalCode.INVALID, "It does not know that kind of request.")  # as release 0.1.0 does

@@ -1,13 +1,16 @@
 """Connects a trainer to its ranks, its pool and its orchestrator."""
 
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
 
 from prime_common.errors import Cancelled, PrimeError
-from prime_common.p2p.client import Link
+from prime_common.p2p.client import Link, Unreachable
+from prime_common.protocol.base import Hash
+from prime_common.protocol.messages import GetRules, ReplyT, Request
 from prime_common.protocol.rules import Rules
 from prime_common.protocol.signing import Key
 from prime_common.runtime.files import own_folder
@@ -19,6 +22,7 @@ from prime_common.shardcast import serve
 from prime_contracts.client import Chain
 from prime_contracts.deployment import load_deployment
 from prime_contracts.errors import ChainUnavailable
+from prime_contracts.pool_terms import require_current
 from prime_trainer.daemon import Trainer
 from prime_trainer.examining import RunFollower
 from prime_trainer.job import Job
@@ -26,7 +30,7 @@ from prime_trainer.learning.ranks import join_ranks
 from prime_trainer.preparing import read_prepared_rules
 from prime_trainer.records.metrics import open_metrics
 from prime_trainer.supply.pool import PoolSupply
-from prime_trainer.supply.publisher import Leader
+from prime_trainer.supply.publisher import Leader, Orchestrator
 
 log = structlog.get_logger()
 
@@ -70,13 +74,34 @@ def start_examiner(
                 log.info("stopped")
 
 
-def _connect(stack: ExitStack, run: RunSettings, rules: Rules, key: Key, stop: threading.Event) -> Link | None:
+def _connect(stack: ExitStack, run: RunSettings, rules: Rules, key: Key, stop: threading.Event) -> Orchestrator | None:
     chain = stack.enter_context(Chain(load_deployment(run.deployment), run.rpc_urls))
     try:
         pool = wait_for("the chain", lambda: chain.choose_pool(run.pool), ChainUnavailable, stop)
     except Cancelled:
         return None  # the other ranks must still be told
-    if pool.run_hash != rules.hash():
-        raise PrimeError(f"Pool {pool.id} was not created from {run.rules_path}. Set [run] pool to the one that was.")
+    require_current(chain, pool, rules, run.rules_path)
     latest = chain.follow_pool(pool)
-    return stack.enter_context(Link(key, pool.orchestrator, lambda: latest().endpoints))
+    link = stack.enter_context(Link(key, pool.orchestrator, lambda: latest().endpoints))
+    if pool.steward is None:
+        return link
+    with suppress(Cancelled):
+        wait_for("the orchestrator", lambda: _require_served(link, rules, stop), Unreachable, stop)
+        return _RunLink(link, rules.hash())
+    return None
+
+
+def _require_served(link: Link, rules: Rules, stop: threading.Event) -> None:
+    if (reply := link.call_until(GetRules(), stop)) is None or reply.rules != rules:
+        raise Unreachable("It has yet to settle the pool's earlier run, or to be started with this run's config.")
+
+
+@dataclass(frozen=True)
+class _RunLink:
+    """Names the run in each request, so that a trainer that is left running cannot touch the pool's next one."""
+
+    link: Link
+    rules_hash: Hash
+
+    def call_until(self, request: Request[ReplyT], stop: threading.Event) -> ReplyT | None:
+        return self.link.call_until(request.model_copy(update={"rules_hash": self.rules_hash}), stop)

@@ -1,5 +1,7 @@
 """The daemon: asks for a job, replays it, and reports."""
 
+import gc
+import shutil
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -13,7 +15,7 @@ import structlog
 from prime_common.environments import Grader
 from prime_common.environments.pinning import check_plug_ins
 from prime_common.environments.rewards.code import RewardCode
-from prime_common.errors import Cancelled, PrimeError
+from prime_common.errors import Cancelled, PrimeError, TooNew
 from prime_common.p2p.client import Link, Refused
 from prime_common.protocol.group import PolicyVersion
 from prime_common.protocol.judging import slashing_faults
@@ -28,6 +30,7 @@ from prime_common.runtime.retrying import wait_for
 from prime_common.shardcast import Follower, Unavailable, fetch_document
 from prime_contracts.client import Chain
 from prime_contracts.errors import ChainUnavailable
+from prime_contracts.pool_terms import read_terms
 from prime_contracts.records import Pool
 from prime_validator import metrics
 from prime_validator.evidence.accusing import accuse, release_checkpoints
@@ -38,6 +41,7 @@ from prime_validator.verdicts import Checker
 log = structlog.get_logger()
 
 _CHECKS_PER_JOB = 4
+_NEXT_RUN_SECONDS = 0.5
 _TIDY_SECONDS = 600
 
 
@@ -50,33 +54,78 @@ def validate(
     stop: threading.Event,
     shadow: bool = False,
 ) -> None:
-    """Runs until `stop` is set."""
+    """Runs until `stop` is set, through one run of the pool after another."""
     with ExitStack() as stack, suppress(Cancelled):
         stack.enter_context(own_folder(state_dir))
         watch_disk(state_dir)
         pool = wait_for("the chain", lambda: _admitted_pool(chain, key, pool_id), ChainUnavailable, stop)
         latest = chain.follow_pool(pool)
         link = stack.enter_context(Link(key, pool.orchestrator, lambda: latest().endpoints))
-        if (reply := link.call_until(GetRules(), stop)) is None:
-            return
-        rules = reply.rules
-        if rules.hash() != pool.run_hash:
+        _Validator(key, chain, latest, link, state_dir, devices, stop, shadow).follow_runs()
+
+
+@dataclass
+class _Validator:
+    key: Key
+    chain: Chain
+    latest: Callable[[], Pool]
+    link: Link
+    state_dir: Path
+    devices: Sequence[str]
+    stop: threading.Event
+    shadow: bool
+
+    def follow_runs(self) -> None:
+        """It serves the run that the orchestrator does, which may still be settling one before the chain's newest."""
+        while True:
+            self._serve(wait_for("the pool's run", self._read_terms, Unavailable, self.stop))
+            gc.collect()  # the last run's model must leave the device before the next one's is loaded
+            self.stop.wait(_NEXT_RUN_SECONDS)
+
+    def _read_terms(self) -> Terms:
+        if (reply := self.link.call_until(GetRules(), self.stop)) is None:
+            raise Cancelled
+        pool, documents = self.latest(), {each.hash(): each.encode() for each in (reply.rules, reply.charter) if each}
+        if pool.run_hash not in documents:
             raise PrimeError(f"The orchestrator's rules are not those of pool {pool.id} on chain. Tell its operator.")
+        try:
+            return read_terms(self.chain, pool, reply.rules.hash(), documents.__getitem__)
+        except PrimeError as error:
+            if pool.steward is None or isinstance(error, TooNew):
+                raise
+            raise Unavailable(str(error)) from None  # the pool's next run may be a sound one
+
+    def _serve(self, terms: Terms) -> None:
+        """Until it is stopped, or the orchestrator serves another run. Nothing but the evidence outlasts the run."""
+        rules, stop = terms.rules, self.stop
         if rules.slash_bps and (faults := slashing_faults(rules)):
             log.warning("this run's rules allow no fraud verdict", causes=faults)
-        grader = stack.enter_context(_make_grader(rules.grading, lambda: latest().relays, stop))
-        terms = Terms.of(chain.domain, pool.id, pool.orchestrator, rules)
-        weights = stack.enter_context(
-            Follower(state_dir / "weights", lambda: latest().relays, rules.publisher, rules.max_lag + 2, stop)
-        )
-        store = EvidenceStore(state_dir / "evidence")
-        checker = Checker(key, terms, weights, Replayer(rules, devices), grader, store, shadow)
-        stack.callback(checker.close)
-        ahead = stack.enter_context(ThreadPoolExecutor(1, "fetch-ahead"))
-        stack.callback(stop.set)  # ends a download, which the executor would otherwise wait for
-        stack.enter_context(pulse(link))
-        log.info("validating", pool=pool.id, address=key.address, devices=list(devices), shadow=shadow)
-        _Loop(key, chain, link, checker, store, weights, ahead, stop, shadow).run()
+
+        def relays() -> list[str]:
+            return terms.weight_relays(self.latest().relays)
+
+        with ExitStack() as stack:
+            grader = stack.enter_context(_make_grader(rules.grading, relays, stop))
+            ahead = stack.enter_context(ThreadPoolExecutor(1, "fetch-ahead"))
+            # Closing it ends a download, which the executor would otherwise wait for.
+            weights = Follower(self._clear_cache(terms), relays, rules.publisher, rules.max_lag + 2, stop)
+            stack.enter_context(weights)
+            store = EvidenceStore(self.state_dir / "evidence")
+            checker = Checker(self.key, terms, weights, Replayer(rules, self.devices), grader, store, self.shadow)
+            stack.callback(checker.close)
+            stack.enter_context(pulse(self.link))
+            setup = {"address": self.key.address, "devices": list(self.devices), "shadow": self.shadow}
+            log.info("validating", pool=terms.pool_id, rules=rules.hash(), **setup)
+            _Loop(self.key, self.chain, self.link, checker, store, weights, ahead, stop, self.shadow).run()
+
+    def _clear_cache(self, terms: Terms) -> Path:
+        """A folder for this run's weights, whose versions have the same numbers as those of any other."""
+        if terms.rules_hash is None:
+            return self.state_dir / "weights"
+        folder = self.state_dir / "runs" / terms.rules_hash
+        for other in set(folder.parent.glob("0x*")) - {folder}:
+            shutil.rmtree(other, ignore_errors=True)
+        return folder
 
 
 def _make_grader(grading: Grading | None, relays: Callable[[], Sequence[str]], stop: threading.Event) -> Grader:
@@ -126,6 +175,8 @@ class _Loop:
             metrics.JOBS.inc()
             if job.accusation and not self.shadow:
                 accuse(self.chain, self.key, self.store, job.accusation)
+            if job.rules_hash != self.checker.terms.rules_hash:
+                return  # its checks are offered again
             self._fetch_ahead(job.policy)
             self._check(job.checks)
             self._tidy()

@@ -91,6 +91,8 @@ class Checker:
 
     def _open(self, check: Check) -> OpenGroup:
         assignment = check.submission.assignment
+        if self.terms.charter and assignment.rules_hash not in (None, self.terms.rules_hash):
+            raise PrimeError("Its lease is of another run than its job, and only that run's rules may judge it.")
         completions = open_submission(self.terms, check.submission, check.receipt)
         self.weights.prefetch(assignment.policy_version, assignment.policy_hash)
         if self._prompter is None:  # training never changes the tokenizer

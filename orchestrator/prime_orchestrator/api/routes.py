@@ -163,19 +163,19 @@ def make_api(
     @route("/v1/epochs", list[pay.EpochReport])
     async def epochs(offset: Offset = 0, limit: Limit = PAGE) -> Response:
         """Settlements, newest first."""
-        return await answer(pay.epoch_reports, terms, Page(offset, limit))
+        return await answer(pay.epoch_reports, Page(offset, limit))
 
     @route("/v1/epochs/{epoch}", pay.EpochReport)
     async def epoch(epoch: Annotated[int, Segment(ge=0, lt=10**9)]) -> Response:
         """One settlement."""
-        return await answer(pay.epoch_report, terms, epoch)
+        return await answer(pay.epoch_report, epoch)
 
     @route("/v1/payments", list[pay.Payment])
     async def payments(owner: Owner = None, epoch: Epoch = None, offset: Offset = 0, limit: Limit = PAGE) -> Response:
         """What each epoch added to each owner's pay, newest first. It needs `owner`, `epoch` or both."""
         if not (owner or epoch):
             raise HTTPException(400, "Give owner, epoch or both.")
-        return await answer(pay.payments, terms, Filter(owner, epoch=epoch), Page(offset, limit))
+        return await answer(pay.payments, Filter(owner, epoch=epoch), Page(offset, limit))
 
     @route("/v1/submissions", list[SubmissionReport])
     async def submissions(
@@ -188,12 +188,12 @@ def make_api(
         """Submissions, newest first. With `owner` and `epoch`, they are the ones behind that payment."""
         if (owner and node) or (epoch and not owner):
             raise HTTPException(400, "Filter by node, by owner, or by owner and epoch.")
-        return await answer(submission_reports, terms, Filter(owner, node, epoch), before, limit)
+        return await answer(submission_reports, Filter(owner, node, epoch), before, limit)
 
     @route("/v1/submissions/{hash}", SubmissionReport)
     async def submission(hash: Annotated[AnyCaseHash, Segment()]) -> Response:
         """One submission."""
-        return await answer(submission_report, terms, hash)
+        return await answer(submission_report, hash)
 
     @route("/v1/addresses/{address}", AddressReport)
     async def address(address: Annotated[AnyCaseAddress, Segment()]) -> Response:

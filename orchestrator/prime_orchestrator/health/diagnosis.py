@@ -33,6 +33,7 @@ class Code(StrEnum):
     CHAIN_UNREADABLE = "chain-unreadable"
     DUTY_FAILING = "duty-failing"
     POOL_CLOSED = "pool-closed"
+    NEXT_RUN_OPEN = "next-run-open"
     POOL_PAUSED = "pool-paused"
     OPERATOR_PAUSED = "operator-paused"
     REWARD_FAILED = "reward-failed"
@@ -105,7 +106,7 @@ def _state(facts: Facts, books: Books, blocked: bool, stalled: bool) -> RunState
         (progress.finished, RunState.FINISHED),
         (facts.pool_status is PoolStatus.CLOSED, RunState.CLOSED),
         (progress.ungraded, RunState.HALTED),
-        (facts.mode == "draining", RunState.DRAINING),
+        (facts.mode == "draining" or facts.next_run, RunState.DRAINING),
         (is_resting(facts.mode, facts.pool_status), RunState.PAUSED),
         (stalled, RunState.STALLED),
         (progress.policy is None, RunState.STARTING),
@@ -116,7 +117,7 @@ def _state(facts: Facts, books: Books, blocked: bool, stalled: bool) -> RunState
 
 
 def _stalled_since(facts: Facts, books: Books) -> float | None:
-    if books.progress.finished or is_resting(facts.mode, facts.pool_status):
+    if books.progress.finished or facts.next_run or is_resting(facts.mode, facts.pool_status):
         return None
     since = max(books.policy_at or 0, facts.working_since)
     return books.announced_stall_since or (since if books.time - since > facts.stall_seconds else None)
@@ -162,6 +163,10 @@ def _halts(facts: Facts, books: Books) -> Iterator[Cause]:
     progress = books.progress
     if facts.pool_status is PoolStatus.CLOSED:
         yield Cause(code=Code.POOL_CLOSED, stops=True, text=f"The pool is closed on chain. {_NO_LEASES}")
+    if facts.next_run:
+        text = f"The pool has opened its run {facts.next_run}, which waits until this one is settled. {_NO_LEASES}"
+        advice = "If you have not yet, start the orchestrator with that run's config. It then goes on by itself."
+        yield Cause(code=Code.NEXT_RUN_OPEN, stops=True, text=text, advice=advice)
     if facts.pool_status is PoolStatus.PAUSED:
         text = f"The pool is paused on chain. {_NO_LEASES}"
         yield Cause(code=Code.POOL_PAUSED, stops=True, text=text, advice="To go on: prime-contracts pool resume")

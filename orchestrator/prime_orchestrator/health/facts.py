@@ -63,6 +63,7 @@ class Facts:
     books: Books | None  # None while the database cannot be read
     database_fault: str
     verified_tokens_per_second: float | None
+    next_run: int | None = None  # its number, once the operator has opened it
 
 
 def read_books(db: Session, context: Context) -> Books:

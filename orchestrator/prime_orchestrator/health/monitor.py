@@ -73,6 +73,7 @@ class Monitor:
             books=last.books,
             database_fault=last.fault,
             verified_tokens_per_second=last.tokens_per_second,
+            next_run=context.next_run.number if context.next_run else None,
         )
         return diagnose(facts)
 

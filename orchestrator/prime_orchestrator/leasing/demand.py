@@ -11,7 +11,16 @@ from prime_common.protocol.base import Address
 from prime_orchestrator.context import Context, Run
 from prime_orchestrator.store.database import count_rows
 from prime_orchestrator.store.memory import remembered, remembered_rows, remembered_value
-from prime_orchestrator.store.tables import FIRST_WINDOW, EpochRow, LeaseRow, LeaseState, NodeRow, SubmissionRow
+from prime_orchestrator.store.runs import read_earlier_pay
+from prime_orchestrator.store.tables import (
+    FIRST_WINDOW,
+    THIS_RUN,
+    EpochRow,
+    LeaseRow,
+    LeaseState,
+    NodeRow,
+    SubmissionRow,
+)
 from prime_orchestrator.training.batches import Progress
 from prime_orchestrator.verdicts.advances import total_advanced
 from prime_orchestrator.verdicts.pace import Pace, read_pace
@@ -28,7 +37,7 @@ _FRESH_IN_QUEUE = select(func.count()).where(
 )
 _TOKENS_IN_QUEUE = select(func.sum(SubmissionRow.tokens)).where(IN_QUEUE)
 _TOKENS_ACCEPTED = select(func.sum(NodeRow.accepted_tokens))
-_TOKENS_IN_EPOCHS = select(func.sum(EpochRow.tokens))
+_TOKENS_IN_EPOCHS = select(func.sum(EpochRow.tokens)).where(EpochRow.run == THIS_RUN)
 _SIGNALS = select(SubmissionRow.has_signal).where(IS_ACCEPTED).order_by(_NEWEST).limit(_RECENT)
 _OPEN_LEASES = (
     select(LeaseRow.node, NodeRow.window, NodeRow.turnaround_seconds, LeaseRow.policy_version, LeaseRow.issued_at)
@@ -130,7 +139,8 @@ def can_cover_a_lease(db: Session, context: Context) -> bool:
 def _leases_covered(db: Session, run: Run, funded: int) -> int:
     """How many may be open. Each reserves the most that it can cost, so work and its replays are always covered."""
     accepted, queued = (int(remembered_value(db, tokens) or 0) for tokens in (_TOKENS_ACCEPTED, _TOKENS_IN_QUEUE))
-    left, replays = funded - run.rules.pay(accepted + queued) - total_advanced(db), run.rules.wage(run.paid_replays)
+    left = funded - sum(read_earlier_pay(db)) - run.rules.pay(accepted + queued) - total_advanced(db)
+    replays = run.rules.wage(run.paid_replays)
     if replays:  # until an epoch takes it, accepted work can be replayed again
         left -= read_wages(db, run) + replays * (queued + accepted - int(remembered_value(db, _TOKENS_IN_EPOCHS) or 0))
     return left // (run.lease_tokens * (run.rules.pay(1) + replays))

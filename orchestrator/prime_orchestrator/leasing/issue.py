@@ -34,6 +34,7 @@ def issue_lease(
     assignment = Assignment(
         pool_id=run.pool_id,
         run_hash=run.run_hash,
+        rules_hash=run.rules_hash,
         policy_version=policy.version,
         policy_hash=policy.hash,
         node=node,

@@ -104,11 +104,19 @@ class LeasePolicy:
         if given or not waits:
             self._turns.leave(node.address)
         idle_reason = "" if given else idle_reason
-        return Work(leases=tuple(given), policy=progress.policy, idle_reason=idle_reason, retry_seconds=retry_seconds)
+        return Work(
+            leases=tuple(given),
+            policy=progress.policy,
+            rules_hash=run.rules_hash,
+            idle_reason=idle_reason,
+            retry_seconds=retry_seconds,
+        )
 
     def _why_halted(self, db: Session, progress: Progress) -> str:
         """What keeps every node from new leases. Empty if nothing does."""
         mode, min_nodes = self._context.mode, self._context.run.settings.min_nodes
+        if self._context.next_run:
+            return "The pool's next run starts once this one's work is decided and settled."
         if progress.ungraded:
             return "The run is halted, because its own reward function failed. Leased work is still paid."
         if progress.finished or progress.stop_reason:

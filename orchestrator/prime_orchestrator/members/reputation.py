@@ -26,6 +26,7 @@ _RECORDS = select(
     NodeRow.paused_for,
     NodeRow.fraud,
     NodeRow.accepted_tokens,
+    NodeRow.earlier_pay,
     select(func.coalesce(func.max(ResultRow.sequence), 0)).where(ResultRow.node == NodeRow.address).scalar_subquery(),
 )
 _RECORD = _RECORDS.where(NodeRow.address == _NODE)
@@ -46,6 +47,7 @@ class Record(NamedTuple):
     paused_for: str
     fraud: int
     accepted_tokens: int
+    earlier_pay: int
     last_result: int
 
 

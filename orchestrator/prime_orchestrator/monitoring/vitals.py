@@ -11,6 +11,7 @@ from prime_orchestrator.context import Context
 from prime_orchestrator.pay.outstanding import read_outstanding
 from prime_orchestrator.pay.settlement import epoch_due_at
 from prime_orchestrator.store.database import count_rows
+from prime_orchestrator.store.runs import read_earlier_pay
 from prime_orchestrator.store.tables import UNRESOLVED, EpochRow, NodeRow
 from prime_orchestrator.training.batches import read_progress
 from prime_orchestrator.verdicts.disputes import read_disputes
@@ -48,8 +49,9 @@ class Vitals:
         context, view, now = self._context, self._context.members.view, self._context.clock()
         with context.database.snapshot() as db:
             progress, work = read_progress(db, context.run), read_outstanding(db, context)
-            earned = context.run.rules.pay(db.scalar(select(func.sum(NodeRow.accepted_tokens))))
-            wages = read_wages(db, context.run)
+            earlier = read_earlier_pay(db)
+            earned = earlier.work + context.run.rules.pay(db.scalar(select(func.sum(NodeRow.accepted_tokens))))
+            wages = earlier.wages + read_wages(db, context.run)
             unposted_since = db.scalar(select(func.min(EpochRow.closed_at)).where(~EpochRow.posted))
             _OVERDUE_SECONDS.set(now - min(now, unposted_since or now, epoch_due_at(db, context.run, now) or now))
             _BREAKER.set(breaker_tripped(db, now))

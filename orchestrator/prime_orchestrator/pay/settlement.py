@@ -33,7 +33,7 @@ def settle(context: Context, origin: shardcast.Store) -> None:
     run, chain, closed = context.run, context.chain, context.members.view.pool.status is PoolStatus.CLOSED
     with context.database.transaction() as db:
         work = read_outstanding(db, context)
-        ending = closed or read_progress(db, run).finished or context.mode == "draining"
+        ending = closed or bool(context.next_run) or read_progress(db, run).finished or context.mode == "draining"
         early = ending and not work.queue and not work.leases_coming
         close_epoch(db, run, context.members.view.funded, context.clock(), early)
         last_epoch = last_epoch_index(db)

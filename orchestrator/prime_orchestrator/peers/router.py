@@ -44,7 +44,12 @@ class Router:
     def _route(self, peer: Address, request: Request[Any]) -> Message | Hold:
         if isinstance(request, GetRules):
             run = self._context.run
-            return RulesReply(rules=run.rules, time=self._context.clock(), lease_seconds=run.settings.lease_seconds)
+            return RulesReply(
+                rules=run.rules,
+                charter=run.charter,
+                time=self._context.clock(),
+                lease_seconds=run.settings.lease_seconds,
+            )
         if isinstance(request, GetPayProof):
             return self._proofs.prove(request.owner)
         if isinstance(request, worker.Requests):

@@ -16,6 +16,7 @@ _OTHER_DATA = "The trainer's problems, [data] or [run] seed are not the orchestr
 
 
 def answer(context: Context, conversation: Conversation, peer: Address, request: Requests) -> messages.Message:
+    context.require_run(request.rules_hash or context.run.rules_hash)
     if peer != context.run.rules.publisher:
         raise Refused(messages.RefusalCode.INVALID, "Only the publisher that the rules name may train.")
     if isinstance(request, messages.RequestBatch):

@@ -28,6 +28,7 @@ def answer(context: Context, peer: Address, request: Requests) -> Message:
                 checks=tuple(next_checks(db, run, read_panel(context), peer, request, now)),
                 accusation=next_accusation(db, run, peer, now),
                 policy=read_progress(db, run).policy,
+                rules_hash=run.rules_hash,
                 retry_seconds=run.settings.poll_seconds,
             )
         if isinstance(request, ReportVerdict):

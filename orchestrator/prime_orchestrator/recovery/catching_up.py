@@ -16,8 +16,8 @@ from prime_contracts.records import Epoch
 from prime_orchestrator.cases.breaker import hold_after_restore
 from prime_orchestrator.context import Run, read_gaps
 from prime_orchestrator.pay.settlement import check_ledger, last_epoch_index
-from prime_orchestrator.store.database import Database, set_fact
-from prime_orchestrator.store.tables import EpochRow, PolicyRow, ResultRow, SubmissionRow
+from prime_orchestrator.store.database import Database, count_rows, set_fact
+from prime_orchestrator.store.tables import EpochRow, PolicyRow, ResultRow, RunRow, SubmissionRow
 from prime_orchestrator.training.batches import skip_lost_steps
 from prime_orchestrator.verdicts.advances import add_advances
 from prime_orchestrator.verdicts.pruning import give_up_without_weights, lacks_weights, wait_for_node
@@ -27,15 +27,16 @@ log = structlog.get_logger()
 
 
 def catch_up(database: Database, run: Run, chain: Chain, origin: shardcast.Store) -> None:
-    """A database that has never served the run is no backup of it, and takes nothing over."""
+    """A database that has never served the pool is no backup of it, and takes nothing over."""
     with database.transaction() as db:
-        has_served = db.scalar(select(PolicyRow.version).limit(1)) is not None
+        has_served = count_rows(db, PolicyRow.version >= 0) or count_rows(db, RunRow.number < run.number)
         last_epoch = last_epoch_index(db)
     if has_served:
         # Unless the database has an epoch to post, a root on its way may be that of a lost one.
         if last_epoch <= (posted.index if (posted := chain.latest_epoch(run.pool_id)) else 0):
             chain.finish_settling(run.key)
-        epochs, versions = chain.epochs(run.pool_id, max(last_epoch - 1, 0)), origin.versions()
+        epochs = chain.epochs(run.pool_id, max(last_epoch - 1, 0))
+        versions = shardcast.Store(run.plan.store_path).versions()
         with database.transaction() as db:
             lost_epochs = _import_epochs(db, epochs, origin)
             lost_steps = skip_lost_steps(db, max(versions, default=0))

@@ -40,6 +40,7 @@ def _open_again(db: Session, context: Context, prompts: Prompts, node: Node, wor
     run, lease, assignment = context.run, work.submission.lease, work.submission.assignment
     if (assignment.pool_id, assignment.run_hash) != (run.pool_id, run.run_hash):  # one key may serve several pools
         raise Refused(RefusalCode.INVALID, "That lease is another pool's.")
+    context.require_run(assignment.rules_hash)
     prompt = prompts.at(draw_of(assignment.sampling))
     if prompt.tokens != assignment.sampling.prompt_tokens:
         raise Refused(RefusalCode.INVALID, "The problem of that lease is no longer known.")

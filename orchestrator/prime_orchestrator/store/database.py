@@ -35,7 +35,7 @@ def parse_url(url: str) -> URL:
 class Database:
     def __init__(self, url: str, groups: GroupFiles | None = None, sole_writer: bool = False) -> None:
         """`groups` takes the payloads of an earlier release's database."""
-        self._stack = ExitStack()
+        self._stack, self._closed = ExitStack(), False
         try:
             self._open(url, groups, sole_writer)
         except BaseException:
@@ -99,6 +99,8 @@ class Database:
     def transaction(self) -> Iterator[Session]:
         """Durable when the block ends. Never wait for the network inside it: every request takes this lock."""
         with self._lock, self._sessions() as session:
+            if self._closed:  # a duty that was left behind must not write once the next run has the database
+                raise PrimeError("The database is closed.")
             writes, self._begun = self._memory.writes, self._begun + 1
             self._outdated = self._memory.consulted = False
             try:
@@ -125,6 +127,7 @@ class Database:
         return self._begun if self._lock.locked() else None
 
     def close(self) -> None:
+        self._closed = True
         self._stack.close()
 
 

@@ -1,9 +1,21 @@
-"""The schema. A change here needs a migration. Pay is kept in tokens, since a run's prices are fixed."""
+"""The schema. A change here needs a migration. A run's pay is kept in tokens, since its prices are fixed."""
 
 from enum import StrEnum
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Dialect,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    String,
+    TypeDecorator,
+    func,
+    select,
+)
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 FIRST_WINDOW = 2
@@ -11,6 +23,33 @@ FIRST_WINDOW = 2
 
 class Table(DeclarativeBase):
     type_annotation_map: ClassVar[dict[Any, Any]] = {int: BigInteger, float: Double}
+
+
+class Money(TypeDecorator[int]):
+    """Base units, as decimal text: they do not fit 64 bits."""
+
+    impl = String
+    cache_ok = True
+
+    def process_bind_param(self, value: int | None, dialect: Dialect) -> str:
+        return str(value or 0)
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> int:
+        return int(value or 0)
+
+
+class RunRow(Table):
+    """The newest is the run that the database serves. Policies, batches and redos are of that one only."""
+
+    __tablename__ = "runs"
+    number: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)  # as on chain; 1 with no charter
+    rules: Mapped[bytes]
+    folder: Mapped[str]  # its [run] dir, from the pool's
+    steps: Mapped[int]
+    groups_per_step: Mapped[int]
+
+
+THIS_RUN = select(func.coalesce(func.max(RunRow.number), 1)).scalar_subquery()
 
 
 class Fact(Table):
@@ -43,7 +82,8 @@ class NodeRow(Table):
     late: Mapped[int] = mapped_column(default=0)  # of `submitted`
     missed: Mapped[int] = mapped_column(default=0)  # deadlines, but for those of leases from before a restart
     trained: Mapped[int] = mapped_column(default=0)
-    accepted_tokens: Mapped[int] = mapped_column(default=0)
+    accepted_tokens: Mapped[int] = mapped_column(default=0)  # in this run
+    earlier_pay: Mapped[int] = mapped_column(Money, default=0)  # for all the runs before it
     last_reason: Mapped[str | None]
     doubted_at: Mapped[float] = mapped_column(default=0)  # `verdicts.doubt` explains this and the next
     accepts_to_clear: Mapped[int] = mapped_column(default=0)
@@ -55,8 +95,10 @@ class ValidatorRow(Table):
     strikes: Mapped[float] = mapped_column(default=0)
     barred: Mapped[bool] = mapped_column(default=False)
     passed_over_until: Mapped[float] = mapped_column(default=0)  # because it held a check and gave no verdict
-    replayed_tokens: Mapped[int] = mapped_column(default=0)  # of its replays, held or settled
+    replayed_tokens: Mapped[int] = mapped_column(default=0)  # of its replays in this run, held or settled
     forfeited_tokens: Mapped[int] = mapped_column(default=0)
+    earlier_pay: Mapped[int] = mapped_column(Money, default=0)  # this and the next are of all the runs before
+    earlier_forfeits: Mapped[int] = mapped_column(Money, default=0)
 
 
 class DisputeRow(Table):
@@ -140,6 +182,7 @@ class SubmissionRow(Table):
     lease_hash: Mapped[str] = mapped_column(ForeignKey("leases.hash"), unique=True)
     node: Mapped[str] = mapped_column(ForeignKey("nodes.address"))
     owner: Mapped[str]
+    run: Mapped[int] = mapped_column(default=1)
     policy_version: Mapped[int]
     received_at: Mapped[float] = mapped_column(index=True)
     tokens: Mapped[int]
@@ -219,6 +262,7 @@ class EpochRow(Table):
 
     __tablename__ = "epochs"
     index: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    run: Mapped[int] = mapped_column(default=THIS_RUN)  # all that it pays for is of one run
     closed_at: Mapped[float]
     posted: Mapped[bool] = mapped_column(default=False)
     tx_hash: Mapped[str | None]

@@ -66,6 +66,7 @@ def _add(db: Session, run: Run, lease: LeaseRow, work: Inspected, now: float) ->
         lease_hash=lease.hash,
         node=node.address,
         owner=node.owner,
+        run=run.number,
         policy_version=lease.policy_version,
         received_at=now,
         tokens=0,

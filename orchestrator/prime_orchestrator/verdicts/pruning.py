@@ -21,7 +21,7 @@ from prime_orchestrator.store.tables import (
 )
 from prime_orchestrator.verdicts.decision import Decision
 from prime_orchestrator.verdicts.results import record_decision
-from prime_orchestrator.verdicts.states import IN_QUEUE, IS_UNPAID, Condition, Life, life_of, take_back
+from prime_orchestrator.verdicts.states import IN_QUEUE, IS_UNPAID, OF_THIS_RUN, Condition, Life, life_of, take_back
 
 _ROWS_A_ROUND = 100  # every peer waits while their files are deleted
 
@@ -29,11 +29,18 @@ _ROWS_A_ROUND = 100  # every peer waits while their files are deleted
 def needed_versions(db: Session, in_cases: Set[Hash]) -> set[int]:
     """Unsettled accepts count too: they are replayed again if their validator is barred."""
     versions = set(db.scalars(select(LeaseRow.policy_version).where(LeaseRow.state == LeaseState.OPEN).distinct()))
-    accused = select(AccusationRow.submission).where(UNRESOLVED)
-    evidence = (SubmissionRow.hash.in_(in_cases), SubmissionRow.hash.in_(accused))
-    for condition in (IN_QUEUE, IS_UNPAID, *evidence):
-        versions.update(db.scalars(select(SubmissionRow.policy_version).where(condition).distinct()))
+    for condition in (IN_QUEUE, IS_UNPAID, *_evidence(in_cases)):
+        versions.update(db.scalars(select(SubmissionRow.policy_version).where(condition, OF_THIS_RUN).distinct()))
     return versions
+
+
+def runs_with_evidence(db: Session, in_cases: Set[Hash]) -> set[int]:
+    return {run for condition in _evidence(in_cases) for run in db.scalars(select(SubmissionRow.run).where(condition))}
+
+
+def _evidence(in_cases: Set[Hash]) -> tuple[Condition, Condition]:
+    accused = select(AccusationRow.submission).where(UNRESOLVED)
+    return SubmissionRow.hash.in_(in_cases), SubmissionRow.hash.in_(accused)
 
 
 def lacks_weights(versions: Sequence[int]) -> Condition:
@@ -69,7 +76,8 @@ def prune_payloads(db: Session, run: Run, in_cases: Set[Hash], now: float) -> No
     for row in db.scalars(old.order_by(SubmissionRow.received_at).limit(_ROWS_A_ROUND)).all():
         since, life = row.received_at, life_of(row)
         in_use = life & Life.QUEUED or (Life.ACCEPTED in life and (Life.USED | Life.PAID) not in life)
-        if in_use or row.hash in in_cases or (row.use == Use.TRAINED and row.step in kept_steps):
+        in_kept_batch = row.use == Use.TRAINED and row.run == run.number and row.step in kept_steps
+        if in_use or row.hash in in_cases or in_kept_batch:
             break  # the next round starts here
         if Life.FRAUD not in life:
             row.lease.document = row.lease.problem = None

@@ -104,7 +104,7 @@ def follows_from_statistics(verdict: Verdict, run: Run) -> bool:
 
 
 def _is_malformed(run: Run, row: SubmissionRow) -> bool:
-    terms = Terms.of(run.domain, run.pool_id, run.key.address, run.rules)
+    terms = Terms.of(run.domain, run.pool_id, run.key.address, run.rules, run.charter)
     try:
         open_submission(terms, run.groups.read_submission(row), receipt_for(run, row))
     except InvalidSubmission:

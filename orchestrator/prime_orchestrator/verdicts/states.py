@@ -17,7 +17,7 @@ from prime_common.protocol.base import Address
 from prime_common.protocol.filtering import has_signal
 from prime_common.protocol.reasons import Outcome
 from prime_common.protocol.spot_checks import SpotCheck
-from prime_orchestrator.store.tables import SubmissionRow, Use
+from prime_orchestrator.store.tables import THIS_RUN, SubmissionRow, Use
 
 Condition = ColumnElement[bool]
 
@@ -31,6 +31,7 @@ IS_UNPAID = IS_ACCEPTED & SubmissionRow.epoch.is_(None)
 IS_UNUSED = IS_ACCEPTED & SubmissionRow.step.is_(None)
 BETWEEN_VALIDATORS = IS_WAITING & SubmissionRow.votes.any()
 WAS_ACCEPTED: Condition = SubmissionRow.task_reward.is_not(None)  # has no index of its own
+OF_THIS_RUN: Condition = SubmissionRow.run == THIS_RUN  # nor has this. Each run numbers its steps and versions anew.
 
 
 def dealt_to(validator: Address | BindParameter[Address]) -> Condition:
@@ -46,12 +47,12 @@ def paid_in(epochs: Select[Any] | Sequence[int]) -> Condition:
 
 
 def shown_at(step: int) -> Condition:
-    return IS_DECIDED & (SubmissionRow.step == step)
+    return IS_DECIDED & (SubmissionRow.step == step) & OF_THIS_RUN
 
 
 def trained_in(first_step: int, last_step: int) -> list[Condition]:
     """One query for each, to stay on the index. A trained group is back in the queue while it is checked again."""
-    trained = SubmissionRow.step.between(first_step, last_step) & (SubmissionRow.use == Use.TRAINED)
+    trained = SubmissionRow.step.between(first_step, last_step) & (SubmissionRow.use == Use.TRAINED) & OF_THIS_RUN
     return [IS_DECIDED & trained, IN_QUEUE & trained]
 
 
@@ -139,6 +140,12 @@ def set_aside(row: SubmissionRow) -> None:
     """A restore lost what became of it, and a step may have trained on it. So none will, and it counts in no batch."""
     if Life.USED not in life_of(row):
         row.step, row.use = 0, Use.STALE
+
+
+def set_all_aside(db: Session) -> None:
+    """The run is over. What no step took must not reach the next run's trainer."""
+    db.execute(update(SubmissionRow).where(IS_UNUSED).values(step=0, use=Use.STALE))
+    show_refused(db, 0)
 
 
 def use(row: SubmissionRow, step: int, oldest_version: int) -> Use:

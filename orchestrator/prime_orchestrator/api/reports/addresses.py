@@ -13,7 +13,7 @@ from prime_orchestrator.api.reports.pay import newest_roll
 from prime_orchestrator.api.reports.submissions import SubmissionReport, submission_reports
 from prime_orchestrator.api.reports.validators import ValidatorReport, validator_report
 from prime_orchestrator.api.view import WriterView
-from prime_orchestrator.store.tables import EpochRow, NodeRow, PaymentRow
+from prime_orchestrator.store.tables import THIS_RUN, EpochRow, NodeRow, PaymentRow
 
 _RECENT = 10
 
@@ -61,7 +61,8 @@ def address_report(db: Session, view: WriterView, address: Address) -> AddressRe
         raise HTTPException(404, "The chain shows no node, owner or validator with that address in this pool.")
     rows = db.scalars(select(NodeRow).where(*only.on(owner=NodeRow.owner, node=NodeRow.address))).all()
     settled = select(func.sum(PaymentRow.tokens)).join(EpochRow, EpochRow.index == PaymentRow.epoch)
-    settled = settled.where(PaymentRow.owner == address, EpochRow.posted)
+    settled = settled.where(PaymentRow.owner == address, EpochRow.posted, EpochRow.run == THIS_RUN)
+    earlier_pay = sum(row.earlier_pay for row in rows)
     return AddressReport(
         address=address,
         role=role,
@@ -75,9 +76,9 @@ def address_report(db: Session, view: WriterView, address: Address) -> AddressRe
         rejected=sum(row.rejected for row in rows),
         fraud=sum(row.fraud for row in rows),
         leases_returned=leases_returned(rows),
-        earned=terms.rules.pay(sum(row.accepted_tokens for row in rows)),
-        settled=terms.rules.pay(db.scalar(settled)) if only.owner else None,
+        earned=earlier_pay + terms.rules.pay(sum(row.accepted_tokens for row in rows)),
+        settled=earlier_pay + terms.rules.pay(db.scalar(settled)) if only.owner else None,
         leaf=newest_roll(db)[address],
         validator=validator_report(db, view, bond) if bond else None,
-        recent=tuple(submission_reports(db, terms, only, None, _RECENT)),
+        recent=tuple(submission_reports(db, only, None, _RECENT)),
     )

@@ -17,7 +17,6 @@ _DECIDED = func.nullif(NodeRow.accepted + NodeRow.rejected + NodeRow.fraud, 0)
 _ON_TIME = NodeRow.submitted - NodeRow.late
 _SORT_KEYS: dict[str, ColumnElement[Any] | InstrumentedAttribute[Any]] = {
     "first_seen": NodeRow.first_seen,
-    "earned": NodeRow.accepted_tokens,
     "tokens_per_second": NodeRow.tokens_per_second,
     "acceptance": func.coalesce(cast(NodeRow.accepted, Double) / _DECIDED, 0),
     "leases_returned": func.coalesce(cast(_ON_TIME, Double) / func.nullif(_ON_TIME + NodeRow.missed, 0), 0),
@@ -77,7 +76,8 @@ def node_summaries(
         places = {each.address: place for place, each in enumerate(ranked[page.offset :][: page.limit])}
         rows = sorted(db.scalars(select(NodeRow).where(NodeRow.address.in_(places))), key=lambda it: places[it.address])
     else:
-        key = _SORT_KEYS[name]
+        earned = cast(NodeRow.earlier_pay, Double) + NodeRow.accepted_tokens * float(view.terms.rules.price_per_token)
+        key = _SORT_KEYS.get(name, earned)
         query = select(NodeRow).where(*chosen).order_by(key.desc() if descending else key, *by_age)
         rows = list(db.scalars(query.offset(page.offset).limit(page.limit)))
     if unconnected and len(rows) < page.limit:
@@ -117,7 +117,7 @@ def _summary(view: WriterView, row: NodeRow) -> NodeSummary:
         leases_returned=leases_returned([row]),
         acceptance=row.accepted / decided if decided else None,
         trained_groups=row.trained,
-        earned=view.terms.rules.pay(row.accepted_tokens),
+        earned=row.earlier_pay + view.terms.rules.pay(row.accepted_tokens),
         status=staked.status if staked else None,
         stake=staked.stake if staked else 0,
         open_case=(staked.open_case or None) if staked else None,

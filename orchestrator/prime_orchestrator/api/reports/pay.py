@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 
 from prime_common.protocol.base import Address, Amount, Hash
 from prime_orchestrator.api.reports.base import Filter, Page, Report
-from prime_orchestrator.api.view import RunTerms
+from prime_orchestrator.store.runs import rules_of
 from prime_orchestrator.store.tables import EpochRow, PaymentRow, WageRow
 from prime_orchestrator.verdicts.advances import read_roll
 
@@ -19,6 +19,8 @@ _decoded: dict[Hash, Counter[Address]] = {}  # the last roll that was read, sinc
 
 class EpochReport(Report):
     epoch: int
+    run: int
+    """The run whose work it pays for, from 1."""
     closed_at: float
     posted: bool
     """Whether its root is on chain."""
@@ -44,34 +46,41 @@ class Payment(Report):
     groups: int
     tokens: int
     amount: Amount
-    """`tokens` times the pool's price."""
+    """`tokens` times the price of the epoch's run."""
 
 
-def epoch_reports(db: Session, terms: RunTerms, page: Page) -> list[EpochReport]:
+def epoch_reports(db: Session, page: Page) -> list[EpochReport]:
     query = _EPOCHS.order_by(EpochRow.index.desc()).offset(page.offset).limit(page.limit)
-    return [_epoch(terms, *row) for row in db.execute(query)]
+    return [_epoch(db, *row) for row in db.execute(query).all()]
 
 
-def epoch_report(db: Session, terms: RunTerms, index: int) -> EpochReport:
+def epoch_report(db: Session, index: int) -> EpochReport:
     if row := db.execute(_EPOCHS.where(EpochRow.index == index)).first():
-        return _epoch(terms, *row)
+        return _epoch(db, *row)
     newest = db.scalar(select(func.max(EpochRow.index)))
     known = f"Its newest is epoch {newest}." if newest else "It has closed none yet."
     raise HTTPException(404, f"This pool has no epoch {index}. {known}")
 
 
-def _epoch(terms: RunTerms, row: EpochRow, replayed_tokens: int | None) -> EpochReport:
-    amount, wages = terms.rules.pay(row.tokens), terms.rules.wage(replayed_tokens)
+def _epoch(db: Session, row: EpochRow, replayed_tokens: int | None) -> EpochReport:
+    rules = rules_of(db, row.run)
+    amount, wages = rules.pay(row.tokens), rules.wage(replayed_tokens)
     return EpochReport.of(row, epoch=row.index, amount=amount, validators_amount=wages)
 
 
-def payments(db: Session, terms: RunTerms, only: Filter, page: Page) -> list[Payment]:
+def payments(db: Session, only: Filter, page: Page) -> list[Payment]:
     query = select(PaymentRow, EpochRow).join(EpochRow, EpochRow.index == PaymentRow.epoch)
     query = query.where(*only.on(owner=PaymentRow.owner, epoch=PaymentRow.epoch))
     query = query.order_by(PaymentRow.epoch.desc(), PaymentRow.tokens.desc(), PaymentRow.owner)
-    rows, pay = db.execute(query.offset(page.offset).limit(page.limit)), terms.rules.pay
+    rows = db.execute(query.offset(page.offset).limit(page.limit)).all()
     return [
-        Payment.of(row, closed_at=it.closed_at, posted=it.posted, tx_hash=it.tx_hash, amount=pay(row.tokens))
+        Payment.of(
+            row,
+            closed_at=it.closed_at,
+            posted=it.posted,
+            tx_hash=it.tx_hash,
+            amount=rules_of(db, it.run).pay(row.tokens),
+        )
         for row, it in rows
     ]
 

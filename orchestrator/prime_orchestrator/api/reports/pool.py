@@ -10,7 +10,8 @@ from prime_orchestrator.api.reports.pay import newest_roll
 from prime_orchestrator.api.reports.terms import EXPLORERS
 from prime_orchestrator.api.reports.validators import SETTLED_REPLAYS, ValidatorPay, validator_pay
 from prime_orchestrator.api.view import WriterView
-from prime_orchestrator.store.tables import EpochRow, NodeRow, ValidatorRow
+from prime_orchestrator.store.runs import read_earlier_pay
+from prime_orchestrator.store.tables import THIS_RUN, EpochRow, NodeRow, ValidatorRow
 
 _VALIDATORS = select(ValidatorRow).order_by(ValidatorRow.replayed_tokens.desc(), ValidatorRow.address).limit(PAGE)
 
@@ -62,7 +63,8 @@ class PoolReport(Report):
 def pool_report(db: Session, view: WriterView) -> PoolReport:
     terms, rules = view.terms, view.terms.rules
     nodes, earned = db.execute(select(func.count(), func.sum(NodeRow.accepted_tokens))).one()
-    settled = db.scalar(select(func.sum(EpochRow.tokens)).where(EpochRow.posted))
+    settled = db.scalar(select(func.sum(EpochRow.tokens)).where(EpochRow.posted, EpochRow.run == THIS_RUN))
+    earlier = read_earlier_pay(db)
     return PoolReport.of(
         view.pool,
         model=rules.model.name,
@@ -81,10 +83,10 @@ def pool_report(db: Session, view: WriterView) -> PoolReport:
         validators_present=len(view.validators_present),
         open_cases=sum(bool(node.open_case) for node in view.nodes.values()),
         funded=view.funded,
-        earned=terms.rules.pay(earned),
-        settled=terms.rules.pay(settled),
-        validators_earned=terms.rules.wage(db.scalar(select(func.sum(ValidatorRow.replayed_tokens)))),
-        validators_settled=terms.rules.wage(db.scalar(SETTLED_REPLAYS)),
+        earned=earlier.work + terms.rules.pay(earned),
+        settled=earlier.work + terms.rules.pay(settled),
+        validators_earned=earlier.wages + terms.rules.wage(db.scalar(select(func.sum(ValidatorRow.replayed_tokens)))),
+        validators_settled=earlier.wages + terms.rules.wage(db.scalar(SETTLED_REPLAYS)),
         root_total=newest_roll(db).total(),
         validators_pay=tuple(validator_pay(db, terms, row) for row in db.scalars(_VALIDATORS).all()),
         time=view.time,

@@ -8,7 +8,7 @@ from prime_common.protocol.base import Address, Amount, Hash
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.verdict import SignedVerdict
 from prime_orchestrator.api.reports.base import Filter, Report
-from prime_orchestrator.api.view import RunTerms
+from prime_orchestrator.store.runs import rules_of
 from prime_orchestrator.store.tables import NodeRow, SubmissionRow, Use, VoteRow
 from prime_orchestrator.verdicts.states import Life, life_of
 
@@ -27,6 +27,8 @@ class SubmissionReport(Report):
     node: Address
     owner: Address
     received_at: float
+    run: int
+    """From 1. Each run numbers its versions and steps anew."""
     policy_version: int
     tokens: int
     outcome: Outcome | None
@@ -44,9 +46,7 @@ class SubmissionReport(Report):
     """Empty until there is an outcome, so that no validator can follow another."""
 
 
-def submission_reports(
-    db: Session, terms: RunTerms, only: Filter, before: Hash | None, limit: int
-) -> list[SubmissionReport]:
+def submission_reports(db: Session, only: Filter, before: Hash | None, limit: int) -> list[SubmissionReport]:
     """Paged by position, not by offset, so that the millionth costs as little as the first."""
     if only.node:  # the index on nodes begins with the owner, so filter by both
         if (node := db.get(NodeRow, only.node)) is None:
@@ -60,11 +60,11 @@ def submission_reports(
             SubmissionRow.received_at <= at, (SubmissionRow.received_at < at) | (SubmissionRow.hash < before)
         )
     query = query.order_by(SubmissionRow.received_at.desc(), SubmissionRow.hash.desc()).limit(limit)
-    return [_submission(terms, row) for row in db.scalars(query)]
+    return [_submission(db, row) for row in db.scalars(query).all()]
 
 
-def submission_report(db: Session, terms: RunTerms, submission_hash: Hash) -> SubmissionReport:
-    return _submission(terms, _submission_row(db, submission_hash))
+def submission_report(db: Session, submission_hash: Hash) -> SubmissionReport:
+    return _submission(db, _submission_row(db, submission_hash))
 
 
 def _submission_row(db: Session, submission_hash: Hash) -> SubmissionRow:
@@ -73,11 +73,11 @@ def _submission_row(db: Session, submission_hash: Hash) -> SubmissionRow:
     return row
 
 
-def _submission(terms: RunTerms, row: SubmissionRow) -> SubmissionReport:
+def _submission(db: Session, row: SubmissionRow) -> SubmissionReport:
     life = life_of(row)
     return SubmissionReport.of(
         row,
-        pay=terms.rules.pay(row.tokens) if Life.ACCEPTED in life else 0,
+        pay=rules_of(db, row.run).pay(row.tokens) if Life.ACCEPTED in life else 0,
         step=row.step if Life.USED in life else None,
         verdicts=() if life & Life.QUEUED else tuple(map(_verdict, row.votes)),
     )

@@ -7,10 +7,12 @@ from prime_common.protocol.base import Address, Amount
 from prime_contracts.records import Validator
 from prime_orchestrator.api.reports.base import Page, Report
 from prime_orchestrator.api.view import RunTerms, WriterView
-from prime_orchestrator.store.tables import EpochRow, ValidatorRow, WageRow
+from prime_orchestrator.store.tables import THIS_RUN, EpochRow, ValidatorRow, WageRow
 
 SETTLED_REPLAYS = (
-    select(func.sum(WageRow.tokens)).join(EpochRow, EpochRow.index == WageRow.epoch).where(EpochRow.posted)
+    select(func.sum(WageRow.tokens))
+    .join(EpochRow, EpochRow.index == WageRow.epoch)
+    .where(EpochRow.posted, EpochRow.run == THIS_RUN)
 )
 
 
@@ -18,8 +20,9 @@ class ValidatorPay(Report):
     address: Address
     barred: bool
     replayed_tokens: int
+    """In this run."""
     earned: Amount
-    """`replayed_tokens` times the validators' price."""
+    """`replayed_tokens` times the validators' price, and its pay for earlier runs."""
     settled: Amount
     """The part of `earned` that roots on chain cover, claimed or not."""
     forfeited: Amount
@@ -42,7 +45,10 @@ class ValidatorReport(ValidatorPay):
 def validator_pay(db: Session, terms: RunTerms, row: ValidatorRow) -> ValidatorPay:
     wage, settled = terms.rules.wage, db.scalar(SETTLED_REPLAYS.where(WageRow.validator == row.address))
     return ValidatorPay.of(
-        row, earned=wage(row.replayed_tokens), settled=wage(settled), forfeited=wage(row.forfeited_tokens)
+        row,
+        earned=row.earlier_pay + wage(row.replayed_tokens),
+        settled=row.earlier_pay + wage(settled),
+        forfeited=row.earlier_forfeits + wage(row.forfeited_tokens),
     )
 
 
@@ -53,7 +59,7 @@ def validator_reports(db: Session, view: WriterView, page: Page) -> list[Validat
 def validator_report(db: Session, view: WriterView, on_chain: Validator) -> ValidatorReport:
     address = on_chain.address
     row = db.get(ValidatorRow, address) or ValidatorRow(
-        address=address, barred=False, replayed_tokens=0, forfeited_tokens=0
+        address=address, barred=False, replayed_tokens=0, forfeited_tokens=0, earlier_pay=0, earlier_forfeits=0
     )
     return ValidatorReport.of(
         on_chain,
