@@ -346,6 +346,11 @@ class Chain(ChainReader):
         """A root that a killed process had begun to send would otherwise be sent with the key's next transaction."""
         self._sender.finish(key, "settle ")
 
+    def finish_sending(self, key: Key) -> None:
+        """Finishes any transaction that a killed process had begun, so that reads show all that the key has done."""
+        if not isinstance(key, Unsigned):
+            self._sender.finish(key, "")
+
     def claim(
         self,
         key: Key,

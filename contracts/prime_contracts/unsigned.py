@@ -17,9 +17,10 @@ from prime_common.protocol.base import Address, Hash
 from prime_common.protocol.signing import Key, hash_bytes
 from prime_common.runtime.cli import print_result
 from prime_common.runtime.wallets import load_wallet
+from prime_contracts.records import NOBODY
 from prime_contracts.values import parse_address
 
-ANYONE = "0x" + "00" * 20  # stands for a sender that was not named
+ANYONE = NOBODY  # stands for a sender that was not named
 
 
 @dataclass(frozen=True)

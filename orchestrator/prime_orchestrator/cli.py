@@ -9,8 +9,10 @@ from prime_common.protocol.admin import ACCUSATION_ACTIONS, Action
 from prime_common.runtime.cli import MetricsPort, PasswordFile, make_app, run_app, stop_on_signal
 from prime_contracts.cli.session import Session, command
 from prime_contracts.values import parse_address
+from prime_orchestrator.opening import cli as opening
 
 app = make_app("Runs a pool: leases work, has it checked, feeds the trainer and settles pay.")
+app.add_typer(opening.app)
 
 
 @app.command()
@@ -69,19 +71,19 @@ def status(session: Session, config: Config = None, endpoint: Endpoint = None) -
         remote.show_status()
 
 
-@command(app, in_pool=True)
+@command(app, in_pool=True, needs_key=True)
 def pause(session: Session, reason: Reason = "", config: Config = None, endpoint: Endpoint = None) -> None:
     """Stop new leases. Leased work is still checked and paid."""
     _order(session, config, endpoint, "pause", reason)
 
 
-@command(app, in_pool=True)
+@command(app, in_pool=True, needs_key=True)
 def resume(session: Session, reason: Reason = "", config: Config = None, endpoint: Endpoint = None) -> None:
     """End a pause or a drain."""
     _order(session, config, endpoint, "resume", reason)
 
 
-@command(app, in_pool=True)
+@command(app, in_pool=True, needs_key=True)
 def drain(
     session: Session,
     wait: Annotated[bool, typer.Option(help="Return only when it is safe to stop.")] = True,
@@ -93,7 +95,7 @@ def drain(
     _order(session, config, endpoint, "drain", reason, wait=wait)
 
 
-@command(app, in_pool=True)
+@command(app, in_pool=True, needs_key=True)
 def ban(
     session: Session, address: Target, reason: Reason = "", config: Config = None, endpoint: Endpoint = None
 ) -> None:
@@ -101,7 +103,7 @@ def ban(
     _order(session, config, endpoint, "ban", reason, address)
 
 
-@command(app, in_pool=True)
+@command(app, in_pool=True, needs_key=True)
 def unban(
     session: Session, address: Target, reason: Reason = "", config: Config = None, endpoint: Endpoint = None
 ) -> None:
@@ -118,7 +120,7 @@ def accusations(session: Session, config: Config = None, endpoint: Endpoint = No
         remote.show_held(remote.state())
 
 
-@command(app, in_pool=True)
+@command(app, in_pool=True, needs_key=True)
 def release(
     session: Session, address: Accused = None, reason: Reason = "", config: Config = None, endpoint: Endpoint = None
 ) -> None:
@@ -126,7 +128,7 @@ def release(
     _order(session, config, endpoint, "release", reason, address)
 
 
-@command(app, in_pool=True)
+@command(app, in_pool=True, needs_key=True)
 def dismiss(
     session: Session, address: Accused = None, reason: Reason = "", config: Config = None, endpoint: Endpoint = None
 ) -> None:

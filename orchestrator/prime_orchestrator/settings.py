@@ -3,10 +3,12 @@
 import math
 from typing import Annotated
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, SecretStr, field_validator
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, SecretStr, field_validator
 
 from prime_common.errors import PrimeError
+from prime_common.protocol.base import Address
 from prime_common.protocol.filtering import DEFAULT_GIVE_UP_FACTOR, GiveUpFactor
+from prime_common.protocol.signing import checksum_address
 from prime_common.runtime.config import ConfigPath, Settings
 from prime_common.shardcast.transfer import parse_url
 from prime_contracts.rpc.urls import public_part
@@ -17,6 +19,7 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 class OrchestratorSettings(Settings):
     listen: str = "/ip4/0.0.0.0/tcp/4001"
     admin_listen: str = "/ip4/127.0.0.1/tcp/4002"
+    admin: Annotated[Address, AfterValidator(checksum_address)] | None = None  # may give orders besides the operator
     api_host: str = "127.0.0.1"
     api_port: Port = 8000
     tls_cert: ConfigPath | None = None  # with both, the API serves HTTPS

@@ -243,3 +243,14 @@ def test_the_admin_role_moves_in_two_steps(cli, dev, operator):
     assert "network is paused" in cli.error(f"pool create --rules rules.json --orchestrator {ADDRESS}", operator)
     cli("admin resume", operator)
     assert (cli("verify")["admin"], cli("verify")["paused"]) == (operator.address, False)
+
+
+def test_show_and_list_give_a_pools_steward_and_runs(cli, dev, operator):
+    pool = dev.create_stewarded_pool(operator, new_key())
+    dev.chain.open_run(operator, pool.id, second := make_rules(max_tokens=8).hash())
+    shown = cli(f"pool show --pool {pool.id}")
+    assert (shown["steward"], shown["cap"]["amount"]) == (dev.deployment.steward, str(10_000 * TOKEN))
+    assert [run["rules_hash"] for run in shown["runs"]] == [make_rules().hash(), second]
+    assert re.search(rf"run 2 +opened .* {second}", cli.text(f"pool show --pool {pool.id}"))
+    assert re.search(rf"^{pool.id} .* {pool.steward} +2$", cli.text("pool list"), re.MULTILINE)
+    dev.chain.close_pool(operator, pool.id)

@@ -1,6 +1,6 @@
 import pytest
 
-from prime_contracts.build.artifacts import CONTRACTS, load_artifact
+from prime_contracts.build.artifacts import COMPILED, load_artifact
 from prime_contracts.records import PoolStatus
 from prime_contracts.transactions.descriptions import SENTENCES
 from prime_contracts.units import TOKEN
@@ -79,5 +79,5 @@ def test_the_checksum_is_the_one_that_the_transaction_builder_computes(monkeypat
 
 
 def test_each_sentence_is_for_a_function_that_exists():
-    functions = {one["name"] for name in CONTRACTS for one in load_artifact(name).abi if one["type"] == "function"}
+    functions = {one["name"] for name in COMPILED for one in load_artifact(name).abi if one["type"] == "function"}
     assert SENTENCES.keys() <= functions

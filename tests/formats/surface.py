@@ -66,6 +66,7 @@ SETTINGS = {
     "[[data.sources]]": "prime_common.environments:Source",
     "[trainer]": "prime_trainer.settings:TrainerSettings",
     "[orchestrator]": "prime_orchestrator.settings:OrchestratorSettings",
+    "[pool]": "prime_orchestrator.opening.settings:PoolSettings",
     "[worker]": "prime_node.settings:WorkerSettings",
 }
 # Those that belong to no flag and no setting.

@@ -64,6 +64,18 @@ def test_a_malformed_order_is_named(fields, cause):
 
 
 @one_database
+def test_a_key_that_the_settings_name_gives_orders_for_an_operator_that_cannot_sign(make_pool):
+    deputy = new_key()
+    pool = make_pool(validators=0, admin=deputy.address.lower())
+    admin, domain = Admin(pool.context, pool.duties.monitor), pool.dev.chain.domain
+    order = Order(pool_id=pool.on_chain.id, sequence=1, expires_at=int(pool.context.clock()) + 600, action="pause")
+    with pytest.raises(PrimeError, match="Only pool"):
+        admin.handle(deputy.address, messages.GiveOrder(signed=sign_order(new_key(), domain, order)))
+    state = admin.handle(deputy.address, messages.GiveOrder(signed=sign_order(deputy, domain, order)))
+    assert state.next_sequence("pause") == 2
+
+
+@one_database
 def test_an_order_needs_the_operators_fresh_signature_and_cannot_be_replayed(make_pool):
     pool = make_pool(validators=0, own_key=True)
     domain, now = pool.dev.chain.domain, int(pool.context.clock())

@@ -30,6 +30,7 @@ class Charter(Document):
     max_prompt_tokens: Count
     max_tokens: Count
     max_lag: Count  # a node keeps that many more versions on its disk
+    salt: Hash | None = None  # tells apart two pools with the same terms
 
     @classmethod
     def around(cls, rules: Rules) -> Self:
@@ -45,6 +46,7 @@ class Charter(Document):
             max_prompt_tokens=_GROWTH * rules.max_prompt_tokens,
             max_tokens=_GROWTH * rules.max_tokens,
             max_lag=max(rules.max_lag, _LEAST_MAX_LAG),
+            salt=rules.hash(),
         )
 
     def hash(self) -> Hash:

@@ -71,6 +71,18 @@ def create_key_file(path: Path, password: str | None = None) -> Key:
     return key
 
 
+def new_password(password_file: Path | None) -> str | None:
+    """For new key files. None leaves them unencrypted."""
+    password = given_password(password_file)
+    if password == "":
+        raise PrimeError("The password is empty. Put it on the file's first line, or give none for a plain key.")
+    if password is None and sys.stdin.isatty():
+        password = getpass.getpass("Password (empty for none): ")
+        if password and getpass.getpass("The same again: ") != password:
+            raise PrimeError("The passwords differ, so no wallet was made. Try again.")
+    return password or None
+
+
 def given_password(password_file: Path | None) -> str | None:
     """The first line of the file, or PRIME_PASSWORD. Spaces are part of a password."""
     if password_file is None:

@@ -1,6 +1,7 @@
 """prime-contracts pool ..."""
 
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,8 +12,8 @@ from prime_common.errors import PrimeError
 from prime_common.protocol.judging import check_rules
 from prime_common.protocol.rules import Rules
 from prime_contracts.cli.session import Session, command
-from prime_contracts.records import Pool, Requirements
-from prime_contracts.units import format_tokens
+from prime_contracts.records import NOBODY, Pool, PoolRun, Requirements
+from prime_contracts.units import format_time, format_tokens
 from prime_contracts.unsigned import Unsigned
 from prime_contracts.values import (
     check_endpoints,
@@ -53,7 +54,7 @@ def create(
     memory_mib: Annotated[int, _least("Main memory.", 32)] = 0,
     disk_gib: Annotated[int, _least("Disk space.", 32)] = 0,
 ) -> None:
-    """Open a pool, with the wallet as its operator. Only its endpoints and relays can change later."""
+    """Create a pool for one run and one orchestrator's key. `prime-orchestrator open` makes one for many."""
     run_rules = read_document(rules, Rules)
     check_rules(run_rules)
     check_endpoints(endpoints or ())
@@ -80,13 +81,18 @@ def _show(session: Session, pool: Pool, validator_price: int | None = None) -> N
     """The chain does not hold the validators' price: only the rules do."""
     wage = {"validator_price_per_token": validator_price} if validator_price else {}
     escrow, epoch = session.chain.escrow(pool.id), session.chain.latest_epoch(pool.id)
+    runs = session.chain.runs(pool.id)
     least = ", ".join(f"{name} {value}" for name, value in asdict(pool.requirements).items() if value)
     rows = [
         ("pool", f"{pool.id} ({pool.status})"),
         ("operator", pool.operator),
-        ("orchestrator", pool.orchestrator),
-        ("run hash", pool.run_hash),
-        ("price", f"{tokens(pool.price_per_token)} for each accepted completion token"),
+        ("orchestrator", "none yet" if pool.orchestrator == NOBODY else pool.orchestrator),
+        *_stewardship(pool, runs),
+        ("charter hash" if pool.steward else "run hash", pool.run_hash),
+        (
+            "least price" if pool.steward else "price",
+            f"{tokens(pool.price_per_token)} for each accepted completion token",
+        ),
         *(
             ("validators' price", f"{tokens(price)} for each token replayed, also from escrow")
             for price in wage.values()
@@ -102,12 +108,32 @@ def _show(session: Session, pool: Pool, validator_price: int | None = None) -> N
         ),
         ("epochs", epoch.index if epoch else 0),
     ]
-    session.show(asdict(pool) | wage | {"escrow": escrow, "latest_epoch": epoch}, table(rows))
+    session.show(asdict(pool) | wage | {"escrow": escrow, "latest_epoch": epoch, "runs": runs}, table(rows))
+
+
+def _stewardship(pool: Pool, runs: list[PoolRun]) -> Iterator[tuple[str, str]]:
+    if pool.steward is None:
+        yield "steward", "none, so the pool has one run and one orchestrator's key"
+        return
+    yield from (("former key", f"{key.address}, until {format_time(key.replaced_at)}") for key in pool.former_keys)
+    yield "steward", pool.steward
+    cap = pool.cap
+    yield "cap", f"{tokens(cap.amount)} settled every {cap.period_seconds} s" if cap else "none, so nothing is settled"
+    for run in runs:
+        yield f"run {run.number}", f"opened {format_time(run.opened_at)}, with the rules {run.rules_hash}"
+        if run.finished:
+            yield "", f"finished {format_time(run.finished_at)}, with the model {run.model_hash}"
+
+
+def _newest_run(pool: Pool) -> str:
+    if pool.run is None:
+        return "none yet" if pool.steward else "its only one"
+    return f"{pool.run.number}{', finished' if pool.run.finished else ''}"
 
 
 @command(app, signs=False, in_pool=True)
 def show(session: Session) -> None:
-    """Show a pool's terms and escrow."""
+    """Show a pool's terms, escrow and runs."""
     _show(session, session.pool)
 
 
@@ -115,8 +141,19 @@ def show(session: Session) -> None:
 def list_pools(session: Session) -> None:
     """List every pool."""
     pools = session.chain.pools()
-    rows = [(p.id, p.status, p.operator, format_tokens(p.price_per_token), format_tokens(p.min_stake)) for p in pools]
-    session.show(pools, table([("pool", "status", "operator", "price", "least stake"), *rows]) if rows else "No pools.")
+    rows = [
+        (
+            p.id,
+            p.status,
+            p.operator,
+            *map(format_tokens, (p.price_per_token, p.min_stake)),
+            p.steward or "none",
+            _newest_run(p),
+        )
+        for p in pools
+    ]
+    heads = ("pool", "status", "operator", "least price", "least stake", "steward", "run")
+    session.show(pools, table([heads, *rows]) if rows else "No pools.")
 
 
 @command(app, in_pool=True)

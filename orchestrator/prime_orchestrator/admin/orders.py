@@ -64,8 +64,12 @@ class Admin:
     def _take(self, signed: SignedOrder) -> None:
         context, order = self._context, signed.order
         pool, now = context.members.view.pool, context.clock()
-        if order.pool_id != pool.id or signed.signer(context.run.domain) != pool.operator:
-            raise Refused(RefusalCode.INVALID, f"Only pool {pool.id}'s operator, {pool.operator}, can give an order.")
+        signers = (pool.operator, context.run.settings.admin or pool.operator)
+        if order.pool_id != pool.id or signed.signer(context.run.domain) not in signers:
+            raise Refused(
+                RefusalCode.INVALID,
+                f"Only pool {pool.id}'s operator or [orchestrator] admin can order. The operator is {pool.operator}.",
+            )
         if now > order.expires_at:
             raise Refused(RefusalCode.INVALID, "The order has expired. Sign it again.")
         series = AccusationOrderRow if order.action in ACCUSATION_ACTIONS else AdminActionRow

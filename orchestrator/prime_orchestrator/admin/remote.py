@@ -63,8 +63,6 @@ class Remote:
         if self._session.wallet is None:
             raise PrimeError("An order needs the operator's signature. Pass --wallet FILE.")
         key, pool = self._session.key, self._session.pool
-        if key.address != pool.operator:
-            raise PrimeError(f"Pool {pool.id}'s operator is {pool.operator}, but this wallet is {key.address}.")
         state = self.state()
         order = Order(
             pool_id=pool.id,

@@ -1,0 +1,1 @@
+"""From an empty folder to an open run: `init` and `open`."""
