@@ -60,7 +60,7 @@ def test_a_printed_join_is_good_a_year_later_and_only_for_its_owner(pool, worker
     (worker.state.path / "join.json").unlink()
     with (
         pytest.raises(PrimeError, match=f"{safe.address} staked this node"),
-        worker.running(wallet=None, remote_owner=Unsigned(worker.owner.address)),
+        worker.running(remote_owner=Unsigned(worker.owner.address)),  # which must not use the wallet that it is given
     ):
         other = printed_join(worker)
         pool.dev.advance(365 * 86_400)

@@ -99,7 +99,7 @@ class Start:
         home = StateFolder(self.settings.state_dir)
         # A node that has run before starts without the wallet, even if its command line still names the file.
         has_run = home.ledger_path.exists() or home.rules_path.exists()
-        owner = self._owner() if self.wallet and not has_run else self.remote_owner
+        owner = self.remote_owner or (self._owner() if self.wallet and not has_run else None)
         profile = find_profile(self.settings, self.network, home)
         refuse_other_deployment(profile, home)
         home.node_key()
@@ -227,7 +227,9 @@ class Start:
 
     def _owner(self) -> Key:
         if self.wallet is None:
-            raise PrimeError("This node has no stake yet. Pass the wallet that pays it: --wallet FILE")
+            raise PrimeError(
+                "This node has no stake yet. Pass the wallet that pays it: --wallet FILE, or --unsigned --from ADDRESS"
+            )
         with _interruptible():
             return load_wallet(self.wallet, self.password_file)
 
