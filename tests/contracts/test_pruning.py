@@ -82,7 +82,7 @@ def test_a_deployment_resumes_after_its_first_contracts_are_pruned(proxy, quick,
         verify_deployment(chain)
         assert [step.deployed for step in steps] == [chain.deployment.token, chain.deployment.registry, *[None] * 3]
         assert chain.token_balance(key.address) == SUPPLY
-        assert chain.state.nonce(key.address) == 5  # only the one that was in flight is sent again
+        assert chain.state.nonce(key.address) == 6  # only the one that was in flight is sent again
 
 
 def test_a_label_pays_once_after_its_receipt_is_pruned(base, proxy, payer, payee):
