@@ -36,7 +36,13 @@ def read_terms(
         if (rules := Rules.decode(fetch(name), "The run's rules")).hash() != name:
             raise PrimeError(f"Pool {pool.id} has the rules {name} on chain, but their hash is {rules.hash()}.")
         check_charter(rules, charter)
-    return Terms.of(chain.domain, pool.id, pool.orchestrator, rules, charter)
+    return with_keys(Terms.of(chain.domain, pool.id, pool.orchestrator, rules, charter), pool)
+
+
+def with_keys(terms: Terms, pool: Pool) -> Terms:
+    """The same terms, with the orchestrator's keys as in this reading of the pool."""
+    former = {key.address: key.replaced_at for key in pool.former_keys}
+    return terms.model_copy(update={"orchestrator": pool.orchestrator, "former_keys": former or None})
 
 
 def require_current(chain: Chain, pool: Pool, rules: Rules, path: Path) -> None:

@@ -1,8 +1,7 @@
 """Every read of the contracts. None means that the chain says there is no such thing: a failure always raises."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any, Self
@@ -15,7 +14,7 @@ from prime_common.protocol.signing import checksum_address
 from prime_contracts.build.artifacts import CONTRACTS, find_artifact
 from prime_contracts.build.creation import created_address
 from prime_contracts.deployment import Deployment
-from prime_contracts.errors import ChainUnavailable
+from prime_contracts.following import PoolFollower
 from prime_contracts.records import (
     Cap,
     CapState,
@@ -171,16 +170,8 @@ class ChainReader:
             )
         return only
 
-    def follow_pool(self, pool: Pool) -> Callable[[], Pool]:
-        """Reads the pool at each call, since its endpoints can move. With the chain away, the last reading stands."""
-
-        def read() -> Pool:
-            nonlocal pool
-            with suppress(ChainUnavailable):
-                pool = self.choose_pool(pool.id)
-            return pool
-
-        return read
+    def follow_pool(self, pool: Pool) -> PoolFollower:
+        return PoolFollower(self.choose_pool, pool)
 
     # Stewards
 

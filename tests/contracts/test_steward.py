@@ -1,11 +1,13 @@
 import json
+import time
 
 import pytest
 
-from prime_common.errors import PrimeError
+from prime_common import shardcast
+from prime_common.errors import PrimeError, TooNew
 from prime_common.protocol.charter import Charter
 from prime_common.protocol.merkle import Leaves, Shares
-from prime_contracts import client
+from prime_contracts import client, following
 from prime_contracts.build.artifacts import load_artifact
 from prime_contracts.build.creation import LAUNCHER, created_address
 from prime_contracts.build.verification import verify_deployment
@@ -128,3 +130,52 @@ def test_a_steward_is_added_to_a_deployment_in_a_new_file(dev, operator, hot, cl
     assert cli("verify --deployment stewarded.json")["contracts"]["Steward"] == added["steward"]
     assert added["steward"] != dev.deployment.steward
     assert "already has" in cli.error("add-steward --deployment stewarded.json --out again.json", hot)
+
+
+def test_a_follower_learns_of_a_new_key_without_waiting_and_never_goes_back(dev, operator, pool, monkeypatch):
+    monkeypatch.setattr(following, "KEY_CHECK_SECONDS", 0)
+    follower, new = dev.chain.follow_pool(pool), new_key().address
+    dev.chain.replace_orchestrator(operator, pool.id, new)
+    deadline = time.monotonic() + 30
+    while follower.orchestrator() != new:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    assert following.PoolFollower(lambda _: pool, follower.last)().orchestrator == new
+
+
+def test_the_operator_replaces_the_key_and_sets_the_cap(dev, operator, hot, pool, cli):
+    flags, new = f"--pool {pool.id} --deployment {dev.deployment_path}", new_key().address
+    assert "Only the operator" in cli.error(f"pool replace-key {new} {flags}", hot)
+    assert "serves only once" in cli.error(f"pool replace-key {hot.address} {flags}", operator)
+    assert "above 0" in cli.error(f"pool set-cap 0 {flags}", operator)
+    cli(f"pool replace-key {new} {flags}", operator)
+    assert "can take 5 SWARM" in cli.text(f"pool set-cap 2.5 {flags}", operator)
+    now = dev.chain.choose_pool(pool.id)
+    assert (now.orchestrator, now.cap) == (new, Cap(5 * TOKEN // 2, 86_400))
+
+
+def test_anyone_checks_a_share_and_a_model_against_the_chain(dev, operator, hot, pool, cli, tmp_path):
+    flags = f"--pool {pool.id} --deployment {dev.deployment_path}"
+    assert "no outcome of any run" in cli.error(f"pool share {flags}")
+    (model := tmp_path / "model").mkdir()
+    (model / "config.json").write_text("{}")
+    tokens = {operator.address: 30, hot.address: 10}
+    shares = Shares(pool_id=pool.id, run=1, model_hash=shardcast.content_hash(model), policy_version=4, tokens=tokens)
+    dev.chain.finish_run(hot, shares)
+    shardcast.Store(tmp_path / "origin").put_document(shares.encode())
+    with shardcast.serve(tmp_path / "origin", host="127.0.0.1", port=0) as relay:
+        dev.chain.set_endpoints(operator, pool.id, (), [relay.url])
+        (part,) = cli(f"pool share {hot.address.lower()} --model model --out kept.json {flags}")["owners"]
+    assert (part["tokens"], part["share"], len(part["proof"])) == (10, 0.25, 1)
+
+    assert "75.00%: 30 of 40 tokens" in cli.text(f"pool share --shares kept.json {flags}")
+    assert cli(f"pool share {new_key().address} --shares kept.json {flags}")["owners"][0]["tokens"] == 0
+    (model / "config.json").write_text("{ }")
+    assert "not a folder with the model" in cli.error(f"pool share --model model --shares kept.json {flags}")
+    (tmp_path / "false.json").write_bytes(shares.model_copy(update={"tokens": {hot.address: 40}}).encode())
+    assert "not what the chain records" in cli.error(f"pool share --shares false.json {flags}")
+    with pytest.raises(TooNew):
+        Shares.decode(shares.encode().replace(b'"format":1', b'"format":2'))
+
+    cli(f"pool strike-outcome 1 {flags}", operator)
+    assert "no outcome of a run 1" in cli.error(f"pool share --run 1 {flags}")

@@ -36,6 +36,7 @@ class _Session:
     token: trio.lowlevel.TrioToken
     stack: ExitStack
     version: int  # agreed again on each connection, since the orchestrator may have been upgraded
+    peer: Address
     idle: list[tuple[transport.Channel, float]] = field(default_factory=list)
     broken: bool = False
 
@@ -77,9 +78,13 @@ class _Session:
 
 
 class Link:
-    def __init__(self, key: Key, orchestrator: Address, endpoints: Callable[[], Sequence[str]]) -> None:
+    """A function for `orchestrator` follows a replaced key. It is asked before each request, so it must not wait."""
+
+    def __init__(
+        self, key: Key, orchestrator: Address | Callable[[], Address], endpoints: Callable[[], Sequence[str]]
+    ) -> None:
         self._key = key
-        self._orchestrator = orchestrator
+        self._orchestrator = orchestrator if callable(orchestrator) else lambda: orchestrator
         self._endpoints = endpoints
         self._session: _Session | None = None
         self._lock = threading.Lock()
@@ -93,7 +98,7 @@ class Link:
 
     def call(self, request: Request[ReplyT]) -> ReplyT:
         """Raises Unreachable or Refused, or TooNew for a reply that only a later release can read."""
-        if (last := self._session) and last.connection.closed:
+        if (last := self._session) and (last.connection.closed or last.peer != self._orchestrator()):
             self._hang_up(last)  # the orchestrator closes idle connections, and that must not fail this call
         session = self._connect()
         try:
@@ -118,6 +123,9 @@ class Link:
                 raise
             self._hang_up(session)
             raise Unreachable("Lost the orchestrator: the connection was closed before a reply came.") from None
+        if session.peer != self._orchestrator():  # a thief may hold a request for minutes
+            self._hang_up(session)
+            raise Unreachable("Lost the orchestrator: its key was replaced.")
         try:
             reply = unpack_reply(request, frame, version)
         except Refused as refused:
@@ -154,12 +162,12 @@ class Link:
             endpoints = self._endpoints()
         except PrimeError as error:
             raise Unreachable(f"Cannot look up the orchestrator: {error}") from None
-        causes = []
+        causes, peer = [], self._orchestrator()
         for endpoint in endpoints:
             stack = ExitStack()
             try:
-                service = in_background(partial(transport.connect, self._key, endpoint, self._orchestrator))
-                return _Session(*stack.enter_context(service), stack, PROTOCOLS[1])
+                service = in_background(partial(transport.connect, self._key, endpoint, peer))
+                return _Session(*stack.enter_context(service), stack, PROTOCOLS[1], peer)
             except transport.TransportError as error:
                 causes.append(f"{endpoint!r}: {error!s}")
         raise Unreachable(f"Cannot reach the orchestrator ({'; '.join(causes) or 'the pool lists no endpoint'}).")

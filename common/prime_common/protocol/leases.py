@@ -11,6 +11,7 @@ from prime_common.protocol.signing import Domain
 from prime_common.protocol.work import Assignment, SignedAssignment
 
 MAX_PACE_SECONDS = 600  # the longest that an orchestrator can ask a peer to wait between two requests
+_HANDOVER_SECONDS = 900  # an orchestrator signs on until it has seen its key replaced, and its clock is not the chain's
 
 
 def run_url(relay: str, rules_hash: Hash) -> str:
@@ -27,6 +28,7 @@ class Terms(Document):
     orchestrator: Address
     rules: Rules
     charter: Charter | None = added_field()
+    former_keys: dict[Address, Count] | None = added_field()  # the orchestrator's, and when each was replaced
 
     @classmethod
     def of(
@@ -48,6 +50,11 @@ class Terms(Document):
     def rules_hash(self) -> Hash | None:
         """How leases and messages name the run. A pool with no charter has only one, and they do not."""
         return self.rules.hash() if self.charter else None
+
+    def is_orchestrator(self, signer: Address | None, signed_at: float) -> bool:
+        """A thief can backdate, so a former key counts only in what the current one sends, or a node has signed."""
+        replaced_at = (self.former_keys or {}).get(signer or "")
+        return signer == self.orchestrator or (replaced_at is not None and signed_at <= replaced_at + _HANDOVER_SECONDS)
 
     def weight_relays(self, relays: Iterable[str]) -> list[str]:
         name = self.rules_hash
@@ -75,7 +82,7 @@ def check_assignment(lease: SignedAssignment, terms: Terms) -> LeaseFault | None
     """Limits are measured only within the rules, so a lease outside them could make honest work look like fraud."""
     assignment, sampling, rules = lease.assignment, lease.assignment.sampling, terms.rules
     holds = {
-        LeaseFault.SIGNATURE: lease.signer(terms.domain) == terms.orchestrator,
+        LeaseFault.SIGNATURE: terms.is_orchestrator(lease.signer(terms.domain), assignment.issued_at),
         LeaseFault.POOL: assignment.pool_id == terms.pool_id,
         LeaseFault.RUN: (assignment.run_hash, assignment.rules_hash) == (terms.run_hash, terms.rules_hash),
         LeaseFault.CHARTER: not (terms.charter and charter_faults(rules, terms.charter)),

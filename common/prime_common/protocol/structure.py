@@ -12,7 +12,8 @@ def open_submission(terms: Terms, submission: Submission, receipt: Receipt) -> t
     domain, assignment = terms.domain, submission.assignment
     if submission.signer(domain) != assignment.node:
         raise InvalidSubmission(Reason.BAD_SIGNATURE, "the assigned node did not sign the submission")
-    if receipt.submission_hash != submission.hash(domain) or receipt.signer(domain) != terms.orchestrator:
+    receipted = terms.is_orchestrator(receipt.signer(domain), receipt.received_at)
+    if receipt.submission_hash != submission.hash(domain) or not receipted:
         raise InvalidSubmission(Reason.BAD_SIGNATURE, "the pool's orchestrator signed no receipt for this submission")
     if fault := check_assignment(submission.lease, terms):
         named = Reason.BAD_SIGNATURE if fault is LeaseFault.SIGNATURE else Reason.ASSIGNMENT_MISMATCH

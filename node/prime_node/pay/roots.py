@@ -52,6 +52,8 @@ class RootAudit:
 
     def advance(self, pool: Pool) -> bool:
         """Checks the next epochs. True once none is left. Raises FalseRoot, or why a pay roll cannot be read."""
+        if pool.steward:  # it builds every root, and settles the sum of each owner's highest leaf
+            return True
         name = f"{self._chain.deployment.chain_id}/{self._chain.deployment.rewards}/{pool.id}"
         checked = self.checked if self.checked.pool == name else CheckedRoots(pool=name)
         kept = len(checked.marks)

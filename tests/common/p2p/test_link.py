@@ -406,3 +406,23 @@ def test_requests_of_one_kind_hold_up_no_other_kind():
         assert (len(steps), slow[0].done(), slow[1].done()) == (1, False, False)
         release.set()
         assert [future.result().task_reward for future in slow] == [1, 2]
+
+
+def test_a_link_leaves_a_replaced_key_at_once_and_drops_its_last_reply():
+    successor, current = Key(b"\3" * 32), [SERVER.address]
+
+    def replaced_meanwhile(peer, request):
+        if request.step == 2:
+            current[0] = successor.address
+        return Batch(stop_reason="old")
+
+    with (
+        Server(SERVER, ANY_PORT, replaced_meanwhile) as old,
+        Server(successor, ANY_PORT, lambda *_: Batch(stop_reason="new")) as new,
+        Link(CLIENT, lambda: current[0], lambda: [*old.endpoints, *new.endpoints]) as busy,
+        Link(CLIENT, lambda: current[0], lambda: [*old.endpoints, *new.endpoints]) as idle,
+    ):
+        assert idle.call(RequestBatch(step=1)).stop_reason == "old"
+        with pytest.raises(Unreachable, match="replaced"):
+            busy.call(RequestBatch(step=2))
+        assert [link.call(RequestBatch(step=3)).stop_reason for link in (busy, idle)] == ["new", "new"]

@@ -92,3 +92,10 @@ def test_the_first_releases_leases_pass_and_its_terms_keep_their_json():
     terms = Terms.decode(json.dumps(evidence["terms"]))
     assert json.loads(terms.encode()) == evidence["terms"]
     assert check_assignment(SignedAssignment.decode(json.dumps(evidence["submission"]["lease"])), terms) is None
+
+
+def test_a_replaced_key_vouches_only_for_leases_of_its_own_time():
+    later = TERMS.model_copy(update={"orchestrator": new_key().address, "former_keys": {ORCHESTRATOR.address: 2000}})
+    assert check_assignment(lease(), later) is None
+    assert check_assignment(lease(issued_at=9000, deadline=9300), later) is LeaseFault.SIGNATURE
+    assert check_assignment(lease(signer=new_key()), later) is LeaseFault.SIGNATURE
