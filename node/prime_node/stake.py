@@ -27,7 +27,7 @@ class Stake:
         self.ledger = ledger = stack.enter_context(closing(Ledger(member.state.ledger_path)))
         self.activity = stack.enter_context(closing(Activity(ledger)))
         self.link = link = stack.enter_context(
-            Link(member.key, member.pool.orchestrator, lambda: standing.pool.endpoints)
+            Link(member.key, lambda: standing.pool.orchestrator, lambda: standing.pool.endpoints)
         )
         self.policies, self.clock = Policies(ledger), Clock(link, member.parameters.clock_skew)
         self.reports = Reports(

@@ -1,7 +1,9 @@
 import json
 import time
 
+import numpy
 import pytest
+from safetensors.numpy import save_file
 
 from prime_common import shardcast
 from prime_common.errors import PrimeError, TooNew
@@ -158,7 +160,7 @@ def test_anyone_checks_a_share_and_a_model_against_the_chain(dev, operator, hot,
     flags = f"--pool {pool.id} --deployment {dev.deployment_path}"
     assert "no outcome of any run" in cli.error(f"pool share {flags}")
     (model := tmp_path / "model").mkdir()
-    (model / "config.json").write_text("{}")
+    save_file({"weight": numpy.zeros(2, "float32")}, model / "model.safetensors")
     tokens = {operator.address: 30, hot.address: 10}
     shares = Shares(pool_id=pool.id, run=1, model_hash=shardcast.content_hash(model), policy_version=4, tokens=tokens)
     dev.chain.finish_run(hot, shares)
@@ -170,7 +172,7 @@ def test_anyone_checks_a_share_and_a_model_against_the_chain(dev, operator, hot,
 
     assert "75.00%: 30 of 40 tokens" in cli.text(f"pool share --shares kept.json {flags}")
     assert cli(f"pool share {new_key().address} --shares kept.json {flags}")["owners"][0]["tokens"] == 0
-    (model / "config.json").write_text("{ }")
+    save_file({"weight": numpy.ones(2, "float32")}, model / "model.safetensors")
     assert "not a folder with the model" in cli.error(f"pool share --model model --shares kept.json {flags}")
     (tmp_path / "false.json").write_bytes(shares.model_copy(update={"tokens": {hot.address: 40}}).encode())
     assert "not what the chain records" in cli.error(f"pool share --shares false.json {flags}")

@@ -33,7 +33,7 @@ class Outbox:
         self, member: PoolMember, link: Link, ledger: Ledger, packer: Packer, on_stored: Callable[[], None]
     ) -> None:
         self.sender = Chore("send", self._send_next, 10)
-        self._key, self._domain, self._orchestrator = member.key, member.chain.domain, member.pool.orchestrator
+        self._key, self._domain, self._standing = member.key, member.chain.domain, member.standing
         self._skew_seconds = member.parameters.clock_skew
         self._link, self._ledger, self._packer, self._on_stored = link, ledger, packer, on_stored
 
@@ -63,7 +63,9 @@ class Outbox:
             self._ledger.mark_sent(name, None)
             return 0
         # The receipt is the node's proof that it was on time, so only a valid one is kept.
-        valid = receipt.submission_hash == name and receipt.signer(self._domain) == self._orchestrator
+        pool = self._standing.pool  # its key may have been replaced since the reply
+        keys = (pool.orchestrator, *(key.address for key in pool.former_keys))
+        valid = receipt.submission_hash == name and receipt.signer(self._domain) in keys
         if not valid:
             log.warning("the orchestrator's receipt is not valid", submission=name)
         # The orchestrator dates its own receipts, so this machine's clock must not contradict one.
