@@ -20,6 +20,7 @@ from prime_node.state.ledger import KEPT_EFFORTS, Ledger
 KEY = Key(b"\1" * 32)
 DOMAIN = Domain(1337, KEY.address)
 HASH = "0x" + "00" * 32
+RUN = "0x" + "22" * 32
 
 
 @pytest.fixture
@@ -29,10 +30,10 @@ def ledger(tmp_path):
     ledger.close()
 
 
-def add(ledger, issued_at, sent=True):
+def add(ledger, issued_at, sent=True, rules_hash=None):
     sampling = Sampling(prompt_tokens=(1,), group_size=2, temperature=1, max_tokens=1, stop_tokens=(), seed=HASH)
     fields = {"pool_id": 1, "run_hash": HASH, "policy_version": 0, "policy_hash": HASH, "node": KEY.address}
-    assignment = Assignment(**fields, sampling=sampling, issued_at=issued_at, deadline=issued_at)
+    assignment = Assignment(**fields, sampling=sampling, issued_at=issued_at, deadline=issued_at, rules_hash=rules_hash)
     submission = sign_submission(KEY, DOMAIN, sign_assignment(KEY, DOMAIN, assignment), os.urandom(20_000))
     ledger.add(name := submission.hash(DOMAIN), submission, 2)
     if sent:
@@ -73,11 +74,37 @@ def test_pruning_keeps_unexplained_losses_and_the_last_groups(ledger):
     assert [ledger.count_efforts(fate) for fate in Fate] == [1, KEPT_EFFORTS, 0, 1]
 
 
+def test_a_groups_run_is_kept_as_long_as_any_record_of_it(ledger):
+    name = add(ledger, 0, rules_hash=RUN)
+    ledger.prune(expired_before=10, settled_before=0, max_bytes=0)
+    assert (ledger.submission(name), ledger.run_of(name)) == (None, RUN)
+    for sequence in (1, 2):
+        ledger.record(Result(sequence=sequence, submission_hash=name, outcome=Outcome.ACCEPT), 7, now=50)
+    for number, one in enumerate([name, *map(str, range(KEPT_EFFORTS))]):
+        ledger.set_effort(one, Effort(number, number, 1, Fate.ACCEPTED))
+    ledger.prune(expired_before=10, settled_before=10, max_bytes=2**30)
+    assert (ledger.effort(name), ledger.owed_for(name), ledger.run_of(name)) == (None, 7, RUN)
+    ledger.prune(expired_before=60, settled_before=60, max_bytes=2**30)
+    assert ledger.run_of(name) is None
+
+
+def test_a_ledger_from_before_runs_keeps_its_groups_and_learns_the_runs_of_new_ones(ledger, tmp_path):
+    old = add(ledger, 0)
+    ledger.close()
+    with closing(sqlite3.connect(tmp_path / "ledger.sqlite")) as database:
+        triggers = "".join(f"DROP TRIGGER {table}_gone;" for table in ("submissions", "results", "efforts"))
+        database.executescript(f"{triggers} DROP TABLE group_runs; PRAGMA user_version = 2;")
+    with closing(Ledger(tmp_path / "ledger.sqlite")) as opened:
+        assert opened.effort(old).tokens == 2
+        assert (opened.run_of(old), opened.run_of(add(opened, 1, rules_hash=RUN))) == (None, RUN)
+
+
 def test_a_ledger_of_the_first_release_keeps_its_debts_and_tracks_new_work(tmp_path):
     path = shutil.copy(Path(__file__).parents[1] / "formats/releases/0.1.0/worker/ledger.sqlite", tmp_path)
     with closing(Ledger(Path(path))) as ledger:
         assert ledger.owed_before(2**40) == ledger.totals().owed > 0
-        assert ledger.effort(add(ledger, 0)).fate is Fate.PENDING
+        name = add(ledger, 0, rules_hash=RUN)
+        assert (ledger.effort(name).fate, ledger.run_of(name)) == (Fate.PENDING, RUN)
 
 
 def test_a_damaged_or_newer_file_says_what_to_do(tmp_path):
@@ -85,7 +112,7 @@ def test_a_damaged_or_newer_file_says_what_to_do(tmp_path):
     with pytest.raises(PrimeError, match="Move it away"):
         Ledger(tmp_path / "damaged")
     database = sqlite3.connect(tmp_path / "newer")
-    database.execute("PRAGMA user_version = 3")
+    database.execute("PRAGMA user_version = 4")
     database.close()
     with pytest.raises(PrimeError, match="Upgrade"):
         Ledger(tmp_path / "newer")

@@ -19,10 +19,19 @@ from prime_common.protocol.work import Receipt, Submission
 from prime_node.state.efforts import Effort, Fate
 
 KEPT_EFFORTS = 64  # pruning leaves at least this many decided groups
-_FORMAT = 2
+_FORMAT = 3
 _EFFORTS = "SELECT made_at, dated_at, tokens, fate, cause FROM efforts"
 _REVOKED = "outcome != 'accept' AND owed != '0'"
-# Amounts are text, because SQLite's integers end at 2**63. The same script brings format 1 up to date.
+_RECORDS = {"submissions": "hash", "results": "submission_hash", "efforts": "submission_hash"}
+# A group's run sets its price, and is kept until the last record of that group goes.
+_FORGET_RUNS = "".join(
+    f"CREATE TRIGGER IF NOT EXISTS {table}_gone AFTER DELETE ON {table} BEGIN "
+    f"DELETE FROM group_runs WHERE submission_hash = OLD.{key}"
+    + "".join(f" AND NOT EXISTS (SELECT 1 FROM {other} WHERE {name} = OLD.{key})" for other, name in _RECORDS.items())
+    + "; END;"
+    for table, key in _RECORDS.items()
+)
+# Amounts are text, because SQLite's integers end at 2**63. The same script brings every earlier format up to date.
 _SCHEMA = f"""
 PRAGMA auto_vacuum = FULL;
 PRAGMA journal_mode = WAL;
@@ -44,6 +53,8 @@ CREATE TABLE IF NOT EXISTS efforts (
     fate TEXT NOT NULL, cause TEXT NOT NULL
 ) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS efforts_by_age ON efforts (dated_at);
+CREATE TABLE IF NOT EXISTS group_runs (submission_hash TEXT PRIMARY KEY, rules_hash TEXT NOT NULL) WITHOUT ROWID;
+{_FORGET_RUNS}
 CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 PRAGMA user_version = {_FORMAT};
 COMMIT;
@@ -88,7 +99,14 @@ class Ledger:
             row = (submission_hash, assignment.hash(), assignment.issued_at, submission.encode())
             db.execute("INSERT INTO submissions VALUES (?, ?, ?, 1, NULL, ?)", row)
             self._put_effort(submission_hash, Effort(now, now, tokens, Fate.PENDING))
+            if assignment.rules_hash:
+                db.execute("INSERT OR REPLACE INTO group_runs VALUES (?, ?)", (submission_hash, assignment.rules_hash))
             self._count(submitted=1)
+
+    def run_of(self, submission_hash: Hash) -> Hash | None:
+        """The rules hash in the group's lease. None in a pool with one run, and once nothing else of it is kept."""
+        rows = self._rows("SELECT rules_hash FROM group_runs WHERE submission_hash = ?", submission_hash)
+        return str(rows[0][0]) if rows else None
 
     def has_answered(self, assignment_hash: Hash) -> bool:
         return bool(self._rows("SELECT 1 FROM submissions WHERE assignment_hash = ?", assignment_hash))
