@@ -1,4 +1,4 @@
-"""A validator's pay. It needs the chain and a relay, and not the orchestrator."""
+"""A validator's pay. It needs the chain, and a relay or the orchestrator."""
 
 from typing import Any
 
