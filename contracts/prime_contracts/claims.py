@@ -166,7 +166,8 @@ def claim_pay(chain: Chain, owner: Key, pools: Iterable[Pool], saved: Sequence[E
             pay = read_pay(chain, pool, owner.address, saved)
             best = pay.best
             if best is None or best.cumulative <= pay.claimed:
-                faults += filter(None, [pay.doubt])
+                if pay.doubt:
+                    faults.append(pay.doubt)
                 continue
             if best.epoch < pay.last_epoch:
                 notes.append(

@@ -147,7 +147,7 @@ def withdraw(chain: Chain, owner: Key, named: Sequence[str], state: StateFolder)
         raise PrimeError(
             " ".join(["No stake can be withdrawn now.", *(held or ["It has all been withdrawn."]), *notes])
         )
-    total = sum(int(entry["amount"]) for entry in done)
+    total = sum(int(str(entry["amount"])) for entry in done)
     return {"owner": owner.address, "withdrawn": str(total), "nodes": done, "held": held, "gas": gas, "notes": notes}
 
 
