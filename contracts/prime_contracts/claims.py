@@ -1,7 +1,9 @@
 """From a pool's pay rolls to a claim, for a node's owner and for a validator alike."""
 
 import secrets
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -105,6 +107,8 @@ def read_pay(chain: Chain, pool: Pool, owner: Address, saved: Iterable[Entitleme
                 fault = error if epoch.index == latest.index else None
     if fault and (asked := _ask_orchestrator(pool, owner)) and _is_proven(chain, asked):
         found.append(asked)
+    elif fault and pool.steward and start > after and all(one.epoch <= start for one in found):
+        found += _read_past_theft(chain, pool, owner, range(after + 1, start + 1))
     best = max(found, key=_worth, default=None)
     if best:
         keep_entitlement(chain, best)
@@ -113,6 +117,21 @@ def read_pay(chain: Chain, pool: Pool, owner: Address, saved: Iterable[Entitleme
     if all(one.epoch < latest.index for one in found) and _may_have_more(chain, pool, owner, claimed + claimable):
         doubt = f"Cannot read the pay roll of pool {pool.id}. {printable(str(fault)[:500])} Settled pay never expires."
     return OwnerPay(pool.id, claimed, claimable, best, latest.index, doubt)
+
+
+def _read_past_theft(chain: Chain, pool: Pool, owner: Address, indexes: range) -> list[Entitlement]:
+    """A thief can bury the last true pay roll under any number of epochs that have none, so this bisects."""
+    found = []
+
+    def is_unreadable(index: int) -> bool:
+        with suppress(PrimeError):
+            if epoch := chain.epoch(pool.id, index):
+                found.append(read_entitlement(pool, epoch, owner))
+                return False
+        return True
+
+    bisect_left(indexes, True, key=is_unreadable)
+    return found
 
 
 def _may_have_more(chain: Chain, pool: Pool, owner: Address, known: int) -> bool:

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Any
 
 from prime_common.protocol.base import Address, Hash
+from prime_common.protocol.merkle import Shares
 
 NOBODY: Address = "0x" + "00" * 20
 
@@ -102,6 +103,11 @@ class PoolRun:
     @property
     def finished(self) -> bool:
         return self.finished_at > 0
+
+    def records(self, shares: Shares) -> bool:
+        """The steward takes any root beside a document's hash."""
+        stated = (shares.run, shares.hash(), shares.model_hash, shares.tree().root, shares.total())
+        return stated == (self.number, self.shares_hash, self.model_hash, self.shares_root, self.total_shares)
 
 
 @dataclass(frozen=True)

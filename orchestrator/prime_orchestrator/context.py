@@ -10,14 +10,14 @@ from sqlalchemy.orm import Session
 
 from prime_common.p2p.frames import Refused
 from prime_common.protocol.admin import Mode
-from prime_common.protocol.base import Hash
+from prime_common.protocol.base import Address, Hash
 from prime_common.protocol.charter import Charter
 from prime_common.protocol.messages import PULSE_SECONDS, Gap, RefusalCode
 from prime_common.protocol.rules import Rules
 from prime_common.protocol.signing import Domain, Key
 from prime_common.runtime.run import RunSettings
 from prime_contracts.client import Chain
-from prime_contracts.records import PoolRun
+from prime_contracts.records import FormerKey, PoolRun
 from prime_orchestrator.members.appeals import Appeals
 from prime_orchestrator.members.bans import Bans
 from prime_orchestrator.members.membership import Members
@@ -63,6 +63,11 @@ class Run:
     started_at: float  # nobody is blamed for the time before this, when the orchestrator was down
     charter: Charter | None = None
     number: int = 1
+    former_keys: tuple[FormerKey, ...] = ()
+
+    def is_own_key(self, signer: Address | None) -> bool:
+        """A former key may be a thief's, so take its word only for a lease that the database has."""
+        return signer == self.key.address or any(signer == key.address for key in self.former_keys)
 
     @cached_property
     def rules_hash(self) -> Hash | None:

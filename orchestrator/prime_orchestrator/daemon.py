@@ -94,13 +94,13 @@ def _serve(
         for each in (context.run, run):
             publish_run(origin, each)
         _start_services(stack, context, prompts, origin)
-        if not winds_up:
-            stop.wait()
-            return False
-        log.warning("winding up the earlier run first", earlier=context.run.number, run=run.number)
+        if winds_up:
+            log.warning("winding up the earlier run first", earlier=context.run.number, run=run.number)
         while not stop.wait(settings.chain_seconds):
+            if any(key.address == former.address for former in context.members.view.pool.former_keys):
+                raise PrimeError("The operator has replaced this key. Start the orchestrator with the new one.")
             with suppress(SQLAlchemyError):  # the run's health names the fault
-                if is_wound_up(context):
+                if winds_up and is_wound_up(context):
                     return True
         return False
 
@@ -134,7 +134,9 @@ def read_run(chain: Chain, key: Key, plan: RunSettings, settings: OrchestratorSe
     read_terms(chain, pool, fetch={each.hash(): each.encode() for each in (rules, charter) if each}.__getitem__)
     terms = pool.id, pool.quorum, pool.min_stake, chain.parameters().evidence_max_age
     number = pool.run.number if pool.run else 1
-    return Run(key, chain.domain, *terms, rules, pool.run_hash, plan, settings, time.time(), charter, number)
+    return Run(
+        key, chain.domain, *terms, rules, pool.run_hash, plan, settings, time.time(), charter, number, pool.former_keys
+    )
 
 
 def open_context(

@@ -12,6 +12,7 @@ from prime_orchestrator.monitoring.announcing import Announcer
 from prime_orchestrator.monitoring.reporting import Reporter
 from prime_orchestrator.monitoring.webhooks import Webhooks
 from prime_orchestrator.pay.gas import GasRepayer
+from prime_orchestrator.pay.outcome import record_outcome
 from prime_orchestrator.pay.settlement import settle
 from prime_orchestrator.runs import list_earlier_runs
 from prime_orchestrator.verdicts.advances import awaits_reclaims
@@ -35,7 +36,7 @@ class Duties:
         cases.append(self._context.appeals.relay_appeals)
         announcing = [self.announcer.announce_cases, self.announcer.announce_stalls, self.announcer.announce_troubles]
         announcing += [self.webhooks.call_webhooks, self.monitor.observe, self.reporter.report_health]
-        return [self.read_chain, self.keep_time, self.settle, self.prune, *cases, *announcing]
+        return [self.read_chain, self.keep_time, self.settle, self.record_outcome, self.prune, *cases, *announcing]
 
     def read_chain(self) -> None:
         self._context.members.refresh()
@@ -51,6 +52,9 @@ class Duties:
 
     def settle(self) -> None:
         settle(self._context, self._origin)
+
+    def record_outcome(self) -> None:
+        record_outcome(self._context, self._origin)
 
     def prune(self) -> None:
         self._weights.mend()

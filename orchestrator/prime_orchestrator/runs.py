@@ -21,6 +21,7 @@ from prime_common.runtime.rates import warn_sparingly
 from prime_common.runtime.run import RunSettings
 from prime_common.shardcast.manifest import MAX_RUNS
 from prime_orchestrator.context import Context, Run
+from prime_orchestrator.pay.outcome import outcome_is_due
 from prime_orchestrator.pay.outstanding import read_outstanding
 from prime_orchestrator.store.database import count_rows, set_fact
 from prime_orchestrator.store.runs import add_earlier_pay
@@ -88,7 +89,8 @@ def _is_folder_of(row: RunRow, plan: RunSettings) -> bool:
 
 def is_wound_up(context: Context) -> bool:
     with context.database.transaction() as db:
-        return read_outstanding(db, context).nothing_owed and not awaits_reclaims(db, context.run, context.clock())
+        waits = awaits_reclaims(db, context.run, context.clock()) or outcome_is_due(db, context)
+        return read_outstanding(db, context).nothing_owed and not waits
 
 
 def hand_over(db: Session, earlier: Run, current: Run) -> None:

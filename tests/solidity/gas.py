@@ -149,11 +149,34 @@ def measure_stake(network):
     network.send("withdraw", OWNER, "Staking.withdraw", honest.address)
 
 
+def measure_steward(network, pool_id):
+    """Pay rolls grow from epoch to epoch, as a pool's do. 256 leaves are the most that one transaction is given."""
+    steward = network.deploy("Steward", network.addresses["Registry"], network.addresses["Rewards"])
+    network.send(None, OPERATOR, "Registry.createPool", (steward, 10**12, unhex(RUN), STAKE, 5000, 2, NUMBERS), [], [])
+    network.send(None, OPERATOR, "Rewards.fund", pool_id, 10**24, network.permit(OPERATOR, "Rewards", 10**24))
+    network.send(None, OPERATOR, "Steward.setOrchestrator", pool_id, BOB.address)
+    network.send("steward: setOrchestrator", OPERATOR, "Steward.setOrchestrator", pool_id, ALICE.address)
+    network.send("steward: setCap", OPERATOR, "Steward.setCap", pool_id, 10**22, 3600)
+    network.send("steward: openRun", OPERATOR, "Steward.openRun", pool_id, unhex(RUN))
+    rolls = (
+        ("10 new owners", range(10), 1),
+        ("10 owners who all earned", range(10), 2),
+        ("256 new owners", range(10, 266), 1),
+        ("256 owners who all earned", range(10, 266), 2),
+        ("256 owners who earned nothing", range(10, 266), 2),
+    )
+    for epoch, (label, owners, swarm) in enumerate(rolls, 1):
+        leaves = [(hash_bytes(b"%d" % number)[:42], swarm * 10**18 + number) for number in owners]
+        network.send(f"steward: settle, {label}", ALICE, "Steward.settle", pool_id, epoch, [], leaves, unhex(RUN))
+    network.send("steward: finishRun", ALICE, "Steward.finishRun", pool_id, 1, (*[unhex(RUN)] * 3, 10**9))
+
+
 def measure():
     network = Network()
     measure_pay(network, 1, 10)
     measure_pay(network, 2, 10_000)
     measure_stake(network)
+    measure_steward(network, 3)
     return dict(sorted(network.gas.items()))
 
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from prime_contracts.client import LEAVES_AT_ONCE
 from tests.solidity.gas import SNAPSHOT, measure
 
 
@@ -26,3 +27,7 @@ def test_settling_costs_the_same_for_10_and_10000_owners(gas):
     # The calldata is equally long, but its price depends on how many of its bytes happen to be zero.
     few, many = gas["settle, 10 owners"], gas["settle, 10000 owners"]
     assert few["total"] - few["calldata"] == many["total"] - many["calldata"]
+
+
+def test_the_dearest_part_of_a_pay_roll_takes_under_half_of_what_a_transaction_may(gas):
+    assert gas[f"steward: settle, {LEAVES_AT_ONCE} new owners"]["total"] < 2**24 / 2

@@ -82,7 +82,7 @@ def _connect(stack: ExitStack, run: RunSettings, rules: Rules, key: Key, stop: t
         return None  # the other ranks must still be told
     require_current(chain, pool, rules, run.rules_path)
     latest = chain.follow_pool(pool)
-    link = stack.enter_context(Link(key, pool.orchestrator, lambda: latest().endpoints))
+    link = stack.enter_context(Link(key, latest.orchestrator, lambda: latest().endpoints))
     if pool.steward is None:
         return link
     with suppress(Cancelled):

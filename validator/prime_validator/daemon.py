@@ -30,7 +30,8 @@ from prime_common.runtime.retrying import wait_for
 from prime_common.shardcast import Follower, Unavailable, fetch_document
 from prime_contracts.client import Chain
 from prime_contracts.errors import ChainUnavailable
-from prime_contracts.pool_terms import read_terms
+from prime_contracts.following import PoolFollower
+from prime_contracts.pool_terms import read_terms, with_keys
 from prime_contracts.records import Pool
 from prime_validator import metrics
 from prime_validator.evidence.accusing import accuse, release_checkpoints
@@ -60,7 +61,7 @@ def validate(
         watch_disk(state_dir)
         pool = wait_for("the chain", lambda: _admitted_pool(chain, key, pool_id), ChainUnavailable, stop)
         latest = chain.follow_pool(pool)
-        link = stack.enter_context(Link(key, pool.orchestrator, lambda: latest().endpoints))
+        link = stack.enter_context(Link(key, latest.orchestrator, lambda: latest().endpoints))
         _Validator(key, chain, latest, link, state_dir, devices, stop, shadow).follow_runs()
 
 
@@ -68,7 +69,7 @@ def validate(
 class _Validator:
     key: Key
     chain: Chain
-    latest: Callable[[], Pool]
+    latest: PoolFollower
     link: Link
     state_dir: Path
     devices: Sequence[str]
@@ -116,7 +117,7 @@ class _Validator:
             stack.enter_context(pulse(self.link))
             setup = {"address": self.key.address, "devices": list(self.devices), "shadow": self.shadow}
             log.info("validating", pool=terms.pool_id, rules=rules.hash(), **setup)
-            _Loop(self.key, self.chain, self.link, checker, store, weights, ahead, stop, self.shadow).run()
+            _Loop(self.key, self.chain, self.latest, self.link, checker, store, weights, ahead, stop, self.shadow).run()
 
     def _clear_cache(self, terms: Terms) -> Path:
         """A folder for this run's weights, whose versions have the same numbers as those of any other."""
@@ -157,6 +158,7 @@ def _admitted_pool(chain: Chain, key: Key, pool_id: int | None) -> Pool:
 class _Loop:
     key: Key
     chain: Chain
+    latest: PoolFollower
     link: Link
     checker: Checker
     store: EvidenceStore
@@ -177,6 +179,7 @@ class _Loop:
                 accuse(self.chain, self.key, self.store, job.accusation)
             if job.rules_hash != self.checker.terms.rules_hash:
                 return  # its checks are offered again
+            self.checker.terms = with_keys(self.checker.terms, self.latest.last)
             self._fetch_ahead(job.policy)
             self._check(job.checks)
             self._tidy()

@@ -72,8 +72,7 @@ def share(
         shares = read_document(shares_path, Shares)
     else:
         shares = Shares.decode(fetch_document(pool.relays, str(run.shares_hash)), f"The shares of run {run.number}")
-    stated = (shares.pool_id, shares.run, shares.hash(), shares.model_hash, shares.tree().root, shares.total())
-    if stated != (pool.id, run.number, run.shares_hash, run.model_hash, run.shares_root, run.total_shares):
+    if shares.pool_id != pool.id or not run.records(shares):
         raise PrimeError(f"These shares are not what the chain records for run {run.number} of pool {pool.id}.")
     if model and (not model.is_dir() or content_hash(model) != run.model_hash):
         raise PrimeError(f"{model} is not a folder with the model of run {run.number}, whose hash is {run.model_hash}.")

@@ -22,7 +22,7 @@ from prime_orchestrator.store.tables import (
     SubmissionRow,
 )
 from prime_orchestrator.training.batches import Progress
-from prime_orchestrator.verdicts.advances import total_advanced
+from prime_orchestrator.verdicts.advances import total_advanced, total_diverted
 from prime_orchestrator.verdicts.pace import Pace, read_pace
 from prime_orchestrator.verdicts.states import BETWEEN_VALIDATORS, IN_QUEUE, IS_ACCEPTED
 from prime_orchestrator.verdicts.wages import read_wages
@@ -140,6 +140,7 @@ def _leases_covered(db: Session, run: Run, funded: int) -> int:
     """How many may be open. Each reserves the most that it can cost, so work and its replays are always covered."""
     accepted, queued = (int(remembered_value(db, tokens) or 0) for tokens in (_TOKENS_ACCEPTED, _TOKENS_IN_QUEUE))
     left = funded - sum(read_earlier_pay(db)) - run.rules.pay(accepted + queued) - total_advanced(db)
+    left -= total_diverted(db)
     replays = run.rules.wage(run.paid_replays)
     if replays:  # until an epoch takes it, accepted work can be replayed again
         left -= read_wages(db, run) + replays * (queued + accepted - int(remembered_value(db, _TOKENS_IN_EPOCHS) or 0))

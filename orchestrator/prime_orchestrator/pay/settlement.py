@@ -14,8 +14,12 @@ from prime_common.protocol.base import Address
 from prime_common.protocol.merkle import Leaves
 from prime_contracts.client import Chain
 from prime_contracts.records import PoolStatus
+from prime_contracts.units import format_tokens
 from prime_orchestrator.context import Context, Run
+from prime_orchestrator.pay.cap import fit_roll
+from prime_orchestrator.pay.outcome import restore_shares
 from prime_orchestrator.pay.outstanding import read_outstanding
+from prime_orchestrator.pay.theft import is_own, is_passed_over, measure_loss
 from prime_orchestrator.store.database import Database
 from prime_orchestrator.store.tables import EpochRow, PaymentRow, SubmissionRow, WageRow
 from prime_orchestrator.training.batches import read_progress
@@ -31,6 +35,8 @@ def settle(context: Context, origin: shardcast.Store) -> None:
     if context.members.view.finalized:
         return
     run, chain, closed = context.run, context.chain, context.members.view.pool.status is PoolStatus.CLOSED
+    if run.charter:
+        measure_loss(context.database, chain, context.members.view.pool)
     with context.database.transaction() as db:
         work = read_outstanding(db, context)
         ending = closed or bool(context.next_run) or read_progress(db, run).finished or context.mode == "draining"
@@ -40,9 +46,14 @@ def settle(context: Context, origin: shardcast.Store) -> None:
         reclaiming = awaits_reclaims(db, run, context.clock())
     post_epochs(context.database, run, chain, origin)
     # Finalizing lets the operator take back the rest, so nothing may be left that could still earn.
-    if closed and work.nothing_owed and not reclaiming and not chain.escrow(run.pool_id).finalized:
+    if closed and work.nothing_owed and not reclaiming and not _is_finalized(chain, run):
         chain.finalize(run.key, run.pool_id, last_epoch)
         log.info("pool finalized", epochs=last_epoch)
+
+
+def _is_finalized(chain: Chain, run: Run) -> bool:
+    """With a steward, the orchestrator only signs off, and the operator's refund does the rest."""
+    return chain.escrow(run.pool_id).finalized or bool(run.charter and chain.allowance(run.pool_id).signed_off)
 
 
 def last_epoch_index(db: Session) -> int:
@@ -118,12 +129,12 @@ def check_ledger(database: Database, run: Run, chain: Chain) -> int:
     if posted is None:
         return 0
     with database.transaction() as db:
-        row = db.get(EpochRow, posted.index)
-        if row is None or Leaves.decode(row.leaves).hash() != posted.leaves_hash:
+        if not (is_own(db.get(EpochRow, posted.index), posted) or is_passed_over(db, posted)):
+            remedy = "replace it now, with prime-contracts pool replace-key" if run.charter else "add no funds"
             raise PrimeError(
                 f"Pool {run.pool_id}'s epoch {posted.index} is on chain but not in this database. "
                 "Start from a backup of the pool's own database, with that epoch's pay roll in [run] dir. If this "
-                "pool's orchestrator never posted that epoch, its key is stolen: add no funds."
+                f"pool's orchestrator never posted that epoch, its key is stolen: {remedy}."
             )
     return posted.index
 
@@ -136,6 +147,7 @@ def restore_pay_rolls(database: Database, origin: shardcast.Store) -> None:
             if leaves_hash not in served:
                 origin.put_document(db.get_one(EpochRow, index).leaves)
                 log.info("restored a pay roll", epoch=index)
+        restore_shares(db, origin)
 
 
 def post_epochs(database: Database, run: Run, chain: Chain, origin: shardcast.Store) -> None:
@@ -147,6 +159,13 @@ def post_epochs(database: Database, run: Run, chain: Chain, origin: shardcast.St
         missing = db.scalars(select(EpochRow.leaves).where(EpochRow.index > posted).order_by(EpochRow.index)).all()
     for document in missing:
         leaves = Leaves.decode(document)
+        if run.charter and (fitted := fit_roll(chain, run, chain.choose_pool(run.pool_id), leaves)) != leaves:
+            short = format_tokens(leaves.total() - fitted.total())
+            log.error("the closed pool's escrow cannot pay for all its work", epoch=leaves.epoch, short=short)
+            leaves, document = fitted, fitted.encode()
+            with database.transaction() as db:
+                row = db.get_one(EpochRow, leaves.epoch)
+                row.leaves, row.leaves_hash = document, leaves.hash()
         origin.put_document(document)  # before the root, so that no root is ever without its leaves
         receipt = chain.settle(run.key, leaves)
         with database.transaction() as db:

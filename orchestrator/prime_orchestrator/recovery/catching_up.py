@@ -12,10 +12,11 @@ from prime_common import shardcast
 from prime_common.protocol.merkle import Leaves
 from prime_common.protocol.messages import MAX_GAPS, Gap
 from prime_contracts.client import Chain
-from prime_contracts.records import Epoch
+from prime_contracts.records import Epoch, Pool
 from prime_orchestrator.cases.breaker import hold_after_restore
 from prime_orchestrator.context import Run, read_gaps
 from prime_orchestrator.pay.settlement import check_ledger, last_epoch_index
+from prime_orchestrator.pay.theft import by_former_key, carry_on
 from prime_orchestrator.store.database import Database, count_rows, set_fact
 from prime_orchestrator.store.tables import EpochRow, PolicyRow, ResultRow, RunRow, SubmissionRow
 from prime_orchestrator.training.batches import skip_lost_steps
@@ -36,9 +37,10 @@ def catch_up(database: Database, run: Run, chain: Chain, origin: shardcast.Store
         if last_epoch <= (posted.index if (posted := chain.latest_epoch(run.pool_id)) else 0):
             chain.finish_settling(run.key)
         epochs = chain.epochs(run.pool_id, max(last_epoch - 1, 0))
+        pool = chain.choose_pool(run.pool_id)
         versions = shardcast.Store(run.plan.store_path).versions()
         with database.transaction() as db:
-            lost_epochs = _import_epochs(db, epochs, origin)
+            lost_epochs = _import_epochs(db, pool, epochs, origin)
             lost_steps = skip_lost_steps(db, max(versions, default=0))
             if restored := bool(lost_epochs or lost_steps):
                 add_advances(db, lost_epochs, run.started_at)
@@ -47,10 +49,11 @@ def catch_up(database: Database, run: Run, chain: Chain, origin: shardcast.Store
             _note_gap(db, run, versions, restored)
             give_up_without_weights(db, run, versions, run.started_at)
             _number_results_from(db, int(run.started_at * 1e6))
+        carry_on(database, run, chain, pool)
     check_ledger(database, run, chain)
 
 
-def _import_epochs(db: Session, on_chain: list[Epoch], origin: shardcast.Store) -> list[int]:
+def _import_epochs(db: Session, pool: Pool, on_chain: list[Epoch], origin: shardcast.Store) -> list[int]:
     """Only from the origin, where a pay roll is put before its root is sent. A stolen key's root has none there."""
     imported = []
     for epoch in on_chain:
@@ -58,7 +61,9 @@ def _import_epochs(db: Session, on_chain: list[Epoch], origin: shardcast.Store) 
         if known and known.leaves_hash == epoch.leaves_hash:
             continue
         document = None if known else origin.document(epoch.leaves_hash)
-        if document is None or not _is_roll_of(epoch, Leaves.decode(document, "A pay roll")):
+        if document is None or not _is_roll_of(pool, epoch, Leaves.decode(document, "A pay roll")):
+            if known is None and by_former_key(pool, epoch.index):
+                continue
             break
         nothing_known = {"owners": 0, "groups": 0, "tokens": 0}
         roll = {"leaves_hash": epoch.leaves_hash, "leaves": document}
@@ -67,9 +72,10 @@ def _import_epochs(db: Session, on_chain: list[Epoch], origin: shardcast.Store) 
     return imported
 
 
-def _is_roll_of(epoch: Epoch, roll: Leaves) -> bool:
+def _is_roll_of(pool: Pool, epoch: Epoch, roll: Leaves) -> bool:
     """The contract takes any hash beside a root, even that of an earlier pay roll."""
-    posted = (epoch.index, epoch.leaves_hash, epoch.total, epoch.root)
+    total = roll.total() if pool.steward else epoch.total  # a steward's total also covers what a thief promised
+    posted = (epoch.index, epoch.leaves_hash, total, epoch.root)
     return (roll.epoch, roll.hash(), roll.total(), roll.tree().root) == posted
 
 

@@ -41,6 +41,8 @@ def _open_again(db: Session, context: Context, prompts: Prompts, node: Node, wor
     if (assignment.pool_id, assignment.run_hash) != (run.pool_id, run.run_hash):  # one key may serve several pools
         raise Refused(RefusalCode.INVALID, "That lease is another pool's.")
     context.require_run(assignment.rules_hash)
+    if lease.signer(run.domain) != run.key.address and db.get(LeaseRow, work.lease_hash) is None:
+        raise Refused(RefusalCode.INVALID, "That lease is not on record, and the key that signed it was replaced.")
     prompt = prompts.at(draw_of(assignment.sampling))
     if prompt.tokens != assignment.sampling.prompt_tokens:
         raise Refused(RefusalCode.INVALID, "The problem of that lease is no longer known.")
@@ -57,7 +59,7 @@ def reclaim(context: Context, prompts: Prompts, node: Node, request: Reclaim) ->
     """Changes nothing about work that the database has, unless its weights or payload are gone before its decision."""
     run, receipt = context.run, request.receipt
     work = inspect(run, node.address, request.submission)
-    if receipt.submission_hash != work.hash or receipt.signer(run.domain) != run.key.address:
+    if receipt.submission_hash != work.hash or not run.is_own_key(receipt.signer(run.domain)):
         raise Refused(RefusalCode.INVALID, "The orchestrator did not sign that receipt for that submission.")
     votes = {
         signer: Vote(signer, signed, b"")

@@ -27,6 +27,11 @@ def total_advanced(db: Session) -> int:
     return int(get_fact(db, "advanced") or 0)
 
 
+def total_diverted(db: Session) -> int:
+    """The escrow that a stolen key has promised for no work."""
+    return int(get_fact(db, "diverted") or 0)
+
+
 def _write_advances(db: Session, advances: Counter[Address]) -> None:
     set_fact(db, "advances", dict(advances))
     set_fact(db, "advanced", str(advances.total()))  # SQLite would round a bare number above 2**63
@@ -45,8 +50,10 @@ def awaits_reclaims(db: Session, run: Run, now: float) -> bool:
 
 
 def read_roll(db: Session, epoch: int) -> Counter[Address]:
-    """Each address's cumulative pay. Epoch 0 is the empty roll."""
-    leaves = Leaves.decode(db.get_one(EpochRow, epoch).leaves).leaves if epoch else ()
+    """Each address's cumulative pay, as of that epoch. The ledger has none for the numbers that a thief took."""
+    rolls = select(EpochRow.leaves).where(EpochRow.index <= epoch).order_by(EpochRow.index.desc())
+    document = db.scalar(rolls.limit(1))
+    leaves = Leaves.decode(document).leaves if document else ()
     return Counter({leaf.owner: leaf.cumulative for leaf in leaves})
 
 

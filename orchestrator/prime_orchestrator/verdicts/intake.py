@@ -32,7 +32,7 @@ class Inspected:
 
 def inspect(run: Run, peer: Address, submission: Submission) -> Inspected:
     """The checks whose time grows with the payload. They need no transaction, so they hold up no other peer."""
-    if submission.assignment.node != peer or submission.lease.signer(run.domain) != run.key.address:
+    if submission.assignment.node != peer or not run.is_own_key(submission.lease.signer(run.domain)):
         raise Refused(RefusalCode.INVALID, _NO_SUCH_LEASE)
     if recover(name := submission.hash(run.domain), submission.signature) != peer:
         raise Refused(RefusalCode.INVALID, f"{Reason.BAD_SIGNATURE}: the node's key did not sign this submission.")

@@ -105,6 +105,7 @@ def follows_from_statistics(verdict: Verdict, run: Run) -> bool:
 
 def _is_malformed(run: Run, row: SubmissionRow) -> bool:
     terms = Terms.of(run.domain, run.pool_id, run.key.address, run.rules, run.charter)
+    terms = terms.model_copy(update={"former_keys": {key.address: key.replaced_at for key in run.former_keys}})
     try:
         open_submission(terms, run.groups.read_submission(row), receipt_for(run, row))
     except InvalidSubmission:

@@ -160,6 +160,10 @@ def pay_all(db: Session, epoch: int) -> None:
     db.execute(update(SubmissionRow).where(IS_UNPAID).values(epoch=epoch))
 
 
+def renumber_epoch(db: Session, old: int, new: int) -> None:
+    db.execute(update(SubmissionRow).where(paid_in([old])).values(epoch=new))
+
+
 def show_refused(db: Session, step: int) -> None:
     """Refused work gets a step too, only so that it is shown among that step's rollouts. It is not USED."""
     refused = SubmissionRow.outcome.in_((Outcome.REJECT, Outcome.FRAUD)) & SubmissionRow.step.is_(None)
