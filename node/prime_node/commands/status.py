@@ -160,7 +160,7 @@ def _add_chain(
 
 def _gas_warnings(chain: Chain, nodes: dict[Address, Node], stakes: list[Json]) -> Iterator[str]:
     """Of the folder's nodes or, if it has none, of all of the owner's."""
-    claims = {stake["node"]: stake["auto_claim"] is not False for stake in stakes if stake["node"] in nodes}
+    claims = {stake["node"]: bool(stake["auto_claim"]) for stake in stakes if stake["node"] in nodes}
     for address in claims or nodes:
         node = nodes[address]
         pool = chain.choose_pool(node.pool_id)

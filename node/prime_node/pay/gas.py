@@ -51,16 +51,12 @@ def gas_warning(purse: Purse, node: Node, pool: Pool, claims: bool) -> str | Non
         return None
     effects = []
     if pool.slash_bps and purse.balance < purse.reserve // 2:
-        effects.append("it may have to appeal through the pool's operator, who also picks the validators")
-    if claims and node.status is NodeStatus.ACTIVE and purse.claims_left < _LOW_CLAIMS:
-        left = purse.claims_left
-        effects.append(f"it can pay for about {left} more claims" if left else "it cannot claim your pay")
-    if not effects:
-        return None
-    return (
-        f"The key of node {node.address} holds {format_tokens(purse.balance)} ETH, so {', and '.join(effects)}. "
-        f"Send about {format_tokens(DEFAULT_GAS_WEI)} ETH to that address."
-    )
+        effects.append("Without gas it can appeal only through the pool's operator, who also picks the validators.")
+    if claims and node.status is NodeStatus.ACTIVE and (left := purse.claims_left) < _LOW_CLAIMS:
+        reach = f"can pay for about {left} more claims" if left else "cannot claim your pay"
+        effects.append(f"Its key holds {format_tokens(purse.balance)} ETH, and {reach}.")
+    advice = f"Send about {format_tokens(DEFAULT_GAS_WEI)} ETH to the node, {node.address}."
+    return " ".join([advice, *effects]) if effects else None
 
 
 def leftover_gas(chain: Chain, node: Address) -> int:
