@@ -35,7 +35,7 @@ def _copy_sqlite(url: URL, draft: Path) -> None:
     """It reads every row, so a file whose structure is damaged gives an error and no backup."""
     path = Path(url.database or "").resolve()
     if not path.is_file():
-        raise PrimeError(f"{path} does not exist. Check [run] dir, and [orchestrator] database_url.")
+        raise PrimeError(f"{path} does not exist. Check [run] dir and pool_dir, and [orchestrator] database_url.")
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as source:
             source.execute("VACUUM INTO ?", (str(draft),))
