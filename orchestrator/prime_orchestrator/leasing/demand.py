@@ -24,7 +24,7 @@ from prime_orchestrator.store.tables import (
 from prime_orchestrator.training.batches import Progress
 from prime_orchestrator.verdicts.advances import total_advanced, total_diverted
 from prime_orchestrator.verdicts.pace import Pace, read_pace
-from prime_orchestrator.verdicts.states import BETWEEN_VALIDATORS, IN_QUEUE, IS_ACCEPTED
+from prime_orchestrator.verdicts.states import BETWEEN_VALIDATORS, IN_QUEUE, IS_ACCEPTED, OF_THIS_RUN
 from prime_orchestrator.verdicts.wages import read_wages
 
 _RECENT = 64
@@ -38,7 +38,7 @@ _FRESH_IN_QUEUE = select(func.count()).where(
 _TOKENS_IN_QUEUE = select(func.sum(SubmissionRow.tokens)).where(IN_QUEUE)
 _TOKENS_ACCEPTED = select(func.sum(NodeRow.accepted_tokens))
 _TOKENS_IN_EPOCHS = select(func.sum(EpochRow.tokens)).where(EpochRow.run == THIS_RUN)
-_SIGNALS = select(SubmissionRow.has_signal).where(IS_ACCEPTED).order_by(_NEWEST).limit(_RECENT)
+_SIGNALS = select(SubmissionRow.has_signal, OF_THIS_RUN).where(IS_ACCEPTED).order_by(_NEWEST).limit(_RECENT)
 _OPEN_LEASES = (
     select(LeaseRow.node, NodeRow.window, NodeRow.turnaround_seconds, LeaseRow.policy_version, LeaseRow.issued_at)
     .join(NodeRow)
@@ -127,7 +127,7 @@ def open_leases(db: Session, context: Context, pace: Pace) -> list[OpenLease]:
 
 def _recent_yield(db: Session) -> float:
     """The share of recent accepts that have a signal. Two imagined good groups keep it steady at the start."""
-    recent = [has_signal for (has_signal,) in remembered_rows(db, _SIGNALS)]
+    recent = [has_signal for has_signal, of_this_run in remembered_rows(db, _SIGNALS) if of_this_run]
     return max((sum(recent) + 2) / (len(recent) + 2), _MIN_YIELD)
 
 
