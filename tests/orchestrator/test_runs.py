@@ -81,7 +81,7 @@ def test_work_that_is_outstanding_when_the_next_run_opens_is_decided_and_paid_at
     assert roll.total() == 6 * GROUP_PAY + 5 * REPLAY_PAY
     with api_of(pool) as api:
         totals, owner = (api.get(path).json() for path in ("/v1/pool", f"/v1/addresses/{node.owner.address}"))
-        epochs, payments = api.get("/v1/epochs").json(), api.get("/v1/payments").json()
+        epochs, payments = (api.get(path).json() for path in ("/v1/epochs", f"/v1/payments?owner={owner['owner']}"))
     assert {it[name] for it in (totals, owner) for name in ("earned", "settled")} == {str(6 * GROUP_PAY)}
     assert totals["validators_earned"] == totals["validators_settled"] == str(5 * REPLAY_PAY)
     assert sum(int(it["settled"]) for it in totals["validators_pay"]) == 5 * REPLAY_PAY
@@ -150,6 +150,7 @@ def test_bans_and_accusations_carry_over_and_a_cases_weights_stay_on_the_origin(
 
     assert "spam" in pool.work(banned).idle_reason
     assert "fraud" in pool.work(cheat).idle_reason
+    pool.ahead_seconds += 16  # its first offer was in the run before
     ((validator, accusation),) = offered(pool)
     assert first in prune()
     pool.dev.chain.accuse(validator, accusation)
