@@ -148,6 +148,8 @@ def _add_chain(
             stake["detail"] = "This state folder has no staked node. To stake one: prime-worker start --wallet FILE"
     if owner is None:
         return
+    if not nodes and not status["stakes"]:
+        status["warnings"].append(f"{owner} has never staked a node here. Check the address and --deployment.")
     status["pools"] = pools = read_holdings(chain, owner, list(nodes.values()), saved_claims(folders.values()))
     status["total"] = add_up(pools)
     status["warnings"] += [row["doubt"] for row in pools if row["doubt"]]

@@ -24,7 +24,7 @@ def _state(stake: Json) -> str:
 
 
 def _lines(status: Json) -> Iterator[tuple[str, str]]:
-    if status["node"] or not status["nodes"]:
+    if status["node"] or not status["owner"]:
         yield "State", _state(status)
     if status["stopped"] not in (None, status["detail"]):
         yield "Stopped", status["stopped"]

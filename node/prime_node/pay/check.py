@@ -49,6 +49,9 @@ class PayCheck:
             self._covered = payable(self._chain, best) if best else 0
             if best and self._covered < best.cumulative:
                 cause += " Its roots promise pay that its escrow has paid to others."
+            # Pay that has arrived needs no pay roll, once the node knows what part of it is its own.
+            if self._ledger.note("earned_before_joining") is not None:
+                self._covered = max(self._covered, self._chain.claimed(pool.id, self._node.owner))
         except PrimeError as error:
             cause = f" {error}"
         settled = max(self._covered - (self._ledger.note("earned_before_joining") or 0), 0)
