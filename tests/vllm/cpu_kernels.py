@@ -3,6 +3,8 @@
 The scheduler, the paged cache's bookkeeping, the model, the sampler and the weight loader remain vLLM's own.
 """
 
+import hashlib
+
 import torch
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -45,3 +47,13 @@ torch.ops._C.init_cpu_memory_env = lambda _nodes: None
 
 class Worker(CPUWorker):
     """vLLM imports this module to find the class, in every worker process."""
+
+    def describe_weights(self):
+        """This rank's digest of all its weights, and their addresses."""
+        weights = [weight.detach() for weight in self.model_runner.get_model().parameters()]
+        digest = hashlib.sha256(b"".join(weight.view(torch.uint8).numpy().tobytes() for weight in weights))
+        return digest.hexdigest(), [weight.data_ptr() for weight in weights]
+
+    def damage_a_norm(self, rank):
+        if self.rank == rank:
+            self.model_runner.get_model().model.norm.weight.data[0] += 1

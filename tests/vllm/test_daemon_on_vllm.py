@@ -1,9 +1,6 @@
 """The real vLLM wheel under the worker's daemon, as the only worker of a tiny devnet."""
 
-from pathlib import Path
-
 import pytest
-import torch
 
 from tests.e2e.test_earlier_release import frozen
 from tests.support.devnet import Devnet
@@ -31,8 +28,7 @@ lease_seconds = 1200
 def test_it_works_through_two_updates_and_is_paid(tmp_path):
     (config := tmp_path / "run.toml").write_text(RUN)
     flags = ("--model", "tiny", "--config", config, "--steps", 3, "--workers", 1, "--validators", 1)
-    packages = {"PRIME_TEST_SITE_PACKAGES": str(Path(torch.__file__).parents[1])}
-    variables = VARIABLES | packages | {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+    variables = VARIABLES | {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
     with Devnet(tmp_path / "devnet", *flags, "--cheater", "none", "--stay") as net, frozen(net, "worker-1"):
         visitor = Visitor(net)
         with visitor.working([PYTHON, "-m", "tests.vllm.worker"], variables):
@@ -45,4 +41,6 @@ def test_it_works_through_two_updates_and_is_paid(tmp_path):
     assert {each["policy_version"] for each in work} == {0, 1, 2}
     assert {each["outcome"] for each in work} == {"accept"}
     assert node["trained_groups"] == 9 and node["expired"] == 0
+    assert len(list((net.folder / "visitor").glob("**/models/*"))) == 1
+    assert len(list((net.folder / "visitor").glob("**/shards/*"))) >= 2
     assert paid == sum(int(each["pay"]) for each in work) > 0

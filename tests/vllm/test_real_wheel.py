@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import save_file
 
 from prime_common.policy import Policy, make_reference, read_weights
@@ -25,6 +26,7 @@ needs_vllm = pytest.mark.skipif(not PYTHON, reason="needs vLLM in an environment
 pytestmark = needs_vllm
 VARIABLES = {
     "PYTHONPATH": os.pathsep.join(str(ROOT / part) for part in (".", "common", "contracts", "node")),
+    "PRIME_TEST_SITE_PACKAGES": str(Path(torch.__file__).parents[1]),
     "CUDA_VISIBLE_DEVICES": "",
     "HF_HUB_OFFLINE": "1",
     "TRITON_INTERPRET": "1",

@@ -17,6 +17,7 @@ from prime_common.protocol.group import Sampling
 
 class TorchEngine(Engine):
     name = "torch"
+    can_patch = True
 
     def __init__(self, devices: Sequence[str] = ("cpu",), precision: Precision | None = None) -> None:
         self._dtype: torch.dtype | None = getattr(torch, precision) if precision else None

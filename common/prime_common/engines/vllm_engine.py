@@ -1,10 +1,12 @@
-"""The GPU engine: vLLM's scheduler, cache and kernels, with our noise and proofs. No other module imports vLLM."""
+"""The GPU engine: vLLM's scheduler, cache and kernels, with our noise and proofs."""
 
 import gc
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ import torch
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_STREAM="ext://sys.stderr")
 # Its scheduler stays in this process, so that a killed worker leaves nothing behind that holds the GPU.
 os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_WORKER_MULTIPROC_METHOD="spawn")
+# Weights are written straight into the tensors that run. Its load plan, which a patch follows, needs that.
+os.environ.setdefault("VLLM_RELOAD_MODE", "direct")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
@@ -25,10 +29,12 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 from prime_common.engines.engine import Engine
 from prime_common.engines.vllm_hooks import REQUEST, Capture, Noise
+from prime_common.engines.vllm_patching import Patching, in_batches, join_pieces
 from prime_common.errors import Cancelled, PrimeError
 from prime_common.policy.errors import OutOfMemory
 from prime_common.policy.families import FAMILIES
-from prime_common.policy.folder import read_config, read_weights
+from prime_common.policy.folder import EMBEDDINGS, HEAD, is_derived, read_config, read_weights
+from prime_common.policy.patching import WeightUpdate, Words
 from prime_common.policy.roster import StreamRoster, StreamRow
 from prime_common.policy.sizes import RUNTIME_BYTES, Shape, engine_headroom_bytes
 from prime_common.policy.stream import Ended, refuse_if_busy
@@ -44,6 +50,10 @@ _CPU_MEMORY_SHARE = 0.5  # only tests run it there
 
 class NoiseProcessor(Noise, LogitsProcessor):  # type: ignore[misc]
     """vLLM takes only subclasses of its own interface."""
+
+
+class Extension(Capture, Patching):
+    """vLLM mixes only one class into its workers."""
 
 
 class VllmEngine(Engine):
@@ -63,8 +73,10 @@ class VllmEngine(Engine):
         self._max_sequence_tokens = max_sequence_tokens
         self._options = dict(options or {})
         self._engine: Any = None
-        self._folder: Path | None = None
-        self._stamp: object = None  # of the folder's files, when they were loaded
+        self.can_patch = True
+        # Gives a folder of the weights in use, to start again from. None while they are of no known version.
+        self._source: Callable[[], AbstractContextManager[Path]] | None = None
+        self._shapes: dict[str, tuple[int, ...]] = {}  # of the stored weights that have a place in the model
         self._outline: object = None  # the config and the weights' shapes
         self._roster = StreamRoster()
         self._failures = 0  # allocations that failed. After each, vLLM starts again with a smaller cache.
@@ -90,16 +102,29 @@ class VllmEngine(Engine):
         folder = Path(folder).resolve()  # vLLM would look up any other name on a hub
         config = read_config(folder)
         outline = config, {name: weight.shape for name, weight in read_weights(folder)}
-        self._folder = None
+        self._source = None
         with self._stopping_on_failure(f"loading {folder}"):
             # A reload only warns about a missing weight, where a start refuses it.
             if self._engine is not None and outline == self._outline:
                 self._engine.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
-                if not self._engine.reset_prefix_cache():
-                    raise RuntimeError("its prefix cache still holds the old weights' keys")
+                self._forget_prefixes()
             else:
                 self._start(folder)
-        self._folder, self._outline, self._stamp = folder, outline, stamp_files(folder.iterdir())
+        self._outline, self._source = outline, partial(_unchanged, folder, stamp_files(folder.iterdir()))
+
+    def patch(self, update: WeightUpdate) -> None:
+        """Unless the update's own check passes, the engine refuses to run until it has loaded a folder."""
+        refuse_if_busy(self)
+        self._resume()
+        self._source = None
+        # A tied head's copy has no place of its own.
+        for changes in in_batches(change for change in update.changes() if change[0] in self._shapes):
+            with self._stopping_on_failure("patching the weights"):
+                self._engine.collective_rpc("prime_add", args=(changes,))
+        update.check(self._read_weight)
+        with self._stopping_on_failure("patching the weights"):
+            self._forget_prefixes()
+        self._source = update.folder
 
     def add(self, sampling: Sampling) -> int:
         self._resume()
@@ -135,33 +160,49 @@ class VllmEngine(Engine):
         return self._roster.finish(rows)
 
     def close(self) -> None:
-        self._folder, self._roster = None, StreamRoster()
+        self._source, self._roster = None, StreamRoster()
         self._stop()
 
     def _start(self, folder: Path) -> None:
         self._stop()
-        self._engine = LLMEngine.from_engine_args(EngineArgs(**self._arguments(folder, read_config(folder))))
+        config = read_config(folder)
+        self._engine = LLMEngine.from_engine_args(EngineArgs(**self._arguments(folder, config)))
         self._engine.collective_rpc("prime_install")
+        self._shapes = {
+            name: tuple(weight.shape)
+            for name, weight in read_weights(folder)
+            if not is_derived(name) and not (name == HEAD and config.get("tie_word_embeddings"))
+        }
+        reasons = self._engine.collective_rpc("prime_plan", args=(self._shapes,)) if self.can_patch else ()
+        if reason := next(filter(None, reasons), None):
+            warnings.warn(f"vLLM cannot be patched, so each version is written whole: {reason:.300}", stacklevel=1)
+            self.can_patch = False
+            self._engine.collective_rpc("reload_weights")
+
+    def _read_weight(self, name: str) -> list[Words]:
+        name = EMBEDDINGS if name == HEAD and HEAD not in self._shapes else name
+        if name not in self._shapes:
+            return []
+        with self._stopping_on_failure("reading the weights back"):
+            ranks = self._engine.collective_rpc("prime_read", args=(name,))
+        return [join_pieces(self._shapes[name], [piece for pieces in ranks for piece in pieces])]
+
+    def _forget_prefixes(self) -> None:
+        if not self._engine.reset_prefix_cache():
+            raise RuntimeError("its prefix cache still holds the old weights' keys")
 
     def _resume(self) -> None:
         """After a failure, finished rows are kept, and the others start again from their prompts."""
-        if self._folder is None:
+        if self._source is None:
             raise PrimeError("The engine has no model. Load one first.")
         if self._engine is None:
-            with self._stopping_on_failure(f"loading {self._folder}"):
-                if self._is_folder_intact():
-                    self._start(self._folder)
+            try:
+                with self._source() as folder, self._stopping_on_failure(f"loading {folder}"):
+                    self._start(folder)
                     self._request(self._roster.unfinished.values())
-            if not self._is_folder_intact():
+            except BaseException:
                 self._stop()
-                raise PrimeError(f"vLLM must start again, and {self._folder} has changed or gone. Load a model anew.")
-
-    def _is_folder_intact(self) -> bool:
-        """A cache may have evicted it, or a disk damaged it, since its weights were checked."""
-        try:
-            return self._folder is not None and stamp_files(self._folder.iterdir()) == self._stamp
-        except OSError:
-            return False
+                raise
 
     def _memory_share(self, config: Mapping[str, Any]) -> float:
         """vLLM takes only a share. What it must leave is in bytes: CUDA's own, the noise, the proofs and a reload."""
@@ -192,7 +233,7 @@ class VllmEngine(Engine):
             "enable_prefix_caching": True,
             "async_scheduling": False,  # a step still in flight would outlive its rows, and block a reload
             "logits_processors": [f"{__name__}:{NoiseProcessor.__name__}"],
-            "worker_extension_cls": f"{Capture.__module__}.{Capture.__name__}",
+            "worker_extension_cls": f"{__name__}.{Extension.__name__}",
             "disable_log_stats": True,
             "use_tqdm_on_load": False,
         } | self._options
@@ -257,3 +298,18 @@ class VllmEngine(Engine):
         del engine
         gc.collect()
         torch.cuda.empty_cache()
+
+
+@contextmanager
+def _unchanged(folder: Path, stamp: object) -> Iterator[Path]:
+    """A cache may have evicted the folder, or a disk damaged it, since its weights were checked."""
+
+    def check() -> None:
+        with suppress(OSError):
+            if stamp_files(folder.iterdir()) == stamp:
+                return
+        raise PrimeError(f"vLLM must start again, and {folder} has changed or gone. Load a model anew.")
+
+    check()
+    yield folder
+    check()

@@ -58,7 +58,9 @@ def disk_cap(rules: Rules, max_disk_gib: float | None) -> int:
 
 @runtime_checkable
 class Patchable(Protocol):
-    """An engine whose weights can change in place."""
+    """An engine whose weights can change in place, as long as `can_patch` is set."""
+
+    can_patch: bool
 
     def patch(self, update: Update) -> None: ...
 
@@ -84,14 +86,14 @@ class Weights:
 
     def load(self, engine: Engine, loaded: PolicyVersion | None, version: PolicyVersion) -> None:
         """Brings an engine from `loaded` to a prefetched version. After an error it holds no known version."""
-        self._follower.in_place = isinstance(engine, Patchable)
-        if loaded and isinstance(engine, Patchable):
+        if loaded and isinstance(engine, Patchable) and engine.can_patch:
             patched = self._follower.patch(engine.patch, loaded.hash, version.version, version.hash)
             self._end_download()
             if patched:
                 return
         with self.using(version.version, version.hash) as folder:
             engine.load(folder)
+        self._follower.in_place = isinstance(engine, Patchable) and engine.can_patch
 
     @contextmanager
     def using(self, version: int, policy_hash: Hash) -> Iterator[Path]:
