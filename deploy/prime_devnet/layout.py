@@ -124,7 +124,7 @@ class Layout:
             children.append(self._child("validator", name, command))
         for name, cheat in self.workers.items():
             program = [sys.executable, "-m", "prime_devnet.cheaters", cheat] if cheat else [_program("prime-worker")]
-            worker = self._child("worker", name, [*program, "start", *self._member(name, pool_id), "--yes"])
+            worker = self._child("worker", name, [*program, "start", *self._member(name, pool_id), "--yes", "--wait"])
             worker.environment["PRIME_GAS"] = "0"  # so the orchestrator relays appeals, and owners claim at the end
             if not cheat:
                 worker.environment["PRIME_WORKER_PRECISION"] = self.plan.precision

@@ -210,7 +210,7 @@ groups:
       # Over five minutes, because a node that retries goes in and out of these states.
       - alert: WorkerStuck
         expr: >-
-          sum without (state) (avg_over_time(prime_worker_state{state=~"waiting|wrong-clock|refusing|outdated|engine-fault|unpaid|unregistered"}[5m]))
+          sum without (state) (avg_over_time(prime_worker_state{state=~"waiting|unfit|wrong-clock|refusing|outdated|engine-fault|unpaid|unregistered"}[5m]))
           > 0.5
         for: 10m
         labels: {severity: warning}

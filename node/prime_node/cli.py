@@ -60,6 +60,7 @@ def start(
     engine: opt.EngineName = None,
     gpus: opt.Gpus = None,
     yes: opt.Yes = False,
+    wait: opt.Wait = None,
     dry_run: opt.DryRun = False,
     metrics_port: MetricsPort = None,
     max_disk_gib: opt.MaxDiskGib = None,
@@ -70,7 +71,7 @@ def start(
 ) -> None:
     """Stake if this node has not yet, then work until stopped. Only the first start needs the wallet."""
     chosen = {"engine": engine, "max_disk_gib": max_disk_gib, "batch_groups": batch_groups, "auto_appeal": auto_appeal}
-    settings = given.settings(gpus=parse_gpus(gpus), auto_claim=auto_claim, gas_eth=gas, **chosen)
+    settings = given.settings(gpus=parse_gpus(gpus), auto_claim=auto_claim, gas_eth=gas, wait=wait, **chosen)
     if wallet:
         refuse_typed_secret(wallet)
     remote = given.signer(wallet) if given.unsigned or given.sender else None
@@ -82,6 +83,18 @@ def start(
 
 
 @app.command()
+@with_options(Given, "unsigned", "sender", "password_file", "pool")
+def pools(
+    given: Given, engine: opt.EngineName = None, gpus: opt.Gpus = None, max_disk_gib: opt.MaxDiskGib = None
+) -> None:
+    """List the pools, with what each would pay this machine, the best first. Needs no wallet."""
+    from prime_node.commands.pools import describe_pools, list_pools
+
+    rows = list_pools(given.settings(gpus=parse_gpus(gpus), engine=engine, max_disk_gib=max_disk_gib), given.network)
+    print_result(given.as_json, rows, describe_pools(rows))
+
+
+@app.command()
 @with_options(Given, "unsigned", "sender")
 def check(
     given: Given,
@@ -89,11 +102,12 @@ def check(
     engine: opt.EngineName = None,
     gpus: opt.Gpus = None,
     max_disk_gib: opt.MaxDiskGib = None,
+    wait: opt.Wait = None,
 ) -> None:
     """Check this machine, the wallet and the pool, and say how to fix each fault. Sends no transaction."""
     from prime_node.commands.check import report_checks, run_checks
 
-    settings = given.settings(gpus=parse_gpus(gpus), engine=engine, max_disk_gib=max_disk_gib)
+    settings = given.settings(gpus=parse_gpus(gpus), engine=engine, max_disk_gib=max_disk_gib, wait=wait)
     owner = load_wallet(wallet, given.password_file).address if wallet else None
     report_checks(run_checks(settings, given.network, owner), given.as_json)
 

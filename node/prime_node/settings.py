@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from prime_common.errors import PrimeError
 from prime_common.runtime.config import ConfigPath, Settings
@@ -19,6 +19,9 @@ class WorkerSettings(Settings):
     deployment: str | None = None
     rpc_urls: tuple[str, ...] = ()
     pool: Annotated[int, Field(ge=0, lt=2**63)] | Literal["auto"] | None = None
+    wait: bool = False  # stake even in a pool in which a new node could not earn now
+    max_auto_stake: PositiveInt = 1000  # SWARM. `--pool auto` proposes no pool that asks for more.
+    stay_minutes: PositiveFloat = 10  # in one pool, before the node judges it and may move
     engine: Literal["auto", "vllm", "torch"] = "auto"
     precision: Literal["float32", "bfloat16"] | None = None
     gpus: tuple[NonNegativeInt, ...] | None = None

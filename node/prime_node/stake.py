@@ -3,6 +3,7 @@
 from contextlib import ExitStack, closing
 
 from prime_common.p2p.client import Link
+from prime_common.protocol.base import Hash
 from prime_common.runtime.retrying import Chore
 from prime_contracts.records import NodeStatus
 from prime_node.defence.guard import StakeGuard
@@ -33,7 +34,7 @@ class Stake:
         self.reports = Reports(
             link,
             ledger,
-            lambda name: member.terms_of(self.runs.of_submission(ledger.submission(name))),
+            lambda name: member.terms_of(self.runs.named(standing.pool, ledger.run_of(name))),
             self.policies,
             member.is_validator,
             member.settings.max_unsettled_seconds,
@@ -57,28 +58,33 @@ class Stake:
 
     def obstacle(self) -> tuple[State, str] | None:
         """Why the node must not take this pool's leases now."""
-        if obstacle := self.standing.obstacle() or self.runs.obstacle(self.standing.pool):
+        if obstacle := self.standing.obstacle() or self.runs.obstacle(self.standing.pool, self._served()):
             return obstacle
         if complaint := self.clock.complaint():
             return State.WRONG_CLOCK, complaint
         if complaint := self.pay.complaint():
             return State.UNPAID, complaint
         if self.reports.finished:
-            return State.FINISHED, "The run is finished. Use prime-worker claim, then leave, then withdraw."
+            follows = " The node joins the pool's next run by itself." if self.member.pool.steward else ""
+            return State.FINISHED, f"The run is finished.{follows} To take the stake back: prime-worker leave"
         return None
 
+    def _served(self) -> Hash | None:
+        return None if self.reports.epoch_seconds is None else self.policies.run
+
     def _follow(self) -> float:
-        self.runs.follow(self.standing.pool)
+        self.runs.follow(self.standing.pool, self._served())
         return self.standing.poll_seconds / 8
 
     def _beat(self) -> float:
-        newest, frauds = self.policies.newest, self.ledger.totals().fraud
+        run, newest, frauds = self.policies.run, self.policies.newest, self.ledger.totals().fraud
         pause_seconds = self.reports.beat()
         self._reclaimer.take(self.reports.gaps)
         if self.policies.newest != newest and (prefetcher := self.prefetcher):
             prefetcher.wake()
-        if self.ledger.totals().fraud > frauds:
+        if self.ledger.totals().fraud > frauds or self.policies.run != run:
             self.guard.watcher.wake()
+            self._follower.wake()
         return pause_seconds
 
     def _prune_if_full(self) -> None:

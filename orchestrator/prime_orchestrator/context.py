@@ -12,7 +12,7 @@ from prime_common.p2p.frames import Refused
 from prime_common.protocol.admin import Mode
 from prime_common.protocol.base import Address, Hash
 from prime_common.protocol.charter import Charter
-from prime_common.protocol.messages import PULSE_SECONDS, Gap, RefusalCode
+from prime_common.protocol.messages import PULSE_SECONDS, Gap, Outlook, RefusalCode
 from prime_common.protocol.rules import Rules
 from prime_common.protocol.signing import Domain, Key
 from prime_common.runtime.run import RunSettings
@@ -106,6 +106,7 @@ class Context:
         self.validators = Presence(VALIDATOR_SILENCE_SECONDS, clock)
         self.appeals = Appeals(chain, run.key)
         self.weights = OriginWeights(run.plan, run.rules, run.settings.trainer_url)
+        self.outlook = Outlook(state="starting")  # the monitor renews it, so that a stranger's request costs no query
         self.read_orders()
         with database.transaction() as db:
             self.gaps = read_gaps(db)

@@ -52,7 +52,7 @@ def main():
         # Evidence is kept until it expires or meets the cap. This cap is the least, so the run reaches it early.
         cap_bytes = weights_budget(pool.rules) + 2**20 + 1
         flags = ("--wallet", worker.wallet, "--deployment", pool.dev.deployment_path, "--state-dir", worker.state.path)
-        flags += ("--yes", "--max-disk-gib", cap_bytes / 2**30)
+        flags += ("--yes", "--wait", "--max-disk-gib", cap_bytes / 2**30)
         process = psutil.Popen(
             [sys.executable, "-m", "prime_node", "start", *map(str, flags)],
             stdout=subprocess.DEVNULL,

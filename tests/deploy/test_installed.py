@@ -116,7 +116,7 @@ def test_the_compose_stacks_run_a_pool_whose_servers_have_no_torch(
             shell.start(inside(stack, name, stacks[stack]["services"][name]["command"]))
         flags = stacks["operator"]["services"]["prometheus"]["command"]
         shell.start(inside("operator", "prometheus", ["prometheus", *flags]))
-        staking = shell.start(inside("worker", "owner", ["prime-worker", "start", "--yes"]))
+        staking = shell.start(inside("worker", "owner", ["prime-worker", "start", "--yes", "--wait"]))
         shell.wait_for(lambda: chain.nodes(1))
         stop_inside(staking)
         shell.start(inside("worker", "worker", stacks["worker"]["services"]["worker"]["command"]))

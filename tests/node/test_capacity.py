@@ -19,7 +19,7 @@ H100 = Gpu(0, "H100", 80 * GIB, 0, 0, 30)
 
 
 def checks(pool, rules, gpus=(), memory_gib=16):
-    found = capacity.capacity_checks(pool.pool, rules, WorkerSettings(), gpus, memory_gib * GIB)
+    found = capacity.capacity_checks(pool.pool, pool.terms(rules), WorkerSettings(), gpus, memory_gib * GIB)
     return {one.name: one for one in found}
 
 
@@ -43,7 +43,7 @@ def test_one_h100_is_too_small_for_a_group_of_qwq_and_two_are_not(pool, monkeypa
 
 def test_the_shape_comes_from_a_relay_also_when_the_newest_version_is_a_delta(pool):
     pool.publish()
-    assert capacity.read_shape(pool.pool, pool.rules).parameters == pool.rules.model.parameters
+    assert capacity.read_shape(pool.pool, pool.terms()).parameters == pool.rules.model.parameters
     found = checks(pool, pool.rules)
     assert found["speed"].ok and "a lease lasts 5 minutes" in found["speed"].detail
     publish_config(pool, '{"hidden_size": -1}')

@@ -127,7 +127,7 @@ def test_a_node_with_gas_starts_and_appeals_on_a_full_disk(pool, worker, monkeyp
     give_gas(pool.dev.url, worker.address)
     write = Journal.write
     monkeypatch.setattr(Journal, "write", lambda *call: (no_space if worker.address in call else write)(*call))
-    for module in ("state.folder", "commands.start", "defence.appeal"):
+    for module in ("state.folder", "pool.rules", "defence.appeal"):
         monkeypatch.setattr(f"prime_node.{module}.write_atomically", no_space)
     with worker.running():
         eventually(is_appealed(pool, case_id))

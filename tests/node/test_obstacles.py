@@ -55,7 +55,7 @@ def test_a_wrong_clock_takes_no_lease_until_it_is_put_right(pool, worker, machin
     with capture_logs() as logs, worker.running():
         assert shows(worker, "wrong-clock", words)["running"]
         assert_asks_for_nothing(pool)
-        assert (pool.count(messages.RequestWork), pool.count(messages.GetRules)) == (0, 2)  # one is the speed check
+        assert (pool.count(messages.RequestWork), pool.count(messages.GetRules)) == (0, 3)  # two are for the stake
         machine.offset = 0
         eventually(lambda: pool.submissions)
     assert any(line.get("state") == "wrong-clock" and words in line["detail"] for line in logs)

@@ -2,12 +2,17 @@
 """One state folder and one daemon, with stakes in several pools."""
 
 import threading
+from contextlib import closing
 
 import pytest
 
+from prime_common.engines import choose_engine
 from prime_common.errors import PrimeError
-from prime_contracts.records import CaseStatus
-from prime_node.state.folder import StateFolder
+from prime_common.protocol import messages
+from prime_contracts.records import CaseStatus, Hardware
+from prime_node.state.folder import StateFolder, folder_bytes
+from prime_node.state.ledger import Ledger
+from prime_node.work.weights import weights_budget
 from tests.support.scripted_pool import Worker, eventually, make_pool, pool, worker  # noqa: F401
 
 
@@ -50,4 +55,113 @@ def test_yes_does_not_stake_again_after_a_withdrawal(pool, worker):
     pool.chain.withdraw(worker.owner, worker.address)
     with pytest.raises(PrimeError, match="without --yes"):
         worker.start().run(threading.Event())
+    assert pools_of(worker) == [pool.pool.id]
+
+
+def stake_in(worker, *pools):
+    """Joins each with no daemon, as earlier starts did."""
+    home = worker.state
+    for number, one in enumerate(pools):
+        key = (home.next_stake() if number else home).node_key()
+        one.chain.join(worker.owner, key, one.pool.id, one.pool.min_stake, Hardware())
+    return home.stakes()
+
+
+def state_of(folder):
+    if not folder.ledger_path.exists():
+        return None
+    with closing(Ledger(folder.ledger_path)) as ledger:
+        return (ledger.note("activity") or {}).get("state")
+
+
+class OneAtATime:
+    """An engine factory that counts the engines that are open."""
+
+    def __init__(self):
+        self.open = self.most = 0
+
+    def __call__(self, *given, **named):
+        engine = choose_engine(*given, **named)
+        close, self.open = engine.close, self.open + 1
+        self.most = max(self.most, self.open)
+
+        def counted():
+            close()
+            self.open -= 1
+
+        engine.close = counted
+        return engine
+
+
+def test_it_serves_the_better_pool_and_moves_when_that_ends_with_one_engine_and_one_cap(make_pool, pool, worker):
+    dear, engines = make_pool(price_per_token=10 * pool.rules.price_per_token), OneAtATime()
+    dear_folder, cheap_folder = stake_in(worker, dear, pool)
+    pool.wanted = dear.wanted = 10**6
+    tight = (weights_budget(pool.rules) + 1.01 * 2**20) / 2**30
+    with worker.running({"max_disk_gib": tight}, engine_factory=engines):
+        eventually(lambda: len(dear.submissions) > 2 and state_of(cheap_folder) == "standby")
+        assert not pool.count(messages.RequestWork) and folder_bytes(dear_folder.weights_path)
+        (dear_folder.weights_path / "padding").write_bytes(bytes(2**20))
+        dear.finished = True
+        eventually(lambda: pool.submissions and state_of(dear_folder) == "finished")
+        assert not dear_folder.weights_path.exists()
+    assert engines.most == 1
+
+
+def test_a_move_to_a_better_pool_drops_no_lease(make_pool, pool, worker):
+    dear = make_pool(price_per_token=10 * pool.rules.price_per_token).train(state="paused")
+    stake_in(worker, pool, dear)
+    pool.wanted = dear.wanted = 10**6
+    with worker.running({"stay_minutes": 0.05}):
+        eventually(lambda: len(pool.submissions) > 2)
+        dear.outlook = dear.outlook.model_copy(update={"state": "training"})
+        eventually(lambda: dear.submissions)
+        eventually(lambda: not pool.leases, 10)
+
+
+@pytest.mark.parametrize("withholds", ["verdicts", "settlements"])
+def test_a_high_price_with_no_pay_does_not_hold_the_node(make_pool, pool, worker, withholds, monkeypatch):
+    lure = make_pool(price_per_token=10 * pool.rules.price_per_token).train()
+    lure.wanted = pool.wanted = 10**6
+    if withholds == "verdicts":
+        lure.on_submission = lambda _: None
+    else:
+        monkeypatch.setattr("prime_node.market.bidding._CREDIT_STAYS", 1)
+    stake_in(worker, pool, lure)
+    with worker.running({"stay_minutes": 0.03}):
+        eventually(lambda: lure.count(messages.RequestWork))
+        assert not pool.submissions
+        eventually(lambda: pool.submissions)
+
+
+def test_it_follows_its_pool_into_the_next_run_and_judges_each_group_by_its_own_run(make_pool):
+    worker = Worker(pool := make_pool(chartered=True))
+    price, accept = pool.rules.price_per_token, pool.on_submission
+    pool.wanted, pool.on_submission = 1, lambda _: None
+    with worker.running():
+        (first,) = eventually(lambda: list(pool.submissions.values()))
+        tokens = sum(len(one.tokens) for one in pool.completions(first))
+        pool.publish()
+        pool.finished = True
+        assert "next run" in worker.reaches("finished")
+
+        pool.next_run(price_per_token=pool.charter.min_price_per_token - 1)
+        assert "outside its pool's charter" in worker.reaches("unfit")
+        pool.next_run(price_per_token=price, engines=("vllm",), slash_bps=0)
+        eventually(lambda: "does not fit this machine. engine:" in worker.reaches("unfit"))
+        pool.next_run(price_per_token=3 * price, engines=("torch",), slash_bps=pool.pool.slash_bps)
+        with pool._lock:  # a late result that names no pay, so the node must work it out
+            accept(first)
+            pool.results[worker.address][0] = pool.results[worker.address][0].model_copy(update={"pay": 0})
+        assert eventually(lambda: worker.read(lambda ledger: ledger.totals().owed)) == tokens * price
+        pool.wanted, pool.on_submission = 1, accept
+        eventually(lambda: worker.read(lambda ledger: ledger.totals().accept) == 2)
+        assert worker.read(lambda ledger: ledger.totals().owed) == tokens * price + pool.earned(worker.address)
+    assert list(pool.submissions.values())[1].assignment.rules_hash == pool.rules.hash()
+
+    pool.origin.close()  # the first run's rules and weights are still on disk
+    case = pool.accuse(first)
+    with worker.running():
+        path = worker.state.appeal_path(case)
+        eventually(lambda: path.exists() and '"replay": "disagrees"' in path.read_text())
     assert pools_of(worker) == [pool.pool.id]

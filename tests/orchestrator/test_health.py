@@ -30,6 +30,7 @@ from tests.orchestrator.conftest import PROBLEMS, one_database
 from tests.orchestrator.test_admin import commands
 from tests.orchestrator.test_rollouts import FAILED, OWN
 from tests.support.api import api_of
+from tests.support.chain import new_key
 from tests.support.shardcast import free_port, wait_until
 
 EVALUATION = messages.Evaluation(problems=1, accuracy=1, lenient_accuracy=1)
@@ -91,6 +92,30 @@ def test_a_stall_names_the_stage_that_the_run_waits_for_and_outlasts_a_restart(m
     pool.call(pool.trainer, messages.ReportEvaluation(stage="after", version=1, evaluation=EVALUATION))
     pool.ahead_seconds = 1000
     assert gist(pool) == "finished"
+
+
+@one_database
+def test_a_stranger_learns_whether_a_new_node_could_earn(make_pool):
+    pool = make_pool(validators=1, run=ONE_GROUP | {"steps": 1}, stall_seconds=100, lease_seconds=10_000)
+
+    def outlook():
+        pool.duties.monitor.observe()
+        return pool.call(new_key(), messages.GetRules()).outlook
+
+    pool.ahead_seconds = 101
+    assert outlook().state == "no-validators"
+    pool.job(pool.validators[0])
+    found = outlook()  # stalled, but only for want of a node
+    assert (found.state, found.steps_left, found.nodes, found.validators, found.unmet_share) == ("training", 1, 0, 1, 1)
+    pool.order("pause")
+    assert outlook().state == "paused"
+    pool.order("resume")
+    pool.accepted(pool.add_node())
+    outlook()
+    pool.ahead_seconds = 105
+    assert (found := outlook()).tokens_per_second > 0 and found.unmet_share < 1
+    pool.batch(1)
+    assert (outlook().state, outlook().steps_left) == ("finished", 0)
 
 
 @one_database

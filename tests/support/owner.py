@@ -28,10 +28,11 @@ def _arguments(name, *rest):
 class Shell:
     def __init__(self, folder):
         self.folder = folder
-        self.processes = {}
+        self.processes, self.may_end = {}, set()
         outer = {name: text for name, text in os.environ.items() if not name.startswith("PRIME_")}
         self.environment = outer | {"XDG_STATE_HOME": str(folder / "home"), "CUDA_VISIBLE_DEVICES": ""}
         self.environment["PRIME_TRANSACTIONS_DIR"] = str(folder / "devnet" / "transactions")
+        self.environment["PRIME_WAIT"] = "1"  # a devnet's validators may still be starting
 
     def run(self, *command, fails=False):
         """The command's output, parsed if it is JSON. With `fails`, its error."""
@@ -73,7 +74,9 @@ class Shell:
         deadline = time.monotonic() + seconds
         while not (value := condition()):
             for name, process in self.processes.items():
-                assert process.poll() is None, (self.folder / f"{name}.log").read_text()[-3000:]
+                assert process.poll() is None or (name in self.may_end and not process.returncode), (
+                    self.folder / f"{name}.log"
+                ).read_text()[-3000:]
             assert time.monotonic() < deadline, "the condition never came true"
             time.sleep(1)
         return value

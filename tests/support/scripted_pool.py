@@ -15,7 +15,9 @@ from safetensors.torch import load_file, save_file
 from prime_common.p2p.client import Refused, Server
 from prime_common.policy import Policy, make_reference
 from prime_common.protocol import messages
+from prime_common.protocol.charter import Charter
 from prime_common.protocol.group import PolicyVersion
+from prime_common.protocol.leases import Terms
 from prime_common.protocol.merkle import Leaves
 from prime_common.protocol.payload import decode_payload
 from prime_common.protocol.reasons import Outcome, Reason
@@ -60,7 +62,7 @@ class RulesReply(messages.RulesReply):
 class ScriptedPool:
     """Deals `wanted` leases, by default accepts whatever comes back, and settles only when told to."""
 
-    def __init__(self, dev, folder, stack, **rule_changes):
+    def __init__(self, dev, folder, stack, chartered=False, **rule_changes):
         self.dev, self.chain, self.folder = dev, dev.chain, folder
         self.operator, self.publisher = dev.funded_key(), new_key()
         self.model = shutil.copytree(cached_tiny_model(), folder / "model")
@@ -86,15 +88,49 @@ class ScriptedPool:
         self.leases, self.submissions, self.results, self.requests = {}, {}, {}, []
         self.gaps, self.reclaimed, self.news, self.leaves = [], [], None, None
         self._lock = threading.RLock()
-        self.store = Store(folder / "origin")
-        self.publish()
-        self.store.put_document(self.rules.encode())
+        self.store = self.run_store = Store(folder / "origin")
+        self.charter, self.outlook = Charter.around(self.rules) if chartered else None, None
+        self._publish_run()
         self.origin = stack.enter_context(ExitStack())
         relay = self.origin.enter_context(serve(folder / "origin"))
         self.orchestrator = stack.enter_context(ExitStack())
         self.endpoints = ["/ip4/127.0.0.1/tcp/0"]
         self.start_orchestrator()
-        self.pool = dev.create_pool(self.operator, self.rules, endpoints=self.endpoints, relays=[relay.url])
+        servers = {"endpoints": self.endpoints, "relays": [relay.url]}
+        if chartered:
+            self.manager = dev.funded_key()  # `operator` is then the hot key
+            self.pool = dev.create_stewarded_pool(self.manager, self.operator, self.rules, **servers)
+        else:
+            self.pool = dev.create_pool(self.operator, self.rules, **servers)
+
+    def terms(self, rules=None):
+        return Terms.of(self.chain.domain, self.pool.id, self.operator.address, rules or self.rules, self.charter)
+
+    def train(self, **claims):
+        """Makes it a pool in which a new node could earn."""
+        for _ in range(self.pool.quorum):
+            self.dev.add_validator(self.manager if self.charter else self.operator, self.pool)
+        fields = {"state": "training", "steps_left": 10**6, "groups_per_step": 8, "validators": 2, "unmet_share": 1}
+        self.outlook = messages.Outlook(**fields | claims)
+        return self
+
+    def next_run(self, **rule_changes):
+        """With another publisher, from the weights that the last run ended with."""
+        with self._lock:
+            self.publisher, self.finished = new_key(), False
+            model = self.rules.model.model_copy(update={"hash": content_hash(self.model)})
+            changes = {"model": model, "calibration": make_calibration(model.hash), "publisher": self.publisher.address}
+            self.rules = self.rules.model_copy(update=changes | rule_changes)
+            self._publish_run()
+            self.chain.open_run(self.manager, self.pool.id, self.rules.hash())
+
+    def _publish_run(self):
+        if self.charter:
+            self.run_store = Store(path := self.folder / self.rules.hash())
+            self.store.add_run(self.rules.hash(), path)
+            self.store.put_document(self.charter.encode())
+        self.publish()
+        self.store.put_document(self.rules.encode())
 
     def start_orchestrator(self):
         address = self.endpoints[0].split("/p2p")[0]
@@ -102,7 +138,7 @@ class ScriptedPool:
 
     def publish(self):
         """After the first, each version changes a few weights."""
-        if self.store.newest():
+        if self.run_store.newest():
             weights = load_file(self.model / "model.safetensors")
             name = min(name for name in weights if "mlp" in name)
             weights[name] = weights[name].clone()
@@ -110,7 +146,7 @@ class ScriptedPool:
             save_file(weights, self.model / "next", {"format": "pt"})
             (self.model / "next").replace(self.model / "model.safetensors")
             self._policy.reload(self.model)
-        manifest = self.store.publish(self.model, self.publisher)
+        manifest = self.run_store.publish(self.model, self.publisher)
         reference = make_reference(self._policy, self.sampling.prompt_tokens)
         self.policy = PolicyVersion(version=manifest.version, hash=manifest.content_hash, reference=reference)
 
@@ -118,7 +154,8 @@ class ScriptedPool:
         now = int(time.time() + self.clock_offset)
         assignment = Assignment(
             pool_id=self.pool.id,
-            run_hash=self.rules.hash(),
+            run_hash=self.terms().run_hash,
+            rules_hash=self.terms().rules_hash,
             policy_version=self.policy.version,
             policy_hash=self.policy.hash,
             node=to,
@@ -165,7 +202,8 @@ class ScriptedPool:
         self.leaves = leaves
 
     def accuse(self, submission):
-        validators = [self.dev.add_validator(self.operator, self.pool) for _ in range(self.pool.quorum)]
+        operator = self.manager if self.charter else self.operator
+        validators = [self.dev.add_validator(operator, self.pool) for _ in range(self.pool.quorum)]
         domain = self.chain.domain
         verdict = Verdict(submission_hash=submission.hash(domain), outcome=Outcome.FRAUD, reason=Reason.TOPLOC_MISMATCH)
         verdicts = tuple(sign_verdict(key, domain, verdict) for key in validators)
@@ -185,7 +223,10 @@ class ScriptedPool:
     def _answer(self, peer, request):
         match request:
             case messages.GetRules():
-                return RulesReply(rules=self.rules, time=time.time() + self.clock_offset, lease_seconds=300)
+                now = time.time() + self.clock_offset
+                return RulesReply(
+                    rules=self.rules, time=now, lease_seconds=300, charter=self.charter, outlook=self.outlook
+                )
             case messages.Heartbeat():
                 results = self.results.get(peer, [])[request.results_after :][:100]
                 return messages.NodeReport(
@@ -196,6 +237,7 @@ class ScriptedPool:
                     epoch_seconds=self.epoch_seconds,
                     next_seconds=self.next_seconds,
                     news=self.news,
+                    rules_hash=self.terms().rules_hash,
                     gaps=[gap for gap in self.gaps if gap.until > request.filled_until],
                 )
             case messages.Reclaim():
@@ -212,6 +254,7 @@ class ScriptedPool:
                     policy=self.policy,
                     idle_reason="Nothing is wanted.",
                     retry_seconds=self.retry_seconds,
+                    rules_hash=self.terms().rules_hash,
                 )
             case messages.Submit(submission=submission):
                 name = submission.hash(self.chain.domain)
@@ -249,7 +292,7 @@ class Worker:
 
     def start(self, settings=None, **changes):
         fields = {"state_dir": self.state.path, "deployment": str(self.pool.dev.deployment_path), "gpus": ()}
-        chosen = WorkerSettings(**fields | {"pool": self.pool.pool.id, "gas_eth": 0} | (settings or {}))
+        chosen = WorkerSettings(**fields | {"pool": self.pool.pool.id, "gas_eth": 0, "wait": True} | (settings or {}))
         return replace(Start(chosen, wallet=self.wallet, yes=True), **changes)
 
     @contextmanager
@@ -295,7 +338,9 @@ class Worker:
 
 @pytest.fixture
 def make_pool(tmp_path, monkeypatch):
-    """Also quickens the daemon's timers."""
+    """Also quickens the daemon's timers. Its pools have no validators, so workers are told to wait."""
+    monkeypatch.setenv("PRIME_WAIT", "1")
+    monkeypatch.setattr("prime_node.daemon.REVIEW_SECONDS", 0.05)
     monkeypatch.setattr("prime_node.pool.heartbeat.HEARTBEAT_SECONDS", 0.1)
     monkeypatch.setattr("prime_node.state.activity.REPORT_SECONDS", 0.05)
     monkeypatch.setattr("prime_node.pool.clock.LOOK_SECONDS", 0.05)

@@ -20,12 +20,14 @@ from prime_contracts.client import Chain
 from prime_contracts.records import Node, Pool, PoolStatus
 from prime_contracts.units import format_tokens
 from prime_node.commands.connecting import belongs_to, find_profile, trusted_rpc_urls
+from prime_node.commands.pools import WAIT_ADVICE, propose_pool
 from prime_node.machine.diagnosis import Diagnosis, diagnose
 from prime_node.machine.fitness import machine_checks, wallet_checks
 from prime_node.machine.hardware import Gpu, read_gpus
+from prime_node.market.survey import survey_pool
 from prime_node.pay.roots import FalseRoot, RootAudit
 from prime_node.pool.clock import SYNC_ADVICE, read_clock
-from prime_node.pool.rules import accept_rules, fetch_rules, needs_upgrade
+from prime_node.pool.rules import fetch_terms, needs_upgrade
 from prime_node.pool.standing import obstacle_on_chain
 from prime_node.settings import GIB, WorkerSettings
 from prime_node.state.folder import StateFolder
@@ -63,12 +65,11 @@ def run_checks(settings: WorkerSettings, network: str | None, owner: Address | N
     except PrimeError as error:
         yield Diagnosis("gpus", False, "NVML cannot read them", str(error))
 
-    own = state.existing_key()
     with Chain(profile.deployment, trusted_rpc_urls(profile), _PATIENCE_SECONDS) as chain:
         try:
-            parameters = chain.parameters()
-            node = chain.node(own.address) if own else None
-            if node is None:
+            chain.parameters()
+            nodes = {folder: node for folder in state.stakes() if (node := chain.node(folder.node_key().address))}
+            if not nodes or settings.pool not in (None, *(node.pool_id for node in nodes.values())):
                 verify_deployment(chain)
         except PrimeError as error:
             yield Diagnosis(
@@ -78,31 +79,45 @@ def run_checks(settings: WorkerSettings, network: str | None, owner: Address | N
         yield Diagnosis("chain", True, f"chain id {profile.deployment.chain_id} has the deployment's contracts")
         if belongs_to(profile, state) and not state.ledger_path.exists():
             state.remember(profile.model_copy(update={"pool_id": None}))
+        owner, held = owner or next((node.owner for node in nodes.values()), None), [n.pool_id for n in nodes.values()]
         try:
-            pool = chain.choose_pool(node.pool_id if node else profile.pool_id)
+            if settings.pool == "auto":
+                pool = propose_pool(chain, settings, state, owner, held).listing.pool
+            else:
+                pool = chain.choose_pool(held[-1] if held and settings.pool is None else profile.pool_id)
         except PrimeError as error:
             yield Diagnosis("pool", False, "no pool is chosen", str(error))
             return
-        escrow = chain.escrow(pool.id).unsettled
-        detail = f"pool {pool.id} is {pool.status}, with {format_tokens(escrow)} SWARM in escrow for new work"
-        ready = pool.status is PoolStatus.OPEN and escrow > 0
-        yield diagnose("pool", ready, detail, "Wait for its operator, or choose another: prime-contracts pool list")
-        yield _roots(chain, pool, state)
-        yield from _funds(chain, pool, node, owner)
+        folder = {node.pool_id: folder for folder, node in nodes.items()}.get(pool.id)
+        listing = survey_pool(chain, pool)
+        detail = (
+            f"pool {pool.id} is {pool.status}, with {format_tokens(listing.escrow_left)} SWARM in escrow for new work"
+        )
+        yield diagnose("pool", pool.status is not PoolStatus.CLOSED, detail, "Choose another: prime-worker pools")
+        prospect = listing.for_owner(owner)
+        yield diagnose(
+            "earning", prospect.may_earn or settings.wait, f"{prospect.state}. {prospect.detail}", WAIT_ADVICE
+        )
+        yield _roots(chain, pool, folder or state)
+        yield from _funds(chain, pool, nodes[folder] if folder else None, owner)
+        yield from _run_checks(chain, pool, state, settings, gpus)
 
+
+def _run_checks(
+    chain: Chain, pool: Pool, state: StateFolder, settings: WorkerSettings, gpus: list[Gpu]
+) -> Iterator[Diagnosis]:
     # A throwaway key, so that the orchestrator does not take this check for the node's daemon.
     key = Key(secrets.token_bytes(32))
-    yield from _orchestrator(pool, key, min(_CLOCK_SECONDS, parameters.clock_skew))
+    yield from _orchestrator(pool, key, min(_CLOCK_SECONDS, chain.parameters().clock_skew))
     yield _relays(pool)
     try:
-        rules = fetch_rules(pool, state, key)
-        accept_rules(pool, rules)
+        terms = fetch_terms(chain, pool, state, key)
     except PrimeError as error:
         yield Diagnosis("rules", False, "the node cannot accept them", str(error))
         return
     yield Diagnosis("rules", True, "they match the chain, and put no honest worker's stake at risk")
-    yield _engine(settings, rules, gpus)
-    yield from machine_checks(pool, rules, gpus, state, settings)
+    yield _engine(settings, terms.rules, gpus)
+    yield from machine_checks(pool, terms, gpus, state, settings)
 
 
 def _roots(chain: Chain, pool: Pool, state: StateFolder) -> Diagnosis:
@@ -141,7 +156,7 @@ def _orchestrator(pool: Pool, key: Key, tolerance_seconds: int) -> Iterator[Diag
         if needs_upgrade(error):  # the error says which side must upgrade
             yield Diagnosis("orchestrator", False, "it runs another release", cause)
         else:
-            yield Diagnosis("orchestrator", False, cause, f"{_OUTBOUND}, and `start` waits until it is back.")
+            yield Diagnosis("orchestrator", False, cause, f"{_OUTBOUND}.")
         return
     yield Diagnosis("orchestrator", True, f"it answers in {clock.round_trip_seconds * 1000:.0f} ms")
     yield diagnose("clock", clock.is_within(tolerance_seconds), clock.describe(), SYNC_ADVICE)

@@ -76,6 +76,10 @@ Gas = Annotated[
     ),
 ]
 Yes = Annotated[bool, typer.Option("--yes", "-y", envvar="PRIME_YES", help="Stake, and send the gas, without asking.")]
+Wait = Annotated[
+    bool | None,
+    typer.Option("--wait", envvar="PRIME_WAIT", help="Accept a pool in which a new node could not earn yet."),
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", envvar="PRIME_DRY_RUN", help="Show the terms, and send nothing.")]
 Nodes = Annotated[
     list[str] | None, typer.Option("--node", metavar="ADDRESS", help="Only this node. It may be repeated.")

@@ -3,6 +3,7 @@
 import json
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 from prime_common.errors import Cancelled, PrimeError
 from prime_common.protocol.base import Address
@@ -18,6 +19,14 @@ from prime_node.state.startup import Startup
 _POLL_SECONDS = 3
 
 
+def print_join(owner: Unsigned, state: StateFolder) -> Path:
+    """Also as a Safe's batch, whose file it returns."""
+    path = state.path / "join.json"
+    write_atomically(path, json.dumps(safe_batch(owner), indent=2).encode())
+    print(*describe_unsent(owner), sep="\n")
+    return path
+
+
 def await_stake(
     chain: Chain,
     owner: Unsigned,
@@ -28,10 +37,9 @@ def await_stake(
     stop: threading.Event,
 ) -> Node:
     """The node's consent in the join has no deadline, so a multisig may take as long as it needs."""
-    path = state.path / "join.json"
-    write_atomically(path, json.dumps(safe_batch(owner), indent=2).encode())
+    path = print_join(owner, state)
     waiting = f"Waiting for {owner.address} to send the transactions in {path}."
-    print(*describe_unsent(owner), f"{waiting} A Safe's Transaction Builder loads that file.", sep="\n", flush=True)
+    print(f"{waiting} A Safe's Transaction Builder loads that file.", flush=True)
     startup.set(State.WAITING, waiting)
     node = None
     while node is None:

@@ -2,6 +2,8 @@
 
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import structlog
 
@@ -14,10 +16,19 @@ from prime_node.pool.membership import PoolMember
 from prime_node.pool.standing import Standing
 from prime_node.state.disk import Disk
 from prime_node.state.ledger import Ledger
+from prime_node.work.weights import download_seconds
 
 log = structlog.get_logger()
 
 _EVIDENCE_SLACK_SECONDS = 3600
+
+
+@contextmanager
+def _patience(stop: threading.Event, seconds: float) -> Iterator[threading.Event]:
+    """Set at a stop, or after that long: one pool's slow relay must not keep the machine from the others."""
+    cancel, until = threading.Event(), time.monotonic() + seconds
+    with Chore("patience", lambda: cancel.set() if stop.is_set() or time.monotonic() > until else None, 0.25):
+        yield cancel
 
 
 class StakeGuard:
@@ -32,9 +43,9 @@ class StakeGuard:
 
     def wants_replay(self) -> bool:
         case = self._standing.case
-        return case is not None and self._member.runs.current is not None and self._defence.wants_replay(case)
+        return case is not None and self._defence.wants_replay(case)
 
-    def replay_case(self, cancel: threading.Event) -> None:
+    def replay_case(self, stop: threading.Event) -> None:
         """Replays a case's submission, once. The daemon calls it between two shifts, when the device is free."""
         case = self._standing.case
         if case is None or not self.wants_replay() or not self._defence.begin(case):
@@ -43,8 +54,12 @@ class StakeGuard:
             submission = self._ledger.submission(case.submission_hash)
             if submission is None:
                 raise PrimeError("This node has no record of the submission. If no record was lost, its key is stolen.")
-            rules, gpus = self._member.runs.of_submission(submission), self._member.settings.gpus
-            with self._disk.weights(self._member, rules, cancel) as weights:
+            rules = self._member.runs.named(self._standing.pool, submission.assignment.rules_hash)
+            gpus = self._member.settings.gpus
+            with (
+                _patience(stop, download_seconds(rules)) as cancel,
+                self._disk.weights(self._member, rules, cancel) as weights,
+            ):
                 self._defence.conclude(case, replay_submission(submission, rules, weights, gpus))
         except Exception as error:  # the replay only informs the owner
             log.warning("cannot replay", case=case.id, cause=str(error), exc_info=not isinstance(error, PrimeError))

@@ -9,9 +9,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from prime_common.errors import PrimeError
-from prime_common.p2p.client import Link
 from prime_common.policy.sizes import Shape, worker_bytes
-from prime_common.protocol.messages import GetRules
+from prime_common.protocol.leases import Terms
 from prime_common.protocol.rules import ModelFacts, Rules
 from prime_common.protocol.signing import Key
 from prime_common.shardcast import Unavailable
@@ -20,6 +19,7 @@ from prime_contracts.records import Pool
 from prime_node.machine.diagnosis import Diagnosis, diagnose
 from prime_node.machine.hardware import Gpu
 from prime_node.pool.membership import format_period
+from prime_node.pool.rules import ask_pool
 from prime_node.settings import GIB, WorkerSettings
 
 _USUAL_LEASE_SECONDS = 1800
@@ -28,30 +28,41 @@ _SMALLER = "or choose a pool with a smaller model or shorter replies."
 
 
 def capacity_checks(
-    pool: Pool, rules: Rules, settings: WorkerSettings, gpus: Sequence[Gpu], memory_bytes: int
+    pool: Pool, terms: Terms, settings: WorkerSettings, gpus: Sequence[Gpu], memory_bytes: int
 ) -> Iterator[Diagnosis]:
     """`memory_bytes` is that of all the GPUs, or the host's if there is none."""
     try:
-        shape, caveat = read_shape(pool, rules), ""
-    except Unavailable:
-        shape, caveat = guess_shape(rules.model), ". No relay gave the model's config.json, so its shape is a guess"
+        shape = find_shape(pool, terms)
     except PrimeError as error:
         yield Diagnosis("memory", False, "the pool's model cannot be sized", f"{error} Tell the pool's operator.")
         return
+    yield (memory := memory_check(terms.rules, shape, gpus, memory_bytes))
+    if memory.ok:
+        yield _speed(shape or guess_shape(terms.rules.model), terms.rules, settings, gpus, _read_lease_seconds(pool))
+
+
+def memory_check(rules: Rules, shape: Shape | None, gpus: Sequence[Gpu], memory_bytes: int) -> Diagnosis:
+    caveat = "" if shape else ". No relay gave the model's config.json, so its shape is a guess"
+    shape = shape or guess_shape(rules.model)
     device_class, sizes = "cuda" if gpus else "cpu", (rules.max_prompt_tokens, rules.max_tokens, rules.group_size)
     need = worker_bytes(shape, *sizes, device_class, max(len(gpus), 1))
     detail = (
         f"{memory_bytes / GIB:.1f} GiB of {'GPU memory' if gpus else 'RAM'}; one group of the longest replies needs "
         f"{need / GIB:.1f} GiB, of which the weights take {shape.weight_bytes(device_class) / GIB:.1f}{caveat}"
     )
-    yield diagnose("memory", memory_bytes >= need, detail, f"Add GPUs with --gpus, {_SMALLER}")
-    if memory_bytes >= need:
-        yield _speed(shape, rules, settings, gpus, _read_lease_seconds(pool))
+    return diagnose("memory", memory_bytes >= need, detail, f"Add GPUs with --gpus, {_SMALLER}")
 
 
-def read_shape(pool: Pool, rules: Rules) -> Shape:
+def find_shape(pool: Pool, terms: Terms) -> Shape | None:
+    """None if no relay gives it."""
+    with suppress(Unavailable):
+        return read_shape(pool, terms)
+    return None
+
+
+def read_shape(pool: Pool, terms: Terms) -> Shape:
     try:
-        config = json.loads(fetch_small_file(pool.relays, rules.publisher, "config.json"))
+        config = json.loads(fetch_small_file(terms.weight_relays(pool.relays), terms.rules.publisher, "config.json"))
     except (ValueError, RecursionError):
         config = None
     if not isinstance(config, dict):
@@ -70,13 +81,13 @@ def guess_shape(model: ModelFacts) -> Shape:
 
 def _read_lease_seconds(pool: Pool) -> int | None:
     # A throwaway key, so that the orchestrator does not take this for the node's daemon.
-    with suppress(PrimeError), Link(Key(secrets.token_bytes(32)), pool.orchestrator, lambda: pool.endpoints) as link:
-        return link.call(GetRules()).lease_seconds
+    with suppress(PrimeError):
+        return ask_pool(pool, Key(secrets.token_bytes(32))).lease_seconds
     return None
 
 
-def _speed(shape: Shape, rules: Rules, settings: WorkerSettings, gpus: Sequence[Gpu], lease: int | None) -> Diagnosis:
-    """The timing is rough and few replies are the longest, so it fails only if half that length would be late."""
+def time_one_group(shape: Shape, rules: Rules, settings: WorkerSettings, gpus: Sequence[Gpu]) -> float:
+    """The torch engine's seconds for one token of each of a group's replies."""
     import torch
 
     from prime_common.policy.timing import time_decode_step
@@ -85,14 +96,20 @@ def _speed(shape: Shape, rules: Rules, settings: WorkerSettings, gpus: Sequence[
     dtype = getattr(torch, settings.precision) if settings.precision else None
     context_tokens = (rules.max_prompt_tokens + rules.max_tokens) // 2
     try:
-        step_seconds = time_decode_step(shape, device, dtype, rules.group_size, context_tokens)
+        return time_decode_step(shape, device, dtype, rules.group_size, context_tokens)
+    finally:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _speed(shape: Shape, rules: Rules, settings: WorkerSettings, gpus: Sequence[Gpu], lease: int | None) -> Diagnosis:
+    """The timing is rough and few replies are the longest, so it fails only if half that length would be late."""
+    try:
+        step_seconds = time_one_group(shape, rules, settings, gpus)
     except (PrimeError, OSError, RuntimeError) as error:
         return Diagnosis(
             "speed", False, "the engine cannot be timed", f"{error!s:.300} Check the device and its driver."
         )
-    finally:
-        gc.collect()
-        torch.cuda.empty_cache()
     longest, allowed = step_seconds * rules.max_tokens, lease or _USUAL_LEASE_SECONDS
     detail = (
         f"about {rules.group_size / step_seconds:.0f} tokens a second for one group on the torch engine; the longest "

@@ -10,6 +10,9 @@ class Diagnosis:
     detail: str
     fix: str = ""  # empty when it passes
 
+    def describe(self) -> str:
+        return f"{self.name}: {self.detail}. {self.fix}"
+
 
 def diagnose(name: str, ok: bool, detail: str, fix: str) -> Diagnosis:
     return Diagnosis(name, ok, detail, "" if ok else fix)

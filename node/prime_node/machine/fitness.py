@@ -2,20 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from importlib.util import find_spec
 
 import psutil
 
 from prime_common.errors import PrimeError
+from prime_common.policy.sizes import Shape
 from prime_common.protocol.base import Address
+from prime_common.protocol.leases import Terms
 from prime_common.protocol.rules import Rules
 from prime_common.runtime.machine import free_disk_bytes, memory_bytes
+from prime_common.text import printable
 from prime_contracts.client import Chain
 from prime_contracts.records import Hardware, Pool
 from prime_contracts.transactions.fees import quote_fees
 from prime_contracts.units import format_tokens
-from prime_node.machine.capacity import capacity_checks
+from prime_node.machine.capacity import capacity_checks, find_shape, memory_check
 from prime_node.machine.diagnosis import Diagnosis, diagnose
-from prime_node.machine.hardware import Gpu
+from prime_node.machine.hardware import Gpu, read_gpus
 from prime_node.settings import GIB, WorkerSettings
 from prime_node.state.folder import StateFolder, folder_bytes
 from prime_node.work.weights import disk_cap, weights_budget
@@ -36,33 +40,71 @@ def describe_hardware(gpus: Sequence[Gpu], state: StateFolder) -> Hardware:
 
 
 def machine_checks(
-    pool: Pool, rules: Rules, gpus: Sequence[Gpu], state: StateFolder, settings: WorkerSettings
+    pool: Pool, terms: Terms, gpus: Sequence[Gpu], state: StateFolder, settings: WorkerSettings
 ) -> Iterator[Diagnosis]:
-    hardware = describe_hardware(gpus, state)
+    yield _requirements(pool, describe_hardware(gpus, state))
+    yield from capacity_checks(pool, terms, settings, gpus, _total_bytes(gpus))
+    yield _disk(terms.rules, state, settings)
+
+
+def fit_faults(
+    pool: Pool, rules: Rules, shape: Shape | None, gpus: Sequence[Gpu], state: StateFolder, settings: WorkerSettings
+) -> list[str]:
+    """Why a new node on this machine could not serve the pool, as far as that shows without opening an engine."""
+    return _faults(
+        _requirements(pool, describe_hardware(gpus, state)), *_run_checks(rules, shape, gpus, state, settings)
+    )
+
+
+def check_run(state: StateFolder, settings: WorkerSettings, pool: Pool, terms: Terms) -> None:
+    """Raises if a staked node cannot serve the run. The one run of a pool with no charter was checked at the stake."""
+    disk_cap(terms.rules, settings.max_disk_gib)
+    if terms.charter:
+        shape, gpus = find_shape(pool, terms), read_gpus(settings.gpus)
+        if faults := _faults(*_run_checks(terms.rules, shape, gpus, state, settings)):
+            raise PrimeError(f"The pool's run does not fit this machine. {' '.join(faults)}")
+
+
+def _run_checks(
+    rules: Rules, shape: Shape | None, gpus: Sequence[Gpu], state: StateFolder, settings: WorkerSettings
+) -> Iterator[Diagnosis]:
+    device_class = "cuda" if gpus else "cpu"
+    has = {"torch", *(["vllm"] if gpus and find_spec("vllm") else [])}
+    engines = sorted(has if settings.engine == "auto" else has & {settings.engine})
+    runs_here = device_class in rules.device_classes and not set(rules.engines).isdisjoint(engines)
+    takes = printable(f"{list(rules.engines)} on {list(rules.device_classes)}"[:100])
+    detail = f"this machine has {engines} on {device_class}, and the run takes {takes}"
+    yield diagnose("engine", runs_here, detail, "Change --engine or --gpus, or choose another pool.")
+    yield memory_check(rules, shape, gpus, _total_bytes(gpus))
+    yield _disk(rules, state, settings)
+
+
+def _faults(*checks: Diagnosis) -> list[str]:
+    return [check.describe() for check in checks if not check.ok]
+
+
+def _requirements(pool: Pool, hardware: Hardware) -> Diagnosis:
     short = [
         f"{name} is {getattr(hardware, name)}, and the pool asks for {least}"
         for name, least in asdict(pool.requirements).items()
         if getattr(hardware, name) < least
     ]
     detail = "; ".join(short) or "this machine meets the pool's hardware requirements"
-    yield diagnose("requirements", not short, detail, "Add GPUs with --gpus, or choose another pool.")
+    return diagnose("requirements", not short, detail, "Add GPUs with --gpus, or choose another pool.")
 
-    total_bytes = hardware.gpu_count * hardware.gpu_memory_mib * _MIB if gpus else memory_bytes()
-    yield from capacity_checks(pool, rules, settings, gpus, total_bytes)
 
+def _total_bytes(gpus: Sequence[Gpu]) -> int:
+    return len(gpus) * min(gpu.memory_bytes or memory_bytes() for gpu in gpus) if gpus else memory_bytes()
+
+
+def _disk(rules: Rules, state: StateFolder, settings: WorkerSettings) -> Diagnosis:
     try:
         cap = disk_cap(rules, settings.max_disk_gib)
     except PrimeError as error:
-        yield Diagnosis("disk", False, "the cap is too low", str(error))
-        return
+        return Diagnosis("disk", False, "the cap is too low", str(error))
     room, need = _disk_room(state), weights_budget(rules)
     detail = f"{room / GIB:.1f} GiB for {state.path}; the weights need {need / GIB:.1f} GiB, the cap is {cap / GIB:.1f}"
-    yield diagnose("disk", room >= need, detail, "Free some space, or pass a --state-dir on a larger disk.")
-
-
-def check_run(settings: WorkerSettings, pool: Pool, rules: Rules) -> None:
-    """Raises if a staked node cannot serve the run on this machine."""
-    disk_cap(rules, settings.max_disk_gib)
+    return diagnose("disk", room >= need, detail, "Free some space, or pass a --state-dir on a larger disk.")
 
 
 def wallet_checks(chain: Chain, pool: Pool, owner: Address) -> Iterator[Diagnosis]:

@@ -29,6 +29,7 @@ class PayCheck:
     def __init__(self, chain: Chain, ledger: Ledger, node: Node) -> None:
         self.complaint: str | None = ledger.note("complaint")
         self.settled_before = 0.0  # results that were seen before this time are covered by a root
+        self.settled: int | None = None  # of this node's pay, once that has been checked
         self._chain, self._ledger, self._node = chain, ledger, node
         self._epoch: Epoch | None = None
         self._covered = 0  # of the owner's best leaf, when the chain last answered
@@ -54,7 +55,7 @@ class PayCheck:
                 self._covered = max(self._covered, self._chain.claimed(pool.id, self._node.owner))
         except PrimeError as error:
             cause = f" {error}"
-        settled = max(self._covered - (self._ledger.note("earned_before_joining") or 0), 0)
+        self.settled = settled = max(self._covered - (self._ledger.note("earned_before_joining") or 0), 0)
         complaint = None
         if settled < due:
             cause = cause or self._blame_cap(pool, due - settled)

@@ -43,9 +43,14 @@ class Policies:
         self._known = [PolicyVersion.decode(text) for text in ledger.note("policies") or ()]
         self._lock = threading.Lock()
         self.newest: PolicyVersion | None = None
+        self.run: Hash | None = ledger.note("policies_run")  # that they are of, as a lease names it
 
-    def learn(self, policy: PolicyVersion | None) -> None:
+    def learn(self, policy: PolicyVersion | None, run: Hash | None = None) -> None:
         with self._lock:
+            if run != self.run:  # each run numbers its versions afresh
+                self._known, self.newest, self.run = [], None, run
+                self._ledger.set_note("policies", [])
+                self._ledger.set_note("policies_run", run)
             self.newest = policy or self.newest
             if policy and policy not in self._known:
                 others = [known for known in self._known if known.version != policy.version]
@@ -74,6 +79,7 @@ class Reports:
     ) -> None:
         """After `final_seconds`, nobody can take a settled accept back: old pay would then cover for new debts."""
         self.finished = False
+        self.owed = ledger.totals().owed
         self.called = threading.Event()  # the pool may have work for this node. The work loop clears it.
         self._news = ""
         self.gaps: tuple[Gap, ...] = ()
@@ -87,13 +93,14 @@ class Reports:
         self._news = ""  # after a failure, the next one is answered at once
         report = self._link.call(Heartbeat(results_after=before, filled_until=self._ledger.filled_until(), news=news))
         self.finished, self.gaps = report.finished, report.gaps or ()
-        self._policies.learn(report.policy)
+        self._policies.learn(report.policy, report.rules_hash)
         for result in report.results:
             if result.sequence > self._ledger.totals().sequence:
                 self._take(result)
         # Set last, since the pay checks wait for it: work must not look overdue while its result is still unread.
         self.epoch_seconds = max(report.epoch_seconds, 0)
         totals = self._ledger.totals()
+        self.owed = totals.owed
         metrics.EARNED.set(self, totals.owed / TOKEN)
         if report.news is not None:
             if not news or report.news != news:

@@ -1,58 +1,75 @@
 """The pool's runs, as the node knows them: the one that it may work for, and those that its earlier work was for."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 import structlog
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Hash
+from prime_common.protocol.charter import Charter
+from prime_common.protocol.leases import Terms
 from prime_common.protocol.rules import Rules
 from prime_common.protocol.signing import Key
-from prime_common.protocol.work import Submission
-from prime_common.runtime.files import write_atomically
 from prime_common.shardcast import Unavailable
+from prime_contracts.client import Chain
 from prime_contracts.records import Pool
-from prime_node.pool.rules import accept_rules, fetch_rules, needs_upgrade
+from prime_node.pool.rules import fetch_terms, needs_upgrade, save_terms
 from prime_node.state.activity import State
 from prime_node.state.folder import StateFolder
 
 log = structlog.get_logger()
 
+_READING = State.STARTING, "Reading the rules of the pool's run."
+
 
 class Runs:
-    def __init__(self, state: StateFolder, key: Key, check_fit: Callable[[Pool, Rules], None]) -> None:
-        """`check_fit` raises if this machine cannot serve those rules."""
-        self.current: Rules | None = None  # the newest that the node has accepted
-        self._state, self._key, self._check_fit = state, key, check_fit
+    def __init__(self, chain: Chain, state: StateFolder, key: Key, check_fit: Callable[[Pool, Terms], None]) -> None:
+        """`check_fit` raises if this machine cannot serve a run."""
+        self.current: Rules | None = None  # the last that the node has accepted
+        self.charter: Charter | None = None
+        self._chain, self._state, self._key, self._check_fit = chain, state, key, check_fit
+        self._known: dict[Hash | None, Rules] = {}  # by the names that leases give them
         self._accepted: Hash | None = None
-        self._known: Rules | None = None
-        self._fault = State.STARTING, "Reading the pool's rules."
+        self._fault: tuple[Hash | None, tuple[State, str]] = None, _READING
 
-    def follow(self, pool: Pool) -> None:
-        """Takes up the pool's newest run. Raises if its rules cannot be read or accepted."""
-        if pool.run_hash == self._accepted:
+    def follow(self, pool: Pool, served: Hash | None) -> None:
+        """Takes up a run. Raises if it is not on chain, or its rules are missing, break the charter or do not fit.
+
+        `served` is the one that the orchestrator names: it winds a run up after the chain shows the next.
+        """
+        if (name := _name(pool, served)) == self._accepted:
             return
         try:
-            self._known = rules = fetch_rules(pool, self._state, self._key)
-            accept_rules(pool, rules)
-            self._check_fit(pool, rules)
+            terms = self._learn(fetch_terms(self._chain, pool, self._state, self._key, served))
+            self._check_fit(pool, terms)
         except PrimeError as error:
-            waits = isinstance(error, Unavailable)
-            self._fault = (
-                State.OUTDATED if needs_upgrade(error) else State.WAITING if waits else State.UNFIT,
-                str(error),
-            )
+            state = State.WAITING if isinstance(error, Unavailable) else State.UNFIT
+            self._fault = name, (State.OUTDATED if needs_upgrade(error) else state, str(error))
             raise
-        with suppress(OSError):  # a relay has them too
-            write_atomically(self._state.rules_path, rules.encode())
-        self.current, self._accepted = rules, pool.run_hash
+        try:
+            save_terms(terms, self._state)
+        except OSError as error:
+            log.warning("cannot save the run's rules", cause=error.strerror)
+        self.current, self._accepted = terms.rules, name
+        if terms.charter:
+            log.info("run accepted", pool=pool.id, rules=name, price=str(terms.rules.price_per_token))
 
-    def obstacle(self, pool: Pool) -> tuple[State, str] | None:
-        return None if pool.run_hash == self._accepted else self._fault
+    def obstacle(self, pool: Pool, served: Hash | None) -> tuple[State, str] | None:
+        name, (faulty, fault) = _name(pool, served), self._fault
+        return None if name == self._accepted else fault if name == faulty else _READING
 
-    def of_submission(self, submission: Submission | None) -> Rules:
-        """The rules that it was made under."""
-        if self._known is None:
-            raise Unavailable("The node has not read the pool's rules yet.")
-        return self._known
+    def named(self, pool: Pool, rules_hash: Hash | None) -> Rules:
+        """The run that a lease names. A pool with no charter has only one, and its leases name none."""
+        if rules_hash is None and self.current:
+            return self.current
+        if rules_hash not in self._known:
+            return self._learn(fetch_terms(self._chain, pool, self._state, self._key, rules_hash)).rules
+        return self._known[rules_hash]
+
+    def _learn(self, terms: Terms) -> Terms:
+        self.charter, self._known[terms.rules_hash] = terms.charter, terms.rules
+        return terms
+
+
+def _name(pool: Pool, served: Hash | None) -> Hash:
+    return (served or pool.run.rules_hash) if pool.run else pool.run_hash

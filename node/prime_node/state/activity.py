@@ -124,7 +124,7 @@ class Activity:
         return round(sum(tokens for _, _, tokens in recent) / max(seconds, 1e-6), 1)
 
 
-def export_state(stake: object, state: State) -> None:
+def export_state(stake: object, state: State | None) -> None:
     for known in State:
         metrics.STATE.set(stake, known is state, known)
 

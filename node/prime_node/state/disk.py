@@ -41,11 +41,15 @@ class Disk:
     def weights(self, member: PoolMember, rules: Rules, cancel: threading.Event) -> Iterator[Weights]:
         """A run's weights, with room made for them. Only one run's are in use at a time."""
         folder, cap_bytes = member.weights_path(rules), disk_cap(rules, self._max_disk_gib)
+
+        def relays() -> list[str]:
+            return member.terms_of(rules).weight_relays(member.standing.pool.relays)
+
         with self._lock:
             self._in_use = folder, rules
         try:
             self.tidy()
-            with closing(Weights(folder, lambda: member.standing.pool.relays, rules, cap_bytes, cancel)) as weights:
+            with closing(Weights(folder, relays, rules, cap_bytes, cancel)) as weights:
                 folder.touch()
                 yield weights
         finally:

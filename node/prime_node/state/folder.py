@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from prime_common.errors import PrimeError
-from prime_common.protocol.base import Count, Document
+from prime_common.protocol.base import Count, Document, Hash
 from prime_common.protocol.signing import Key
 from prime_common.runtime.files import write_atomically
 from prime_common.runtime.wallets import create_key_file, load_wallet
@@ -37,6 +37,7 @@ class StateFolder:
         self.ledger_path = self.path / "ledger.sqlite"
         self.weights_path = self.path / "weights"
         self.rules_path = self.path / "rules.json"
+        self.runs_path = self.path / "runs"
         self.roots_path = self.path / "roots.json"
         self.startup_path = self.path / "startup.json"
         self._profile_path = self.path / "profile.json"
@@ -80,6 +81,10 @@ class StateFolder:
         """For a node that joins afresh, as after a dev chain's reset. The key stays."""
         for path in (*self.path.glob(f"{self.ledger_path.name}*"), *self.path.glob("appeals/*.json")):
             path.unlink()
+
+    def document_path(self, name: Hash) -> Path:
+        """Of a charter, or of the rules of one of its runs."""
+        return self.runs_path / f"{name}.json"
 
     def appeal_path(self, case_id: int) -> Path:
         return self.path / "appeals" / f"case-{case_id}.json"

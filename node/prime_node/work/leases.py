@@ -55,7 +55,9 @@ class Leases:
         held = (*[*in_hand, *self._ledger.outbox()][:_MAX_HELD], *declined)
         on_trial = self._refusals >= _REFUSALS_BEFORE_PAUSING
         work = self._link.call(RequestWork(capacity=1 if on_trial else capacity, held=held))
-        self._policies.learn(work.policy)
+        self._policies.learn(work.policy, work.rules_hash)
+        if work.rules_hash != self._member.terms_of(self._rules).rules_hash:
+            return Work(idle_reason="The pool has gone on to another run.")  # which repeats its leases in its own shift
         sound, faults = self._sort(work.leases, set(in_hand))
         if sound:
             self._refusals = 0

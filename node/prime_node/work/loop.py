@@ -28,7 +28,9 @@ OBSTACLE_SECONDS = 1  # how often a waiting loop looks whether an obstacle has c
 _POLICY_SECONDS = 0.1  # likewise, whether the heartbeat has brought the first policy version
 STOP_SECONDS = 20  # for the groups that have started. The pool repeats the others' leases at the next start.
 # These may end at any moment, so the model stays loaded.
-_PASSING = (State.UNPAID, State.WRONG_CLOCK, State.REFUSING)
+PASSING = (State.UNPAID, State.WRONG_CLOCK, State.REFUSING)
+# Leases in hand are worked off: one that is left to expire would hold up the pool's last pay, and its next run.
+_STILL_PAID = (State.PAUSED, State.FINISHED)
 
 
 @dataclass
@@ -54,20 +56,20 @@ class WorkLoop:
     def prefetch(self) -> None:
         """Downloads the next version while the engine works on the last. It runs on another thread."""
         newest = self.stake.policies.newest
-        if newest and newest != self.generator.loaded and not self._obstacle():
+        if newest and newest != self.generator.loaded and not self._obstacle() and not self.leaving.is_set():
             self.weights.prefetch(newest.version, newest.hash)
 
     def _round(self) -> None:
         """One turn of the protocol. While groups run, it is one step of the engine's, and waits for nothing else."""
         self.hand.take(self.asker.collect())
-        if obstacle := self._obstacle():
+        if (obstacle := self._obstacle()) and not (self.hand and obstacle[0] in _STILL_PAID):
             self._stand_by(*obstacle)
         # The first download can take longer than a lease lasts, so it comes before the first request.
         elif self.generator.loaded is None and not self._load_newest():
             self.stop.wait(_POLICY_SECONDS)
         else:
             self._start_groups()
-            if self.asker.is_due() and not self.leaving.is_set() and (capacity := self._capacity()):
+            if self.asker.is_due() and not (obstacle or self.leaving.is_set()) and (capacity := self._capacity()):
                 self.asker.ask(capacity, self.hand.names())
             if self.hand.running_groups:
                 self._generate()
@@ -95,7 +97,9 @@ class WorkLoop:
                 self.leases.decline(lease)
         if ended:
             tokens = sum(len(completion.tokens) for _, group in ended for completion in group)
-            self.stake.activity.count_tokens(tokens, self.hand.take_busy_seconds())
+            seconds = self.hand.take_busy_seconds()
+            self.stake.activity.count_tokens(tokens, seconds)
+            self.stake.speed.count_tokens(tokens, seconds)
             self.stake.activity.set(State.WORKING)
             self._backoff.reset()
 
@@ -169,9 +173,7 @@ class WorkLoop:
         self.stake.activity.set(state, detail)
         if state is State.WRONG_CLOCK:
             self.leases.forget_refusals()
-        if state not in _PASSING:
-            self.stop.set()
-        self.stop.wait(OBSTACLE_SECONDS)
+        self.stop.wait(OBSTACLE_SECONDS if state in PASSING else _POLICY_SECONDS)  # or else the daemon ends the shift
 
     def _guarded(self, work: Callable[[], None]) -> None:
         try:

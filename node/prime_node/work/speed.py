@@ -9,6 +9,7 @@ from pydantic import PositiveFloat, PositiveInt
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Document
 from prime_node.state.ledger import Ledger
+from prime_node.work.throughput import add_work, read_throughput
 
 log = structlog.get_logger()
 
@@ -55,6 +56,18 @@ class Speed:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self.timings = self._saved = [Timing.decode(json.dumps(one)) for one in ledger.note("timings") or ()]
+        self.throughput, self.tokens_made, self._parameters = read_throughput(ledger), 0, 0
+
+    def use_model(self, parameters: int) -> None:
+        """What was measured on another model says nothing of a lease of this one."""
+        if self.throughput and self.throughput.parameters != parameters:
+            self.timings = []
+        self._parameters = parameters
+
+    def count_tokens(self, tokens: int, seconds: float) -> None:
+        self.tokens_made += tokens
+        if tokens and seconds > 0:
+            self.throughput = add_work(self.throughput, self._parameters, tokens, seconds)
 
     def note(self, timing: Timing) -> None:
         self.timings = [*self.timings, timing][-_KEPT_GROUPS:]
@@ -63,6 +76,7 @@ class Speed:
         if (timings := self.timings) is not self._saved:
             try:
                 self._ledger.set_note("timings", [one.model_dump() for one in timings])
+                self._ledger.set_note("throughput", self.throughput and self.throughput.model_dump())
                 self._saved = timings
             except PrimeError as error:
                 log.warning("cannot save the node's speed", cause=str(error))

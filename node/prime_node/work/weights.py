@@ -28,6 +28,7 @@ _LEAST_RECORD_BYTES = 2**20
 _USUAL_RECORD_BYTES = 4 * GIB
 _BAR_FROM_BYTES = 8 * 2**20
 _PATIENCE_SECONDS = 5
+_SLOW_BYTES_PER_SECOND = 5 * 2**20
 
 
 def model_bytes(rules: Rules) -> int:
@@ -37,6 +38,11 @@ def model_bytes(rules: Rules) -> int:
 
 def weights_budget(rules: Rules) -> int:
     return _VERSIONS_AT_PEAK * model_bytes(rules)
+
+
+def download_seconds(rules: Rules) -> float:
+    """What a whole version may take to fetch and load, before another pool may have the machine."""
+    return 60 + model_bytes(rules) / _SLOW_BYTES_PER_SECOND
 
 
 def records_budget(rules: Rules, cap_bytes: int) -> int:

@@ -40,6 +40,7 @@ class Books:
     nodes_online: int
     nodes_benched: int  # of those, the ones whose record keeps them from leases
     validators_online: int
+    leases_wanted: int = 0  # that any node could have now
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ def read_books(db: Session, context: Context) -> Books:
         nodes_online=len(online),
         nodes_benched=len(online & benched),
         validators_online=len(panel.present & voters(db, panel)),
+        leases_wanted=demand.for_anyone,
     )
 
 

@@ -10,6 +10,7 @@ from prime_common.protocol.messages import Health
 from prime_orchestrator.context import Context
 from prime_orchestrator.health.diagnosis import diagnose, is_resting
 from prime_orchestrator.health.facts import Books, Facts, read_books
+from prime_orchestrator.health.outlook import Outlooks
 from prime_orchestrator.health.rounds import Rounds, name_fault
 
 DATABASE_PATIENCE_SECONDS = 30
@@ -31,6 +32,7 @@ class Monitor:
         self._transaction: tuple[int | None, float] = (None, 0)  # under way, and when it was first seen
         self._working_since = context.run.started_at
         self._accepted: deque[tuple[float, int]] = deque()  # times, with the tokens accepted until then
+        self._outlooks = Outlooks()
         self.answer_afresh()
 
     def observe(self) -> None:
@@ -51,6 +53,7 @@ class Monitor:
                 raise
             finally:
                 self._reading_since = None
+                context.outlook = self._outlooks.read(context.run.plan, self._last.books, self.answer())
 
     def answer(self) -> Health:
         """What it takes from the database is as old as the last round of `observe`."""

@@ -49,6 +49,7 @@ class Router:
                 charter=run.charter,
                 time=self._context.clock(),
                 lease_seconds=run.settings.lease_seconds,
+                outlook=self._context.outlook,
             )
         if isinstance(request, GetPayProof):
             return self._proofs.prove(request.owner)
