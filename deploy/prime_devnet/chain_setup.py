@@ -3,12 +3,15 @@
 from contextlib import closing
 from dataclasses import replace
 
+from prime_common.protocol.charter import Charter
 from prime_common.protocol.rules import Rules
+from prime_common.runtime.files import write_atomically
 from prime_common.runtime.run import RunSettings
+from prime_common.shardcast import Store
 from prime_contracts.client import Chain
 from prime_contracts.deploy import DEV_PARAMETERS, deploy
 from prime_contracts.deployment import NETWORKS
-from prime_contracts.records import Pool
+from prime_contracts.records import NOBODY, Cap, Pool
 from prime_contracts.rpc.failover import Rpc
 from prime_contracts.units import TOKEN
 from prime_devnet.chain import give_gas
@@ -34,20 +37,22 @@ def deploy_contracts(layout: Layout) -> Chain:
 def open_pool(layout: Layout, chain: Chain, run: RunSettings, rules: Rules) -> Pool:
     operator = layout.key("operator")
     endpoints, relays = (layout.endpoint,), (layout.url("relay"),)
-    pool = next((pool for pool in chain.pools() if pool.operator == operator.address), None) or chain.create_pool(
-        operator,
-        rules,
-        orchestrator=layout.key("orchestrator").address,
-        endpoints=endpoints,
-        relays=relays,
-        min_stake=STAKE,
-    )
+    pool = next((pool for pool in chain.pools() if pool.operator == operator.address), None)
+    if pool is None:
+        # Only a folder that release 0.1.0 began has fixed limits. Its pool stays one that such workers can join.
+        terms = _write_charter(run, rules) if rules.limits else rules
+        orchestrator = layout.key("orchestrator").address
+        pool = chain.create_pool(
+            operator, terms, orchestrator=orchestrator, min_stake=STAKE, endpoints=endpoints, relays=relays
+        )
     if (pool.endpoints, pool.relays) != (endpoints, relays):
         chain.set_endpoints(operator, pool.id, endpoints, relays)
     group_pay = rules.group_size * rules.max_tokens * rules.price_per_token
-    shortfall = _SPARE_BATCHES * run.steps * run.groups_per_step * group_pay - chain.escrow(pool.id).funded
-    if shortfall > 0:
+    escrow = _SPARE_BATCHES * run.steps * run.groups_per_step * group_pay
+    if (shortfall := escrow - chain.escrow(pool.id).funded) > 0:
         chain.fund_pool(operator, pool.id, shortfall)
+    if pool.steward:
+        _open_first_run(layout, chain, pool, run, rules, escrow)
 
     for name in (*layout.validators, *layout.workers):
         chain.transfer(operator, layout.key(name).address, STAKE, once=f"devnet stake for {name}")
@@ -59,3 +64,22 @@ def open_pool(layout: Layout, chain: Chain, run: RunSettings, rules: Rules) -> P
         if chain.token_balance(key.address) >= STAKE:
             chain.bond_validator(key, pool.id, STAKE)
     return pool
+
+
+def _write_charter(run: RunSettings, rules: Rules) -> Charter:
+    charter = Charter.around(rules)
+    write_atomically(run.charter_path, charter.encode())
+    return charter
+
+
+def _open_first_run(layout: Layout, chain: Chain, pool: Pool, run: RunSettings, rules: Rules, escrow: int) -> None:
+    """The cap is the whole escrow, so that it never holds up a run that takes minutes."""
+    operator = layout.key("operator")
+    if pool.orchestrator == NOBODY:
+        chain.replace_orchestrator(operator, pool.id, layout.key("orchestrator").address)
+    if pool.cap is None or pool.cap.amount < escrow:
+        chain.set_cap(operator, pool.id, Cap(escrow))
+    if pool.run is None:
+        chain.open_run(operator, pool.id, rules.hash())
+    elif pool.run.finished and max(Store(run.store_path).versions(), default=0) < run.steps:
+        chain.strike_outcome(operator, pool.id, pool.run.number)  # it goes on, and will end with another model

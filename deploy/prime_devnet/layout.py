@@ -113,7 +113,8 @@ class Layout:
     def roles(self, pool_id: int) -> list[Child]:
         relay: list[object] = [_program("prime-shardcast"), "relay", "--upstream", self.url("origin")]
         relay += ["--store", self.folder / "relay", "--port", self.plan.ports["relay"]]
-        relay += ["--publisher", self.key("trainer").address]
+        if not (self.folder / "run" / "charter.json").exists():  # a pool that release 0.1.0 began
+            relay += ["--publisher", self.key("trainer").address]
         children = [
             self._child("orchestrator", "orchestrator", self._operated("orchestrator")),
             self._child("trainer", "trainer", self._operated("trainer")),

@@ -110,7 +110,7 @@ def _read(path: Path) -> Sections:
     if named := {"sources", "rewards"} & set(own := sections.get("data", {})):
         data = check_section({"data": {"sources": ["any"]} | own}, "data", DataSettings, path)
         own |= data.model_dump(mode="json", include=named, exclude_defaults=True)
-    for wired in ("pool", "rpc_urls", "calibration"):
+    for wired in ("pool", "pool_dir", "rpc_urls", "calibration"):
         sections.get("run", {}).pop(wired, None)
     sections.get("trainer", {}).pop("eval_apart", None)
     return sections

@@ -45,7 +45,8 @@ class TwoHosts(Layout):
         shutil.copytree(
             run / "base-model", self.folder / "run/base-model", ignore=shutil.ignore_patterns("*.safetensors")
         )
-        shutil.copy(run / "rules.json", self.folder / "run")
+        for name in ("rules.json", "charter.json"):
+            shutil.copy(run / name, self.folder / "run")
         orchestrator, trainer, *others = super().roles(pool_id)
         trainer.command = [
             part.replace(str(self.config), str(self.trainer_host / "run.toml")) for part in trainer.command

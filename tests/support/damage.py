@@ -96,7 +96,8 @@ def _batch(chaos, way):
 
 def _store(chaos, way, place, manifest):
     """A file that the newest version is built from. The other store's copy is whole: faults.md says why."""
-    stores = {"origin": chaos.origin.path, "relay": chaos.net.folder / "relay"}
+    (mirror,) = chaos.net.folder.glob("relay/runs/0x*")
+    stores = {"origin": chaos.origin.path, "relay": mirror}
     own, other = stores.pop(place), *stores.values()
 
     def choose():
@@ -116,8 +117,8 @@ def _weights(chaos, way, name, then_kill):
     """Its newest file. Before a kill, every full copy, so that the role starts again from the relay's files."""
 
     def choose():
-        folder = chaos.net.folder / name / "weights"
-        copies, deltas = (list(folder.glob(pattern)) for pattern in ("models/*/model.safetensors", "shards/*"))
+        folder = chaos.net.folder / name
+        copies, deltas = (list(folder.rglob(pattern)) for pattern in ("models/*/model.safetensors", "shards/*"))
         paths = _newest_first(copies) if then_kill else _newest_first(copies + deltas)[:1]
         return paths, ("damaged", (paths[0].parent if paths[0] in copies else paths[0]).name)
 
