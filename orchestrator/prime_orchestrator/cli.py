@@ -59,7 +59,7 @@ Target = Annotated[str, typer.Argument(metavar="ADDRESS", help="A node, an owner
 Accused = Annotated[
     str | None, typer.Argument(metavar="[ADDRESS]", help="A node or an owner. Without one, all that are held.")
 ]
-Reason = Annotated[str, typer.Option(help="Kept in the record. A banned peer is told it.")]
+Reason = Annotated[str, typer.Option(help="Kept in the record. That of a ban is public.")]
 
 
 @command(app, signs=False, in_pool=True)

@@ -170,7 +170,8 @@ def test_the_openapi_document_describes_every_answer(scene):
         assert list(methods) == ["get"]
         if path.startswith("/v1/"):
             answer = scene.get(
-                path[4:].format(hash=scene.rejected, address=owner, epoch=1), owner=owner if "pay" in path else []
+                path[4:].format(hash=scene.rejected, address=owner, epoch=1, run=1),
+                owner=owner if "pay" in path else [],
             )
             schema = methods["get"]["responses"]["200"]["content"]["application/json"]["schema"]
             assert answer and schema

@@ -69,16 +69,16 @@ def api_child(writer=None):
 
 
 @contextmanager
-def new_pool(folder, model, url=None, **settings):
+def new_pool(folder, model, url=None, stewarded=False, parameters=None, run=None, **settings):
     """Each call of `duties.settle` closes an epoch."""
-    with embedded_chain(folder) as dev:
+    with embedded_chain(folder, parameters) as dev:
         url = url or f"sqlite:///{folder}/store.sqlite"
         pool = Pool(
-            Stage(dev),
+            Stage(dev, stewarded=stewarded),
             folder,
             model,
             url,
-            run={"groups_per_step": 1},
+            run=run or {"groups_per_step": 1},
             epoch_seconds=1e-6,
             silence_seconds=3600,
             **settings,
@@ -181,7 +181,8 @@ def every_route():
     lists = ["", f"owner={owner}", f"node={node}", f"owner={owner}&epoch=1", f"owner={owner}&before={submission}"]
     return [
         *plain,
-        *("terms", "validators", "epochs/1", f"nodes?owner={owner}&unconnected=true"),
+        *("terms", "runs", "shares?limit=11", f"shares?owner={owner}"),
+        *("validators", "epochs/1", f"nodes?owner={owner}&unconnected=true"),
         *("epochs?limit=11", "payments?epoch=1", f"payments?owner={owner}&limit=11", f"submissions/{submission}"),
         *(f"submissions?limit=11&{query}" for query in lists),
         *(f"addresses/{address}" for address in (owner, node)),

@@ -57,6 +57,7 @@ class Feed:
             terms=self.terms,
             time=context.clock(),
             pool=chain.pool,
+            runs=chain.runs,
             funded=chain.funded,
             chain_readable=not context.members.stale,
             nodes=chain.nodes,

@@ -25,6 +25,7 @@ from prime_orchestrator.api.reports.base import PAGE, Filter, Page
 from prime_orchestrator.api.reports.cases import CaseReport, case_reports
 from prime_orchestrator.api.reports.nodes import NodeOrder, NodeSummary, node_summaries
 from prime_orchestrator.api.reports.pool import PoolReport, pool_report
+from prime_orchestrator.api.reports.shares import RunReport, Share, run_report, run_reports, shares
 from prime_orchestrator.api.reports.submissions import SubmissionReport, submission_report, submission_reports
 from prime_orchestrator.api.reports.terms import TermsReport, terms_report
 from prime_orchestrator.api.reports.validators import ValidatorReport, validator_reports
@@ -38,6 +39,7 @@ AnyCaseHash = Annotated[str, Field(pattern=r"^0x[0-9a-fA-F]{64}$"), AfterValidat
 Owner = Annotated[AnyCaseAddress | None, Query(description="Only this owner's.")]
 Node = Annotated[AnyCaseAddress | None, Query(description="Only this node's.")]
 Epoch = Annotated[int | None, Query(ge=1, lt=10**9, description="Only this epoch's.")]
+Number = Annotated[int, Segment(ge=0, lt=10**9)]
 Offset = Annotated[int, Query(ge=0, lt=10**9, description="Items to skip.")]
 Limit = Annotated[int, Query(ge=1, le=PAGE, description="The most items to give.")]
 
@@ -116,6 +118,26 @@ def make_api(
         """The file for `--deployment`, without the operator's own RPC URLs."""
         return Response(terms.deployment.model_dump_json(indent=2, exclude_none=True), media_type="application/json")
 
+    @route("/v1/runs", list[RunReport])
+    async def list_runs(offset: Offset = 0, limit: Limit = PAGE) -> Response:
+        """The pool's runs, newest first."""
+        return await answer(run_reports, await view(), Page(offset, limit))
+
+    @route("/v1/runs/{run}", RunReport)
+    async def one_run(run: Number) -> Response:
+        """One run, with its outcome on chain once it is finished."""
+        return await answer(run_report, await view(), run)
+
+    @route("/v1/shares", list[Share])
+    async def list_shares(
+        run: Annotated[int | None, Query(ge=1, lt=10**9, description="Only this run's.")] = None,
+        owner: Owner = None,
+        offset: Offset = 0,
+        limit: Limit = PAGE,
+    ) -> Response:
+        """A run's shares, largest first: by default the current run's. With `owner`, its own, newest run first."""
+        return await answer(shares, run, owner, Page(offset, limit))
+
     @route("/v1/steps", list[run.StepReport])
     async def steps(offset: Offset = 0, limit: Limit = PAGE) -> Response:
         """Steps whose weights are published, from step `offset` + 1 on. A restore may have lost some."""
@@ -166,7 +188,7 @@ def make_api(
         return await answer(pay.epoch_reports, Page(offset, limit))
 
     @route("/v1/epochs/{epoch}", pay.EpochReport)
-    async def epoch(epoch: Annotated[int, Segment(ge=0, lt=10**9)]) -> Response:
+    async def epoch(epoch: Number) -> Response:
         """One settlement."""
         return await answer(pay.epoch_report, epoch)
 

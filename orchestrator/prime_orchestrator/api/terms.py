@@ -13,7 +13,9 @@ from prime_orchestrator.context import Context, Run
 def read_terms(context: Context) -> RunTerms:
     run, chain = context.run, context.chain
     return RunTerms(
+        run=run.number,
         rules=run.rules,
+        charter=run.charter,
         groups_per_step=run.plan.groups_per_step,
         epoch_seconds=run.settings.epoch_seconds,
         lease_seconds=run.settings.lease_seconds,

@@ -5,16 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from prime_common.protocol.base import Address
+from prime_common.protocol.charter import Charter
 from prime_common.protocol.rules import Rules
 from prime_contracts.deployment import Deployment
-from prime_contracts.records import Case, Node, Parameters, Pool, Validator
+from prime_contracts.records import Case, Node, Parameters, Pool, PoolRun, Validator
 
 
 @dataclass(frozen=True)
 class RunTerms:
     """What is fixed for the run."""
 
+    run: int
     rules: Rules
+    charter: Charter | None
     groups_per_step: int
     epoch_seconds: float
     lease_seconds: int
@@ -39,6 +42,7 @@ class WriterView:
     terms: RunTerms
     time: float
     pool: Pool
+    runs: tuple[PoolRun, ...]
     funded: int
     chain_readable: bool
     nodes: dict[Address, Node]

@@ -7,7 +7,7 @@ from prime_common.p2p.frames import Refused
 from prime_common.protocol.base import Address
 from prime_common.protocol.messages import RefusalCode
 from prime_contracts.client import Chain
-from prime_contracts.records import Node, NodeStatus, Pool, PoolStatus, Validator
+from prime_contracts.records import Node, NodeStatus, Pool, PoolRun, PoolStatus, Validator
 from prime_orchestrator.members.roster import Roster
 
 _STALE_SECONDS = 120
@@ -16,6 +16,7 @@ _STALE_SECONDS = 120
 @dataclass(frozen=True)
 class ChainView:
     pool: Pool
+    runs: tuple[PoolRun, ...]  # oldest first. A pool with no steward lists none.
     funded: int
     finalized: bool  # it takes no more roots
     nodes: dict[Address, Node]
@@ -41,6 +42,7 @@ class Members:
         bonds = {each.address: each for each in self._chain.validators(pool.id)}
         self.view = ChainView(
             pool=pool,
+            runs=tuple(self._chain.runs(pool.id)) if pool.run else (),
             funded=escrow.funded - escrow.refunded,
             finalized=escrow.finalized,
             nodes=self._roster.read(),

@@ -2,8 +2,8 @@
 
 const TIMEOUT_MS = 15_000;
 
-/** The orchestrator answered, and said no. */
-export class Refusal extends Error {
+/** A request that failed. `status` is that of the orchestrator's own refusal, or 0 if none came. */
+export class Failure extends Error {
   constructor(status, detail) {
     super(detail);
     this.status = status;
@@ -12,11 +12,33 @@ export class Refusal extends Error {
 
 export async function get(route, query = {}) {
   const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null));
-  const response = await fetch(`v1/${route}?${search}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
-  const body = await response.json();
-  if (!response.ok) throw new Refusal(response.status, body.detail);
+  let response, body;
+  try {
+    response = await fetch(`v1/${route}?${search}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    body = await response.json();
+  } catch {
+    throw new Failure(0, response?.ok === false ? `The server gave HTTP ${response.status}.` : "No answer came.");
+  }
+  if (!response.ok) throw new Failure(response.status, body?.detail ?? `The server gave HTTP ${response.status}.`);
   return body;
 }
 
-/** The last answers of /v1/health, /v1/status and /v1/pool, which every view uses. */
-export const latest = { health: null, status: null, pool: null };
+/** The last answer of each route that `shared` has asked, for what may do without it. */
+export const latest = {};
+const asked = new Map();
+
+/** For a route that several parts need: it is asked once a round. */
+export function shared(route) {
+  if (!asked.has(route)) {
+    const entry = { pending: true };
+    entry.answer = get(route)
+      .then((answer) => (latest[route] = answer))
+      .finally(() => (entry.pending = false));
+    asked.set(route, entry);
+  }
+  return asked.get(route).answer;
+}
+
+export function beginRound() {
+  for (const [route, entry] of asked) if (!entry.pending) asked.delete(route);
+}

@@ -58,6 +58,8 @@ def epoch_report(db: Session, index: int) -> EpochReport:
     if row := db.execute(_EPOCHS.where(EpochRow.index == index)).first():
         return _epoch(db, *row)
     newest = db.scalar(select(func.max(EpochRow.index)))
+    if 0 < index < (newest or 0):
+        raise HTTPException(404, f"Epoch {index} is not in this pool's books: a key that was since replaced posted it.")
     known = f"Its newest is epoch {newest}." if newest else "It has closed none yet."
     raise HTTPException(404, f"This pool has no epoch {index}. {known}")
 

@@ -1,6 +1,7 @@
 """What a newcomer needs to join: the pay, the hardware, the risks and the deployment file."""
 
 from prime_common.protocol.base import Address, Amount
+from prime_common.protocol.charter import Charter
 from prime_contracts.records import PoolStatus, Requirements
 from prime_orchestrator.api.reports.base import Report
 from prime_orchestrator.api.view import WriterView
@@ -9,8 +10,20 @@ EXPLORERS = {84532: "https://sepolia.basescan.org"}
 _BPS = 10_000
 
 
+class CapReport(Report):
+    """The settled total may rise by `amount` at once, and by as much again in each period."""
+
+    amount: Amount
+    period_seconds: int
+
+
 class TermsReport(Report):
     pool_id: int
+    run: int
+    charter: Charter | None
+    """What every run of the pool must keep to. A pool with none has one run."""
+    cap: CapReport | None
+    """It bounds what a stolen orchestrator key can take. A pool with a charter and no cap settles nothing."""
     status: PoolStatus
     model: str
     parameters: int
@@ -53,10 +66,14 @@ def terms_report(view: WriterView) -> TermsReport:
     terms, pool = view.terms, view.pool
     rules, network, deployment = terms.rules, terms.parameters, terms.deployment
     penalty = pool.min_stake * pool.slash_bps // _BPS
+    contracts = {name: deployment.address(name) for name in ("Token", "Registry", "Staking", "Rewards")}
     return TermsReport.of(
         pool,
         **rules.model_dump(include={"group_size", "max_tokens", "engines", "device_classes"}),
         pool_id=pool.id,
+        run=terms.run,
+        charter=terms.charter,
+        cap=CapReport.of(pool.cap) if pool.cap else None,
         model=rules.model.name,
         parameters=rules.model.parameters,
         price_per_token=rules.price_per_token,
@@ -72,6 +89,6 @@ def terms_report(view: WriterView) -> TermsReport:
         arbiter=terms.arbiter,
         chain_id=deployment.chain_id,
         explorer_url=EXPLORERS.get(deployment.chain_id),
-        contracts={name: deployment.address(name) for name in ("Token", "Registry", "Staking", "Rewards")},
+        contracts=contracts | ({"Steward": pool.steward} if pool.steward else {}),
         needs_rpc_url=not deployment.rpc_urls,
     )
