@@ -119,7 +119,7 @@ class Chain(ChainReader):
         signature = unhex(key.sign(domain.digest(_PERMIT_TYPE, key.address, spender, amount, nonce, deadline)))
         return {"deadline": deadline, "v": signature[64], "r": signature[:32].hex(), "s": signature[32:64].hex()}
 
-    # Tokens
+    # SWARM and ETH
 
     def faucet(self, key: Key) -> TransactionReceipt:
         return self.transact(key, "Token", "faucet")

@@ -48,7 +48,9 @@ def describe_fates(report: Json, rogue_name: str | None) -> Iterator[str]:
         yield f"{rogue_name} is a rogue: it {ROGUES[report['rogue']].summary}."
     for node in report["nodes"]:
         lost = int(node["stake_before"]) - int(node["stake_after"])
-        fate = f"{_pay(node)}, and " + (f"lost {short_amount(lost)} of its stake." if lost > 0 else "kept its stake.")
+        fate = f"{_pay(node)}, and " + (
+            f"lost {short_amount(lost)} SWARM of its stake." if lost > 0 else "kept its stake."
+        )
         fate += " The pool cut it off." if node["cut_off"] else ""
         fate += f" It stopped working: {node['stopped']}" if node["stopped"] else ""
         yield f"{_name(node)} {fate}"
@@ -57,8 +59,9 @@ def describe_fates(report: Json, rogue_name: str | None) -> Iterator[str]:
 
 
 def _pay(party: Json) -> str:
-    paid = f"was paid {short_amount(party['claimed']) if int(party['claimed']) else 'nothing'}"
-    return paid if party["claimed"] == party["earned"] else f"{paid} of the {short_amount(party['earned'])} it earned"
+    paid = f"was paid {short_amount(party['claimed'])} SWARM" if int(party["claimed"]) else "was paid nothing"
+    owed = f" of the {short_amount(party['earned'])} SWARM it earned"
+    return paid if party["claimed"] == party["earned"] else paid + owed
 
 
 def _name(party: Json) -> str:

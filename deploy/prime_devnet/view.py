@@ -92,7 +92,7 @@ class View:
     def _describe(self, event: Event) -> str:
         facts = event.args
         who = self._name(facts.get("node") or facts.get("owner") or facts.get("validator") or "")
-        amount = short_amount(next((facts[key] for key in ("amount", "stake", "total") if key in facts), 0))
+        amount = short_amount(next((facts[key] for key in ("amount", "stake", "total") if key in facts), 0)) + " SWARM"
         return {
             "PoolCreated": f"pool {facts.get('pool_id')} created",
             "Funded": f"escrow funded with {amount}",

@@ -63,13 +63,13 @@ groups:
           description: Check the orchestrator's gas and log. Workers stop when their pay is two epochs old.
       - alert: EscrowRunningOut
         expr: >-
-          prime_orchestrator_escrow_tokens
-          < prime_orchestrator_earned_tokens - min_over_time(prime_orchestrator_earned_tokens[1d])
+          prime_orchestrator_escrow_swarm
+          < prime_orchestrator_earned_swarm - min_over_time(prime_orchestrator_earned_swarm[1d])
           unless on (instance) prime_orchestrator_state{state=~"finished|closed"} == 1
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The escrow has {{ $value | humanize }} tokens left, less than the last day's pay.
+          summary: The escrow has {{ $value | humanize }} SWARM left, less than the last day's pay.
           description: "Add to it: prime-contracts pool fund AMOUNT --wallet FILE"
       - alert: OrchestratorLowOnGas
         expr: prime_orchestrator_gas_eth < 0.001

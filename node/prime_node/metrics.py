@@ -47,9 +47,9 @@ LEASES_REFUSED = Counter("prime_worker_leases_refused", "Leases that the node re
 SUBMISSIONS = Counter("prime_worker_submissions", "Submissions that the orchestrator acknowledged.")
 OUTBOX = OverStakes(Gauge("prime_worker_outbox", "Submissions that wait to be acknowledged."))
 RESULTS = counter_by_outcome("prime_worker_results", "Results received.")
-EARNED = OverStakes(Gauge("prime_worker_earned_tokens", "Pay for this node's accepted work, settled or not."))
-SHORTFALL = OverStakes(Gauge("prime_worker_shortfall_tokens", "Pay that is overdue."))
-STAKE = OverStakes(Gauge("prime_worker_stake_tokens", "This node's stake."))
+EARNED = OverStakes(Gauge("prime_worker_earned_swarm", "Pay for this node's accepted work, settled or not."))
+SHORTFALL = OverStakes(Gauge("prime_worker_shortfall_swarm", "Pay that is overdue."))
+STAKE = OverStakes(Gauge("prime_worker_stake_swarm", "This node's stake."))
 APPEAL_DEADLINE = OverStakes(
     Gauge("prime_worker_appeal_deadline_seconds", "Unix time, or 0 with no open case."), _soonest
 )

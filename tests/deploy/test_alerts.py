@@ -99,9 +99,9 @@ SCENES = {
     "ChainUnreadable": [cause("training", Code.CHAIN_UNREADABLE, values) for values in (steady(1), lately(0, 1))],
     "SettlementOverdue": [pool(settlement_overdue_seconds=steady(901)), pool(settlement_overdue_seconds=steady(60))],
     "EscrowRunningOut": [
-        pool(escrow_tokens=steady(500), earned_tokens="NaN 0+10x89"),
-        pool(escrow_tokens=steady(1000), earned_tokens=f"5000+10x{MINUTES}"),
-        pool("finished", escrow_tokens=steady(500), earned_tokens=rising(10)),
+        pool(escrow_swarm=steady(500), earned_swarm="NaN 0+10x89"),
+        pool(escrow_swarm=steady(1000), earned_swarm=f"5000+10x{MINUTES}"),
+        pool("finished", escrow_swarm=steady(500), earned_swarm=rising(10)),
     ],
     "OrchestratorLowOnGas": [pool(gas_eth=steady(0.0009)), pool(gas_eth=steady(0.002)), pool(gas_eth="NaN " * 91)],
     "TooFewValidators": [

@@ -91,7 +91,7 @@ def test_start_shows_the_risk_and_stakes_nothing_without_a_yes(cli, pool, worker
     start, block = ("start", *as_owner(worker)), pool.chain.block_number()
     offer = cli(*start, "--dry-run")
     assert "100 SWARM, back 20 minutes after leaving" in offer
-    assert "50 SWARM are burned if 2 validators" in offer and "10 more if an appeal is lost" in offer
+    assert "50 SWARM are burned if 2 validators" in offer and "10 SWARM more if an appeal is lost" in offer
     assert "Nothing was staked" in cli(*start, stdin="n\n", fails=True)
     assert "--yes" in cli(*start, fails=True)
     assert "Raise --max-disk-gib" in cli(*start, "--yes", "--max-disk-gib", "0.0001", fails=True)

@@ -20,8 +20,8 @@ def test_the_gauges_follow_the_money(make_pool):
     node = pool.add_node()
     pool.accepted(node)
     earned = pool.summary(node).earned / TOKEN
-    assert gauge(pool, "earned_tokens") == earned > 0
-    assert gauge(pool, "escrow_tokens") == pytest.approx(1000 - earned, abs=1e-9)
+    assert gauge(pool, "earned_swarm") == earned > 0
+    assert gauge(pool, "escrow_swarm") == pytest.approx(1000 - earned, abs=1e-9)
     assert gauge(pool, "gas_eth") == pool.dev.chain.gas_balance(pool.operator.address) / 10**18
 
     assert (gauge(pool, "unsettled"), gauge(pool, "settlement_overdue_seconds")) == (1, 0)

@@ -10,7 +10,7 @@ from prime_common.errors import PrimeError
 from prime_common.protocol.verdict import Accusation
 from prime_contracts.cli.session import Session, command
 from prime_contracts.records import Case, CaseStatus
-from prime_contracts.units import format_time, format_tokens
+from prime_contracts.units import format_time
 from prime_contracts.values import parse_address, read_document, table, tokens
 
 app = typer.Typer(help="Open, appeal and close cases against nodes.", no_args_is_help=True)
@@ -31,7 +31,7 @@ def list_cases(
     """List cases, of every pool unless --pool is given."""
     cases = session.chain.cases_of(parse_address(node, "node")) if node else session.chain.cases()
     cases = [case for case in cases if session.pool_id in (None, case.pool_id)]
-    rows = [(c.id, c.pool_id, c.node, c.status, format_tokens(c.penalty), _next_step(c)) for c in cases]
+    rows = [(c.id, c.pool_id, c.node, c.status, tokens(c.penalty), _next_step(c)) for c in cases]
     session.show(cases, table([("case", "pool", "node", "status", "penalty", ""), *rows]) if rows else "No cases.")
 
 
@@ -45,7 +45,7 @@ def show(session: Session, case_id: CaseId) -> None:
         ("node", case.node),
         ("opened", format_time(case.opened_at)),
         ("submission", case.submission_hash),
-        ("penalty", f"{tokens(case.penalty)}, and {format_tokens(case.appeal_bond)} more if an appeal is lost"),
+        ("penalty", f"{tokens(case.penalty)}, and {tokens(case.appeal_bond)} more if an appeal is lost"),
         *(("accuser", accuser) for accuser in case.accusers),
     ]
     session.show(case, table(rows))

@@ -153,5 +153,5 @@ def faucet(session: Session) -> None:
     """Get test SWARM, once a day for each wallet."""
     receipt = session.chain.faucet(session.key)
     amount, balance = receipt.event("FaucetUsed").args["amount"], session.chain.token_balance(session.key.address)
-    text = f"{session.key.address} got {tokens(amount)}, and holds {format_tokens(balance)}."
+    text = f"{session.key.address} got {tokens(amount)}, and holds {tokens(balance)}."
     session.sent(receipt, text, amount=amount, balance=balance)

@@ -104,7 +104,7 @@ def _show(session: Session, pool: Pool, validator_price: int | None = None) -> N
         *(("relay", relay) for relay in pool.relays),
         (
             "escrow",
-            ", ".join(f"{format_tokens(getattr(escrow, n))} {n}" for n in ("funded", "settled", "paid", "refunded")),
+            ", ".join(f"{tokens(getattr(escrow, n))} {n}" for n in ("funded", "settled", "paid", "refunded")),
         ),
         ("epochs", epoch.index if epoch else 0),
     ]

@@ -7,7 +7,6 @@ import typer
 
 from prime_contracts.cli.session import Session, command
 from prime_contracts.records import Pool, Validator
-from prime_contracts.units import format_tokens
 from prime_contracts.values import parse_address, parse_amount, table, tokens
 
 app = typer.Typer(help="Admit validators, and manage a validator's bond.", no_args_is_help=True)
@@ -32,7 +31,7 @@ def _report(session: Session, address: str) -> str:
 def list_validators(session: Session) -> None:
     """List the validators that the pool ever admitted."""
     pool, validators = session.pool, session.chain.validators(session.pool.id)
-    rows = [(one.address, format_tokens(one.bond), one.open_cases, _standing(one, pool)) for one in validators]
+    rows = [(one.address, tokens(one.bond), one.open_cases, _standing(one, pool)) for one in validators]
     session.show(
         [asdict(one) | {"can_vote": one.can_vote(pool)} for one in validators],
         table([("validator", "bond", "open cases", "standing"), *rows]) if rows else "No validators.",

@@ -16,6 +16,7 @@ from prime_contracts.build.verification import verify_deployment
 from prime_contracts.client import Chain
 from prime_contracts.errors import ChainUnavailable
 from prime_contracts.records import Hardware, Node, NodeStatus, Pool, PoolStatus
+from prime_contracts.units import format_tokens
 from prime_contracts.unsigned import Unsent
 from prime_node.commands.consent import Owner
 from prime_node.commands.gas import agree_on_gas, send_gas
@@ -170,7 +171,7 @@ def _join(chain: Chain, pool: Pool, owner: Key, key: Key, hardware: Hardware) ->
     """Safe to repeat: a join whose receipt was lost shows on chain."""
     if chain.node(key.address) is None:
         receipt = chain.join(owner, key, pool.id, pool.min_stake, hardware)
-        log.info("staked", node=key.address, stake=str(pool.min_stake), transaction=receipt.tx_hash)
+        log.info("staked", node=key.address, swarm=format_tokens(pool.min_stake), transaction=receipt.tx_hash)
     if (node := chain.node(key.address)) is None:
         raise ChainUnavailable("The chain does not show the stake yet.")
     return node

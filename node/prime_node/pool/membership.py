@@ -56,7 +56,7 @@ def describe_offer(pool: Pool, terms: Terms, parameters: Parameters, arbiter: Ad
     bond = penalty * parameters.appeal_bond_bps // 10_000
     risk = (
         f"{format_tokens(penalty)} SWARM are burned if {pool.quorum} validators find fraud in this node's work, "
-        f"and {format_tokens(bond)} more if an appeal is lost. A case can be appealed for "
+        f"and {format_tokens(bond)} SWARM more if an appeal is lost. A case can be appealed for "
         f"{format_period(parameters.appeal_window)}."
     )
     unbonding = format_period(parameters.unbonding_period)

@@ -13,6 +13,7 @@ from prime_common.protocol.signing import Key
 from prime_common.shardcast import Unavailable
 from prime_contracts.client import Chain
 from prime_contracts.records import Pool
+from prime_contracts.units import format_tokens
 from prime_node.pool.rules import fetch_terms, needs_upgrade, save_terms
 from prime_node.state.activity import State
 from prime_node.state.folder import StateFolder
@@ -52,7 +53,7 @@ class Runs:
             log.warning("cannot save the run's rules", cause=error.strerror)
         self.current, self._accepted = terms.rules, name
         if terms.charter:
-            log.info("run accepted", pool=pool.id, rules=name, price=str(terms.rules.price_per_token))
+            log.info("run accepted", pool=pool.id, rules=name, swarm_a_token=format_tokens(terms.rules.price_per_token))
 
     def obstacle(self, pool: Pool, served: Hash | None) -> tuple[State, str] | None:
         name, (faulty, fault) = _name(pool, served), self._fault

@@ -33,8 +33,8 @@ _STRANDED = reading("prime_orchestrator_stranded", "Submissions that wait for a 
 _ACCUSATIONS = reading("prime_orchestrator_accusations", "Fraud decisions whose case has not closed.")
 _UNSETTLED = reading("prime_orchestrator_unsettled", "Accepted submissions that no posted root covers.")
 _OVERDUE_SECONDS = reading("prime_orchestrator_settlement_overdue_seconds", "How long the oldest pay has been due.")
-_ESCROW = reading("prime_orchestrator_escrow_tokens", "The escrow that nobody has earned yet.")
-_EARNED = reading("prime_orchestrator_earned_tokens", "Pay for all accepted work, settled or not.")
+_ESCROW = reading("prime_orchestrator_escrow_swarm", "The escrow that nobody has earned yet.")
+_EARNED = reading("prime_orchestrator_earned_swarm", "Pay for all accepted work, settled or not.")
 _GAS = reading("prime_orchestrator_gas_eth", "The ETH on the orchestrator's key.")
 
 

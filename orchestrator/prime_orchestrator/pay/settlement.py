@@ -97,7 +97,8 @@ def close_epoch(db: Session, run: Run, funded: int, now: float, early: bool) -> 
     pay_all(db, index)
     owed.subtract(draw_advances(db, run, index))
     if owed.total() > funded and restored_at(db):
-        log.error("the escrow cannot pay for all restored work", epoch=index, short=str(owed.total() - funded))
+        short = format_tokens(owed.total() - funded)
+        log.error("the escrow cannot pay for all restored work", epoch=index, short_swarm=short)
         _cut_to_escrow(owed, read_roll(db, index - 1), {payment.owner for payment in payments}, funded)
     leaves = Leaves.of(run.pool_id, index, owed)
     epoch = EpochRow(
@@ -161,7 +162,7 @@ def post_epochs(database: Database, run: Run, chain: Chain, origin: shardcast.St
         leaves = Leaves.decode(document)
         if run.charter and (fitted := fit_roll(chain, run, chain.choose_pool(run.pool_id), leaves)) != leaves:
             short = format_tokens(leaves.total() - fitted.total())
-            log.error("the closed pool's escrow cannot pay for all its work", epoch=leaves.epoch, short=short)
+            log.error("the closed pool's escrow cannot pay for all its work", epoch=leaves.epoch, short_swarm=short)
             leaves, document = fitted, fitted.encode()
             with database.transaction() as db:
                 row = db.get_one(EpochRow, leaves.epoch)
@@ -170,4 +171,4 @@ def post_epochs(database: Database, run: Run, chain: Chain, origin: shardcast.St
         receipt = chain.settle(run.key, leaves)
         with database.transaction() as db:
             db.get_one(EpochRow, leaves.epoch).tx_hash = receipt.tx_hash
-        log.info("settled", epoch=leaves.epoch, total=str(leaves.total()), owners=len(leaves.leaves))
+        log.info("settled", epoch=leaves.epoch, total_swarm=format_tokens(leaves.total()), owners=len(leaves.leaves))

@@ -105,6 +105,6 @@ def measure_loss(database: Database, chain: Chain, pool: Pool) -> None:
         return
     with database.transaction() as db:
         if (loss := total - earned.total() + lifted) > total_diverted(db):
-            log.error("escrow was promised for no work: was the key stolen?", total=format_tokens(loss))
+            log.error("escrow was promised for no work: was the key stolen?", swarm=format_tokens(loss))
         set_fact(db, "promised", str(total))
         set_fact(db, "diverted", str(loss))
