@@ -42,7 +42,7 @@ def main():
         marks = []
 
         def mark(request):
-            if isinstance(request, RequestBatch | ReportEvaluation):
+            if isinstance(request, ReportEvaluation) or (isinstance(request, RequestBatch) and not request.offset):
                 marks.append(time.process_time())
 
         job = prepare_job(config)
