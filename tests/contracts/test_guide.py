@@ -1,5 +1,6 @@
 """Runs docs/deployment.md: every shell line, in order, as an operator would type it."""
 
+import re
 from contextlib import ExitStack
 from functools import cache
 
@@ -11,11 +12,17 @@ from prime_contracts.deploy import SUPPLY
 from prime_contracts.deployment import load_deployment
 from prime_contracts.units import TOKEN
 from tests.support.chain import new_key
-from tests.support.guide import Shell, guide_lines
+from tests.support.guide import FIRST_SECTION, Shell, guide_lines, guide_sections
+
+
+def test_a_pool_takes_at_most_eight_commands():
+    name, lines = next(iter(guide_sections().items()))
+    assert name == FIRST_SECTION and len(lines) <= 8
+    assert all(re.fullmatch(r"prime-[\w .-]+", line) for line in lines)  # one command each, with no variable
 
 
 @pytest.mark.slow
-def test_the_guide_takes_a_pool_from_new_wallets_to_its_refund(anvil_url, tmp_path):
+def test_the_guide_takes_a_pool_from_nothing_through_two_runs_to_its_refund(anvil_url, tmp_path):
     arbiter = new_key().address
 
     @cache
@@ -24,19 +31,26 @@ def test_the_guide_takes_a_pool_from_new_wallets_to_its_refund(anvil_url, tmp_pa
 
     with ExitStack() as stack:
         shell = Shell(tmp_path, anvil_url, stack)
-        for line in guide_lines(shell, anvil_url, arbiter):
-            if "pool show" in line:
-                shell.wait_for(lambda: chain().latest_epoch(1))
+        for count, line in enumerate(guide_lines(shell, arbiter)):
+            if count == len(guide_sections()[FIRST_SECTION]):  # these alone train a model, and pay for it
+                shell.wait_for(lambda: chain().pool(1).run.finished and chain().latest_epoch(1))
+            if "wallet new" in line:  # the second run is under way
+                shell.wait_for((tmp_path / "run-2/metrics.jsonl").exists)
+            if "pool close" in line:
+                shell.wait_for(lambda: chain().pool(1).run.finished)
             if "pool refund" in line:
-                shell.wait_for(lambda: chain().escrow(1).finalized)
+                shell.wait_for(lambda: chain().allowance(1).signed_off)
             shell.run(line)
 
-        reader = chain()
-        operator, validator = (load_wallet(tmp_path / f"{name}.json").address for name in ("operator", "validator-1"))
-        escrow = reader.escrow(1)
-        assert reader.arbiter() == arbiter
-        assert (escrow.funded, escrow.unsettled) == (15_000 * TOKEN, 0)
-        assert escrow.settled > 0
-        assert reader.token_balance(operator) == SUPPLY - escrow.settled
-        assert reader.token_balance(validator) == 1_000 * TOKEN
+        reader, pool = chain(), chain().pool(1)
+        operator, validator, hot = (
+            load_wallet(tmp_path / f"{name}.json").address for name in ("operator", "validator-1", "orchestrator-2")
+        )
+        escrow, (first, second) = reader.escrow(1), reader.runs(1)
+        assert reader.arbiter() == arbiter and len(reader.nodes(1)) == 1
+        assert first.total_shares > 0 and second.total_shares > 0 and pool.orchestrator == hot
+        assert escrow.funded > 5_000 * TOKEN and escrow.settled > escrow.unsettled == 0
+        held = 3 * pool.min_stake + escrow.settled - reader.claimed(1, operator)  # two bonds, a stake, and others' pay
+        assert reader.token_balance(operator) == SUPPLY - held
+        assert reader.token_balance(validator) == pool.min_stake
         assert (tmp_path / "verification/Staking.sourcify.json").is_file()

@@ -32,7 +32,7 @@ METRICS_PORTS = {
 
 @cache
 def stack(name):
-    return read_stack(DEPLOY / "compose" / name, PUBLISHER=ADDRESS)
+    return read_stack(DEPLOY / "compose" / name)
 
 
 def parse(words, variables):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import tomllib
 from contextlib import ExitStack
+from itertools import takewhile
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -80,18 +81,16 @@ def test_the_compose_stacks_run_a_pool_whose_servers_have_no_torch(
     new_postgres_url,  # noqa: F811
     tmp_path,
 ):
-    """Steps 1 to 6 of docs/deployment.md, and then the three stacks. Grafana and the images are left out."""
+    """docs/deployment.md up to `open`, and then the three stacks. Grafana and the images are left out."""
     assert "torch" not in run(server_venv / "bin/pip", "freeze", cwd=tmp_path)
     guide, volumes, deploy = tmp_path / "guide", tmp_path / "volumes", tmp_path / "deploy"
     guide.mkdir()
     shutil.copytree(ROOT / "deploy", deploy, ignore=shutil.ignore_patterns("prime_devnet", "secrets", "pool", ".env"))
     with ExitStack() as exits:
         shell = Shell(guide, anvil_url, exits)
-        for line in guide_lines(shell, anvil_url, new_key().address):
-            if " start " not in line:
-                shell.run(line)
-            elif line.startswith("prime-worker"):
-                break
+        for line in takewhile(lambda line: " start " not in line, guide_lines(shell, new_key().address)):
+            shell.run(line)
+        shell.run("export PRIME_DEPLOYMENT=deployment.json; cp operator.json owner.json")
         relay_port = free_port()
         shell.run(f"prime-contracts pool set-endpoints --wallet operator.json --relay http://127.0.0.1:{relay_port}")
         stacks = fill_stacks(deploy / "compose", guide, anvil_url, relay_port)
@@ -152,7 +151,6 @@ def fill_stacks(compose, guide, rpc_url, relay_port):
         shutil.copy(guide / name, compose / "operator/pool")
     ports = tomllib.loads((guide / "run.toml").read_text())["orchestrator"]
     variables = {
-        "PUBLISHER": load_wallet(guide / "trainer.json").address,
         "API_URL": f"http://127.0.0.1:{ports['api_port']}",
         "ORIGIN_URL": f"http://127.0.0.1:{ports['origin_port']}",
         "RELAY_HOST": "127.0.0.1",

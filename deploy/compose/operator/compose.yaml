@@ -23,7 +23,7 @@ services:
 
   orchestrator:
     extends: {file: ../services.yaml, service: server}
-    command: prime-orchestrator start --config /pool/run.toml --wallet /run/secrets/orchestrator-wallet
+    command: prime-orchestrator start --config /pool/${CONFIG:-run.toml} --wallet /run/secrets/orchestrator-wallet
     env_file: [{path: secrets/settings.env, required: false}]
     environment:
       PRIME_PASSWORD_FILE: /run/secrets/orchestrator-password
@@ -41,7 +41,7 @@ services:
 
   trainer:
     extends: {file: ../services.yaml, service: full}
-    command: prime-trainer start --config /pool/run.toml --wallet /run/secrets/trainer-wallet
+    command: prime-trainer start --config /pool/${CONFIG:-run.toml} --wallet /run/secrets/trainer-wallet
     restart: on-failure # it exits with 0 after the last step
     env_file: [{path: secrets/settings.env, required: false}]
     environment:
@@ -53,11 +53,26 @@ services:
       - trainer:/data
     stop_grace_period: 30m # it ends its step and writes a checkpoint
 
+  # For a run with [trainer] eval_apart.
+  examiner:
+    extends: {file: ../services.yaml, service: full}
+    profiles: [examiner]
+    command: prime-trainer examine --config /pool/${CONFIG:-run.toml} --wallet /run/secrets/trainer-wallet
+    restart: on-failure # it exits with 0 once it has reported the last result
+    env_file: [{path: secrets/settings.env, required: false}]
+    environment:
+      PRIME_PASSWORD_FILE: /run/secrets/trainer-password
+      PRIME_METRICS_PORT: 9706
+    secrets: [trainer-wallet, trainer-password]
+    volumes:
+      - ./pool:/pool
+      - examiner:/data
+
   relay:
     extends: {file: ../services.yaml, service: server}
     command: prime-shardcast relay --store /data/store
     environment:
-      PRIME_PUBLISHER: ${PUBLISHER:?Set it in .env to the address of the trainer wallet}
+      PRIME_PUBLISHER: ${PUBLISHER:-} # only for a pool with no steward
       PRIME_UPSTREAM: ${ORIGIN_URL:-http://127.0.0.1:8001}
       PRIME_HOST: ${RELAY_HOST:-0.0.0.0}
       PRIME_PORT: ${RELAY_PORT:-8002}
@@ -85,6 +100,7 @@ volumes:
   postgres-socket:
   orchestrator:
   trainer:
+  examiner:
   relay:
   prometheus:
   grafana:

@@ -67,7 +67,7 @@ def prepare(
     if json:
         print_json({"rules": str(run.rules_path), "run_hash": rules.hash(), "model_hash": rules.model.hash})
     else:
-        print(f"Run {rules.hash()} is ready. Next: prime-contracts pool create --rules {run.rules_path}")
+        print(f"Run {rules.hash()} is ready. Next: prime-orchestrator open --config {config}")
 
 
 @app.command()
