@@ -223,6 +223,17 @@ def test_a_case_is_followed_to_its_end(scene):
         assert column(scene.get("cases"), "status") == ["executed"]
 
 
+def test_a_run_that_is_open_on_chain_and_not_yet_served_is_listed_as_the_next(tmp_path, tiny_model):
+    with new_pool(tmp_path, tiny_model, stewarded=True) as pool, api_of(pool) as api:
+        pool.accepted(pool.add_node())
+        rules = pool.open_next_run(price_per_token=3 * pool.rules.price_per_token)
+        pool.duties.read_chain()
+        waiting, current = api.get("/v1/runs").json()
+        assert (waiting["state"], waiting["rules_hash"], waiting["price_per_token"]) == ("next", rules.hash(), None)
+        assert (current["state"], current["tokens"], int(current["earned"])) == ("current", 6, GROUP_PAY)
+        assert column(api.get("/v1/shares").json(), "share") == [1] and api.get("/v1/shares?run=2").json() == []
+
+
 def test_a_long_history_is_paged_whole_and_costs_no_more(tmp_path, tiny_model, request):
     instructions = []
 

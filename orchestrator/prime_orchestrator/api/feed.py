@@ -58,6 +58,7 @@ class Feed:
             time=context.clock(),
             pool=chain.pool,
             runs=chain.runs,
+            outlook=context.outlook,
             funded=chain.funded,
             chain_readable=not context.members.stale,
             nodes=chain.nodes,

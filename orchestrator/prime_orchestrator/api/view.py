@@ -6,6 +6,7 @@ from typing import Any
 
 from prime_common.protocol.base import Address
 from prime_common.protocol.charter import Charter
+from prime_common.protocol.messages import Outlook
 from prime_common.protocol.rules import Rules
 from prime_contracts.deployment import Deployment
 from prime_contracts.records import Case, Node, Parameters, Pool, PoolRun, Validator
@@ -43,6 +44,7 @@ class WriterView:
     time: float
     pool: Pool
     runs: tuple[PoolRun, ...]
+    outlook: Outlook
     funded: int
     chain_readable: bool
     nodes: dict[Address, Node]

@@ -66,6 +66,22 @@ export const use = ({ use: code, step }) =>
     stale: `Too old for step ${step}`,
   })[code] ?? `${spelt(code)} in step ${step}`;
 
+const OBSTACLES = {
+  starting: "Its run has not started yet.",
+  finished: "Its run is finished.",
+  closed: "It is closed.",
+  paused: "It is paused.",
+  stalled: "Its run is held up.",
+  "no-validators": "No validator is online to accept work.",
+  "no-escrow": "Its escrow is spent.",
+};
+
+/** Why a node that joined now would earn nothing. Null if it could earn. */
+export function obstacle({ status, outlook }) {
+  const code = status === "open" ? outlook.state : status;
+  return code === "training" ? null : (OBSTACLES[code] ?? `${spelt(code)}.`);
+}
+
 export const device = (code) => ({ cuda: "NVIDIA GPU", cpu: "CPU" })[code] ?? code;
 export const engine = (code) => ({ vllm: "vLLM", torch: "PyTorch" })[code] ?? code;
 export const chain = (id) => ({ 84532: "Base Sepolia", 1337: "Dev chain", 31337: "Dev chain" })[id] ?? `Chain ${id}`;

@@ -2,6 +2,7 @@
 
 from prime_common.protocol.base import Address, Amount
 from prime_common.protocol.charter import Charter
+from prime_common.protocol.messages import Outlook
 from prime_contracts.records import PoolStatus, Requirements
 from prime_orchestrator.api.reports.base import Report
 from prime_orchestrator.api.view import WriterView
@@ -20,6 +21,8 @@ class CapReport(Report):
 class TermsReport(Report):
     pool_id: int
     run: int
+    outlook: Outlook
+    """As `prime-worker pools` is told. Its `state` is `training` only while a node that joins now could earn."""
     charter: Charter | None
     """What every run of the pool must keep to. A pool with none has one run."""
     cap: CapReport | None
@@ -72,6 +75,7 @@ def terms_report(view: WriterView) -> TermsReport:
         **rules.model_dump(include={"group_size", "max_tokens", "engines", "device_classes"}),
         pool_id=pool.id,
         run=terms.run,
+        outlook=view.outlook,
         charter=terms.charter,
         cap=CapReport.of(pool.cap) if pool.cap else None,
         model=rules.model.name,

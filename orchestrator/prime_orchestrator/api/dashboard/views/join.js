@@ -1,6 +1,6 @@
 // What a newcomer would earn, need and risk, and the commands that join the pool.
 
-import { latest, shared } from "../api.js";
+import { shared } from "../api.js";
 import { ownerFlags, command, deploymentUrl } from "../commands.js";
 import { el } from "../dom.js";
 import {
@@ -22,30 +22,8 @@ import { charter } from "./runs.js";
 import { action, facts, head, heading, tile } from "../parts.js";
 import * as words from "../words.js";
 
-const NO_WORK = {
-  starting: "Its run has not started yet.",
-  finished: "Its run is finished.",
-  ending: "Its run has made its last step.",
-  closed: "It is closed.",
-  paused: "It is paused.",
-  draining: "It is giving out no new work.",
-  halted: "Its run is halted.",
-};
-const MENDED_BY_A_NODE = ["no-nodes", "waiting-for-work"];
-
-/** Why a node that joined now would earn nothing. A pool that only lacks nodes is the best one to join. */
-function obstacle(terms) {
-  const { health } = latest;
-  if (terms.status !== "open") return NO_WORK[terms.status];
-  if (!health || health.state === "unknown") return null;
-  if (health.state in NO_WORK) return NO_WORK[health.state];
-  if (health.causes.some((it) => it.code === "escrow-empty")) return "Its escrow is spent.";
-  if (!health.validators_online) return "No validator is online to accept work.";
-  return health.causes.some((it) => it.stops && !MENDED_BY_A_NODE.includes(it.code)) ? "Its run is held up." : null;
-}
-
 function warning(terms) {
-  const cause = obstacle(terms);
+  const cause = words.obstacle(terms);
   const lock = `A stake stays locked for ${period(terms.unbonding_seconds)} after leaving.`;
   return cause && el("p.notice.warn", `A new node would earn nothing in this pool now. ${cause} ${lock}`);
 }
@@ -75,7 +53,7 @@ const headlines = (terms) => [
 export const offer = () =>
   panel("section.card.offer", "the pool's terms", async () => {
     const terms = await shared("terms");
-    const cause = obstacle(terms);
+    const cause = words.obstacle(terms);
     return [
       el(
         "div.pitch",
