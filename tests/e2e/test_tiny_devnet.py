@@ -7,6 +7,7 @@ import httpx
 import psutil
 import pytest
 
+from prime_common.shardcast import content_hash
 from tests.support import invariants
 from tests.support.chaos import Chaos, Fault, deal, freeze, kill
 from tests.support.devnet import Devnet, assert_books_balance, assert_trained_on_verified_work
@@ -98,6 +99,13 @@ def test_reward_rises(run):
     assert report["eval"]["problems"] >= 50
     assert report["eval"]["after"] >= report["eval"]["before"] + 0.25
     assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.15
+
+
+def test_the_pools_steward_records_the_final_model(run):
+    net = run[0]
+    with net.chain() as chain:
+        recorded = net.wait_for(lambda: chain.choose_pool(net.directory()["pool_id"]).run.model_hash, seconds=60)
+    assert recorded == content_hash(net.folder / "run/final-model")
 
 
 def test_generation_overlaps_training_within_the_lag_limit(run):
