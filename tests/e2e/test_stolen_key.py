@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import time
 from contextlib import ExitStack, suppress
@@ -14,6 +15,7 @@ import tomlkit
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.merkle import Leaves, Shares
+from prime_common.runtime.files import write_atomically
 from prime_common.runtime.wallets import load_wallet
 from prime_contracts.errors import Reverted
 from prime_contracts.units import TOKEN
@@ -23,7 +25,7 @@ from tests.support.devnet import program
 from tests.support.shardcast import free_port
 from tests.support.tiny import cached_tiny_model
 
-STEPS, PRICE, THIEF = 12, 10**15, new_key().address
+STEPS, PRICE, THIEF = 20, 10**15, new_key().address
 OPERATOR = "--wallet operator.json"
 
 
@@ -37,15 +39,16 @@ class Site:
             "CUDA_VISIBLE_DEVICES": "",
             "PRIME_RPC_URL": url,
             "PRIME_DEPLOYMENT": "deployment.json",
-            "PRIME_PASSWORD": "correct horse",
+            "PRIME_CONFIG": "run.toml",
         }
         self._options = {"cwd": folder, "env": variables, "stdin": subprocess.DEVNULL, "text": True}
 
     def run(self, line):
+        """Gives what it printed, if the line asks for JSON."""
         name, *arguments = line.split()
-        done = subprocess.run([program(name), *arguments, "--json"], capture_output=True, **self._options)
+        done = subprocess.run([program(name), *arguments], capture_output=True, **self._options)
         assert done.returncode == 0, f"{line}\n{done.stderr}"
-        return json.loads(done.stdout)
+        return json.loads(done.stdout) if "--json" in arguments else None
 
     def start(self, role, line):
         name, *arguments = line.split()
@@ -68,16 +71,17 @@ def open_pool(site, dev):
     """Gives the API's URL."""
     shutil.copy(dev.deployment_path, site.folder)
     shutil.copy(files("prime_devnet") / "tasks/tiny.jsonl", site.folder / "problems.jsonl")
+    for name in ("operator", "orchestrator", "trainer", "validator-1", "validator-2", "owner", "new"):
+        write_atomically(site.folder / f"{name}.json", new_key().secret.hex().encode(), mode=0o600)  # quick to load
     ports = f"--port {free_port()} --origin-port {free_port()}"
     site.run(f"prime-orchestrator init --model {cached_tiny_model()} {ports}")
     config, api_port = tomlkit.parse((site.folder / "run.toml").read_text()), free_port()
     config["run"].update(steps=STEPS, groups_per_step=4, price_per_token=PRICE, rpc_urls=[dev.url])
     config["pool"].update(escrow=500, cap_per_hour=20)
     config["orchestrator"].update(epoch_seconds=3, chain_seconds=1, lease_seconds=120, api_port=api_port)
+    config["orchestrator"].update(audit_share=0)  # only one of the two validators runs
     config["orchestrator"].update(admin_listen=f"/ip4/127.0.0.1/tcp/{free_port()}")
     (site.folder / "run.toml").write_text(tomlkit.dumps(config))
-    for wallet in ("owner.json", "new.json"):
-        site.run(f"prime-worker wallet new --wallet {wallet}")
     for wallet in ("operator.json", "owner.json", "new.json"):
         give_gas(dev.url, address := load_wallet(site.folder / wallet).address)
         dev.chain.transfer(dev.admin, address, 1000 * TOKEN)
@@ -101,8 +105,7 @@ def plunder(chain, key, pool):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_a_stolen_key_is_replaced_the_run_goes_on_and_nobody_loses_settled_pay(dev_chain, tmp_path, monkeypatch):  # noqa: F811
-    monkeypatch.setenv("PRIME_PASSWORD", "correct horse")
+def test_a_stolen_key_is_replaced_the_run_goes_on_and_nobody_loses_settled_pay(dev_chain, tmp_path):  # noqa: F811
     chain = dev_chain.chain
 
     def api(route):
@@ -116,13 +119,17 @@ def test_a_stolen_key_is_replaced_the_run_goes_on_and_nobody_loses_settled_pay(d
         owner, new = (load_wallet(tmp_path / f"{name}.json").address for name in ("owner", "new"))
         site.start("orchestrator", "prime-orchestrator start --wallet orchestrator.json")
         site.start("trainer", "prime-trainer start --wallet trainer.json")
-        site.start("validator", "prime-validator start --wallet validator-1.json")
-        site.start("worker", "prime-worker start --wallet owner.json --yes --wait --gas 0 --no-auto-claim")
+        site.start("validator", "prime-validator start --wallet validator-1.json --state-dir validator")
+        site.start(
+            "worker", "prime-worker start --wallet owner.json --state-dir worker --yes --wait --gas 0 --no-auto-claim"
+        )
         site.wait_for(lambda: chain.promises(pool.id, [owner])[owner])
 
         stolen_at = chain.time()
+        site.services["trainer"].send_signal(signal.SIGSTOP)  # so small a run could end before the operator has typed
         plunder(chain, stolen, pool)
-        site.run(f"prime-orchestrator pause {OPERATOR}")  # or so small a run could end before the operator has typed
+        site.run(f"prime-orchestrator pause {OPERATOR}")
+        site.services["trainer"].send_signal(signal.SIGCONT)
         settled_then = chain.promises(pool.id, [owner])[owner]
         assert len(api("steps")) < STEPS - 3 and chain.claimed(pool.id, owner) == 0
         old = site.services.pop("orchestrator")
@@ -142,13 +149,13 @@ def test_a_stolen_key_is_replaced_the_run_goes_on_and_nobody_loses_settled_pay(d
         (node,), books = api("nodes"), api("pool")
         assert node["submitted"] == node["accepted"] > 0
         earned, loot = int(node["earned"]), chain.token_balance(THIEF)
-        assert site.run("prime-worker claim --wallet owner.json")["claimed"] == str(earned)
+        assert site.run("prime-worker claim --wallet owner.json --json")["claimed"] == str(earned)
         assert earned > settled_then and chain.token_balance(owner) == 1000 * TOKEN - pool.min_stake + earned
-        wages = int(site.run("prime-validator claim --wallet validator-1.json")["claimed"])
+        wages = int(site.run("prime-validator claim --wallet validator-1.json --json")["claimed"])
         escrow, (former,) = chain.escrow(pool.id), chain.choose_pool(pool.id).former_keys
         assert wages == int(books["validators_earned"]) and escrow.paid == escrow.settled == earned + wages + loot
         assert pool.cap.amount // 2 < loot <= pool.cap.most_taken(former.replaced_at - stolen_at)
 
-        checked = site.run(f"prime-contracts pool share {owner} --model run/final-model")
+        checked = site.run(f"prime-contracts pool share {owner} --model run/final-model --json")
         assert (run.recorded_by, checked["policy_version"]) == (new, STEPS)
         assert [(part["tokens"] * PRICE, part["share"]) for part in checked["owners"]] == [(earned, 1)]

@@ -134,7 +134,7 @@ def check_ledger(database: Database, run: Run, chain: Chain) -> int:
             remedy = "replace it now, with prime-contracts pool replace-key" if run.charter else "add no funds"
             raise PrimeError(
                 f"Pool {run.pool_id}'s epoch {posted.index} is on chain but not in this database. "
-                "Start from a backup of the pool's own database, with that epoch's pay roll in [run] dir. If this "
+                "Start from a backup of the pool's own database, with that epoch's pay roll in its folder. If this "
                 f"pool's orchestrator never posted that epoch, its key is stolen: {remedy}."
             )
     return posted.index
