@@ -1,0 +1,51 @@
+"""All that has happened in a group of episodes. It is enough to go on from, and to check the environment against."""
+
+from typing import Literal
+
+from prime_common.protocol.base import Count, Document, Hash
+
+# By the environment's choice, a turn that was cut at its token limit, or the episode's limit on turns or on tokens.
+EndedBy = Literal["environment", "cut", "turns", "tokens"]
+
+
+class EpisodeLimits(Document):
+    turns: int
+    turn_tokens: int
+    tokens: int  # after the prompt, the environment's included
+
+
+class Turn(Document):
+    sampled: tuple[Count, ...]
+    response: tuple[Count, ...] = ()  # empty after the last turn
+    tool_calls: Count = 0
+    tool_errors: Count = 0
+
+
+class Episode(Document):
+    turns: tuple[Turn, ...] = ()
+    ended_by: EndedBy | None = None
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        """All that follows the prompt."""
+        return tuple(token for turn in self.turns for token in turn.sampled + turn.response)
+
+    @property
+    def mask(self) -> tuple[bool, ...]:
+        """Which of `tokens` the model sampled."""
+        return tuple(own for turn in self.turns for own in (True,) * len(turn.sampled) + (False,) * len(turn.response))
+
+    @property
+    def sampled(self) -> tuple[int, ...]:
+        return tuple(token for turn in self.turns for token in turn.sampled)
+
+
+class EpisodeGroup(Document):
+    seed: Hash  # names the group, and seeds the environment; the model's turns have seeds of their own
+    prompt_tokens: tuple[Count, ...]
+    episodes: tuple[Episode, ...]
+
+    @property
+    def running(self) -> list[int]:
+        """The episodes that the next turn's rows belong to, in order."""
+        return [index for index, episode in enumerate(self.episodes) if not episode.ended_by]
