@@ -115,7 +115,7 @@ class Pool:
         self.database = Database(self.url)
         run = read_run(self.dev.chain, self.orchestrator, self.plan, self.settings)
         run = replace(run, started_at=time.time() + self.ahead_seconds)
-        self.origin = shardcast.Store(run.origin_path)
+        self.origin, self.weights = shardcast.Store(run.origin_path), shardcast.Store(run.plan.store_path)
         opening = (self.database, run, self.dev.chain, self.dataset.digest, lambda: time.time() + self.ahead_seconds)
         self.context = open_context(*opening)
         if self.context.run is not run and is_wound_up(self.context):

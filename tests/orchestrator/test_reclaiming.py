@@ -117,7 +117,7 @@ def test_queued_work_whose_weights_are_gone_is_paid_on_its_verdict_or_else_given
     pool.judge_all()
     node.beat()
     publish(pool, 3)
-    pool.origin.prune(1)
+    pool.weights.prune(1)
     restore(pool, backup)
     assert pool.next_check() is None
     node.reclaim_all()
@@ -136,10 +136,10 @@ def test_no_weights_are_pruned_while_work_with_no_verdict_may_still_come_back(ma
     restore(pool, backup)
     pool.duties.watcher.read_cases()
     pool.duties.prune()
-    assert 0 in pool.origin.versions()
+    assert 0 in pool.weights.versions()
     pool.ahead_seconds += pool.settings.lease_seconds
     pool.duties.prune()
-    assert 0 not in pool.origin.versions()
+    assert 0 not in pool.weights.versions()
 
 
 @one_database
