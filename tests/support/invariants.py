@@ -184,7 +184,7 @@ def read_records(net, report, harm=None):
     skips = logged(net, "trainer", "going on from the published weights")
     return Records(
         harm=harm,
-        price=pool.price_per_token,
+        price=rules.price_per_token,
         validator_price=rules.validator_price_per_token or 0,
         made=made,
         told=told,
