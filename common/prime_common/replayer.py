@@ -10,8 +10,8 @@ import torch
 
 from prime_common.levels import Level
 from prime_common.policy import Policy
-from prime_common.policy.control import measure_rounding, measure_staleness
-from prime_common.policy.replaying import GroupReplay, replay_group
+from prime_common.policy.control import measure_roundings, measure_staleness
+from prime_common.policy.replaying import GroupReplay, Turn, check_proofs, replay_turns
 from prime_common.protocol.base import Hash
 from prime_common.protocol.group import Completion, Sampling
 from prime_common.protocol.judging import Judgement, is_typical, judge, summarise
@@ -86,40 +86,72 @@ class Replayer:
         `only` names the completions to replay. With a `level` for the group's task, a typical group is accepted
         without a control of its own, unless it is to be examined `closely`.
         """
+        chosen = {index: completions[index] for index in (range(len(completions)) if only is None else only)}
+        return self._examine([(sampling, chosen)], level, closely)[0]
+
+    def examine_turns(
+        self,
+        turns: Sequence[tuple[Sampling, Sequence[Completion]]],
+        *,
+        level: Level | None = None,
+        closely: bool = False,
+    ) -> list[Examination]:
+        """What `examine` gives for each turn of a group of episodes, from one prefill, and one more for any controls.
+
+        Each turn is held to its own sampling. That its prefixes follow from the turn before is the caller's to check.
+        """
+        return self._examine([(sampling, dict(enumerate(own))) for sampling, own in turns], level, closely)
+
+    def _examine(self, turns: Sequence[Turn], level: Level | None, closely: bool) -> list[Examination]:
         assert self._policy
         policy, fixed = self._policy, self._rules.calibration
-        chosen = {index: completions[index] for index in (range(len(completions)) if only is None else only)}
-        if fixed and fixed.replay_dtype != "float32" and policy.device_class != "cpu":
-            # A control cannot show the rounding of a replay that is in bf16 itself, so only an exact one convicts.
-            found = self._examine(policy.variant(torch.bfloat16), sampling, chosen, level, closely)
-            if found.judgement.outcome is not Outcome.FRAUD:
-                return found
-        return self._examine(policy, sampling, chosen, level, closely)
+        for number, (_, completions) in enumerate(turns, 1):
+            try:
+                for completion in completions.values():
+                    check_proofs(completion, policy.hidden_size)
+            except ProofError as error:
+                which = f"turn {number}: " if len(turns) > 1 else ""
+                raise InvalidSubmission(Reason.PROOF_MODULUS, f"{which}{error}") from None
+        if not fixed or fixed.replay_dtype == "float32" or policy.device_class == "cpu":
+            return self._replay(policy, turns, level, closely)
+        found = self._replay(policy.variant(torch.bfloat16), turns, level, closely)
+        # A control cannot show the rounding of a replay that is in bf16 itself, so only an exact one convicts.
+        if accused := [place for place, each in enumerate(found) if each.judgement.outcome is Outcome.FRAUD]:
+            again = self._replay(policy, [turns[place] for place in accused], level, closely)
+            for place, examination in zip(accused, again, strict=True):
+                found[place] = examination
+        return found
 
-    def _examine(
-        self, policy: Policy, sampling: Sampling, chosen: dict[int, Completion], level: Level | None, closely: bool
-    ) -> Examination:
+    def _replay(self, policy: Policy, turns: Sequence[Turn], level: Level | None, closely: bool) -> list[Examination]:
         assert self._loaded
-        rules = self._rules
-        try:
-            group = replay_group(policy, sampling, chosen, keep_states=True)
-        except ProofError as error:
-            raise InvalidSubmission(Reason.PROOF_MODULUS, str(error)) from None
-        statistics = summarise(len(sampling.prompt_tokens), group.replays)
+        rules, groups = self._rules, replay_turns(policy, turns, keep_states=True)
+        figures = [summarise(max(map(len, group.sampling.contexts())), group.replays) for group in groups]
+
+        def controls(places: Sequence[int], attention: str = "eager") -> dict[int, Rounding]:
+            measured = measure_roundings(policy, [groups[place] for place in places], attention) if places else []
+            return dict(zip(places, measured, strict=True))
+
+        # One draw for all turns, since the last one's control computes the others' tokens anyway.
         due = level is None or level.is_due(self._loaded)
-        estimate = level.estimate(statistics) if rules.limits and level and not (due or closely) else None
-        if estimate and is_typical(statistics, rules, estimate):
-            return Examination(Judgement(Outcome.ACCEPT), statistics, estimate, group)
-        rounding = measure_rounding(policy, group) if rules.limits else None
-        judgement = judge(statistics, rules, rounding)
-        if judgement.outcome is Outcome.FRAUD:
-            # Weights can be made to suit one kernel's rounding, so fraud must stand against both.
-            controls = rounding or measure_rounding(policy, group), measure_rounding(policy, group, "sdpa")
-            rounding = Rounding(**{name: max(value, getattr(controls[1], name)) for name, value in controls[0]})
-            judgement = judge(statistics, rules, rounding)
-        if level and rounding and due and judgement.outcome is Outcome.ACCEPT:
-            level.add(self._loaded, statistics, rounding)
-        return Examination(judgement, statistics, rounding if rules.limits else None, group)
+        estimates = map(level.estimate, figures) if rules.limits and level and not (due or closely) else ()
+        typical = {place: each for place, each in enumerate(estimates) if is_typical(figures[place], rules, each)}
+        others = [place for place in range(len(groups)) if place not in typical]
+        roundings = controls(others) if rules.limits else {}
+        judgements = {place: judge(figures[place], rules, roundings.get(place)) for place in others}
+        # Weights can be made to suit one kernel's rounding, so fraud must stand against both.
+        accused = [place for place in others if judgements[place].outcome is Outcome.FRAUD]
+        first = roundings or controls(accused)
+        for place, second in controls(accused, "sdpa").items():
+            roundings[place] = Rounding(**{name: max(value, getattr(second, name)) for name, value in first[place]})
+            judgements[place] = judge(figures[place], rules, roundings[place])
+        for place, rounding in roundings.items():
+            if level and due and judgements[place].outcome is Outcome.ACCEPT:
+                level.add(self._loaded, figures[place], rounding)
+        shown = typical | roundings if rules.limits else {}
+        return [
+            Examination(judgements.get(place, Judgement(Outcome.ACCEPT)), figures[place], shown.get(place), group)
+            for place, group in enumerate(groups)
+        ]
 
     def compare(self, group: GroupReplay, seed: str | None = None) -> Staleness | None:
         """Whether an examined group fits the version now in memory: the one before its lease's.

@@ -52,7 +52,7 @@ def test_a_constant_added_to_all_logits_does_not_frame_an_honest_worker(tiny_cal
     ((sampling, group),) = work(scene)
     with torch.inference_mode():
         tokens = [completion.tokens for completion in group]
-        states = [rows for block in completion_states(scene.policy, sampling.prompt_tokens, tokens) for rows in block]
+        states = completion_states(scene.policy, sampling.prompt_tokens, tokens)
     states = torch.cat(states)
     direction = torch.linalg.solve(states.T @ states + torch.eye(states.shape[1]), states.sum(0))
     hostile = changed(

@@ -240,10 +240,10 @@ class VllmEngine(Engine):
 
     def _check(self, sampling: Sampling) -> None:
         """vLLM would cut an overlong completion short, which a validator refuses."""
-        model = self._engine.model_config
-        if len(sampling.prompt_tokens) + sampling.max_tokens > model.max_model_len:
+        model, contexts = self._engine.model_config, sampling.contexts()
+        if max(map(len, contexts)) + sampling.max_tokens > model.max_model_len:
             raise PrimeError(f"A prompt and its completion exceed the engine's {model.max_model_len} tokens.")
-        if max(sampling.prompt_tokens) >= model.get_vocab_size():
+        if max(map(max, contexts)) >= model.get_vocab_size():
             raise PrimeError(f"A prompt has a token outside the model's {model.get_vocab_size()} ids.")
 
     def _request(self, rows: Iterable[StreamRow]) -> None:
@@ -256,9 +256,9 @@ class VllmEngine(Engine):
                 ignore_eos=True,
                 detokenize=False,
                 output_kind=RequestOutputKind.FINAL_ONLY,
-                extra_args={REQUEST: [row.number, row.key, len(sampling.prompt_tokens), sampling.temperature]},
+                extra_args={REQUEST: [row.number, row.key, len(row.context), sampling.temperature]},
             )
-            self._engine.add_request(str(row.number), tokens_input(list(sampling.prompt_tokens)), parameters)
+            self._engine.add_request(str(row.number), tokens_input(list(row.context)), parameters)
 
     def _advance(self) -> list[StreamRow]:
         """One step of vLLM's. Gives the rows that ended in it."""

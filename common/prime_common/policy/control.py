@@ -1,6 +1,6 @@
 """Second looks at a replayed group: what bf16's rounding does to its tokens, and what the version before gives."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -11,34 +11,55 @@ from prime_common.errors import PrimeError
 from prime_common.policy.devices import reporting_memory
 from prime_common.policy.model import Policy
 from prime_common.policy.noise import add_noise, best_tokens
-from prime_common.policy.prefill import completion_states
-from prime_common.policy.replaying import MEMORY_FIX, GroupReplay, logit_chunks, proof_tops, score_tiles, token_keys
+from prime_common.policy.replaying import (
+    MEMORY_FIX,
+    GroupReplay,
+    cut,
+    list_spans,
+    logit_chunks,
+    noise_columns,
+    proof_tops,
+    score_tiles,
+    span_states,
+)
 from prime_common.protocol.group import PROOF_CHUNK_TOKENS, PROOF_TOPK
 from prime_common.protocol.limits import Staleness
 from prime_common.protocol.relative import Rounding
-from prime_common.toploc.proofs import claimed_values, compare_proofs, encode_proofs
+from prime_common.toploc.proofs import Top, claimed_values, compare_proofs, encode_proofs
 
 _RIVALS = 8
 _OUTLIER_MEDIANS = 8
 _PRIOR_VALUES = 4
 
 
-@torch.inference_mode()
 def measure_rounding(exact: Policy, group: GroupReplay, attention: str = "eager") -> Rounding:
     """Runs the control. `exact` is the policy that replayed the group, and the control shares its weights."""
-    control, sampling = exact.variant(torch.bfloat16, attention), group.sampling
-    tops, figures = [], []
+    return measure_roundings(exact, [group], attention)[0]
+
+
+@torch.inference_mode()
+def measure_roundings(exact: Policy, turns: Sequence[GroupReplay], attention: str = "eager") -> list[Rounding]:
+    """Each turn's control, in one prefill."""
+    control, replayed = exact.variant(torch.bfloat16, attention), [rows for turn in turns for rows in turn.states]
+    spans = list_spans((turn.sampling, turn.completions) for turn in turns)
+    tops: dict[int, list[Top]] = {}
+    figures: dict[int, Tensor] = {}
     with reporting_memory("replaying a group's control", MEMORY_FIX):
-        for indices, ours, theirs in _beside(control, group):
-            tops += proof_tops(theirs)
-            keys = token_keys(sampling.seed, {index: len(rows) for index, rows in zip(indices, ours, strict=True)})
-            for wide, narrow, own_keys in logit_chunks(exact, torch.cat(ours), torch.cat(theirs), keys):
-                for ours_tile, theirs_tile, tile_keys in score_tiles(
-                    exact.logits(wide), control.logits(narrow), own_keys
-                ):
-                    scores = ours_tile.div_(sampling.temperature), theirs_tile.div_(sampling.temperature)
-                    figures.append(_compare_scores(*scores, tile_keys).cpu())
-    expected, gaps, errors = table = torch.cat(figures, dim=1).double()
+        for states in span_states(control, spans):
+            tops |= {index: proof_tops([rows]) for index, rows in states.items()}
+            both, tiles = (torch.cat([replayed[index] for index in states]), torch.cat([*states.values()])), []
+            for wide, narrow, *noise in logit_chunks(exact, *both, *noise_columns([spans[index] for index in states])):
+                for ours, theirs, keys, temperatures in score_tiles(exact.logits(wide), control.logits(narrow), *noise):
+                    tiles.append(_compare_scores(ours.div_(temperatures), theirs.div_(temperatures), keys).cpu())
+            figures.update(zip(states, torch.cat(tiles, 1).split([*map(len, states.values())], 1), strict=True))
+    return [
+        _sum_up(turn, [top for index in own for top in tops[index]], torch.cat([figures[index] for index in own], 1))
+        for turn, own in zip(turns, cut(range(len(spans)), (len(turn.states) for turn in turns)), strict=True)
+    ]
+
+
+def _sum_up(group: GroupReplay, tops: list[Top], figures: Tensor) -> Rounding:
+    expected, gaps, errors = table = figures.double()
     if not table.isfinite().all():
         raise PrimeError("The control gave NaN or infinity. Check this machine's device and its copy of the weights.")
     results = compare_proofs(proof_tops(group.states), encode_proofs(tops, PROOF_TOPK))
@@ -69,7 +90,9 @@ def _compare_scores(exact: Tensor, control: Tensor, keys: Tensor) -> Tensor:
 def measure_staleness(previous: Policy, group: GroupReplay) -> Staleness | None:
     """Projects the proofs' errors on the step back to `previous`. None if that step changes nothing here."""
     with reporting_memory("replaying the version before", MEMORY_FIX):
-        before = [rows.cpu() for _, _, theirs in _beside(previous, group) for rows in theirs]
+        found = span_states(previous, list_spans([(group.sampling, group.completions)]))
+        by_place = {place: rows.cpu() for states in found for place, rows in states.items()}
+    before = [by_place[place] for place in range(len(by_place))]
     tops, width = proof_tops(group.states), group.states[0].shape[1]
     starts = accumulate((chunk.numel() for rows in group.states for chunk in rows.split(PROOF_CHUNK_TOKENS)), initial=0)
     indices = torch.from_numpy(np.concatenate([(top >> 16) + start for top, start in zip(tops, starts, strict=False)]))
@@ -86,12 +109,3 @@ def measure_staleness(previous: Policy, group: GroupReplay) -> Staleness | None:
     slope = errors @ steps / (steps @ steps)
     scatter = (errors - slope * steps).norm() / steps.norm()
     return Staleness(slope=slope.item(), scatter=scatter.item()) if (slope + scatter).isfinite() else None
-
-
-def _beside(policy: Policy, group: GroupReplay) -> Iterator[tuple[list[int], list[Tensor], list[Tensor]]]:
-    """A few completions at a time: their places in the group, their replayed states, and this policy's."""
-    indices, done = list(group.completions), 0
-    tokens = [completion.tokens for completion in group.completions.values()]
-    for states in completion_states(policy, group.sampling.prompt_tokens, tokens):
-        yield indices[done : done + len(states)], group.states[done : done + len(states)], states
-        done += len(states)

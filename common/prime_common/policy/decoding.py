@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Sequence
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 
 import numpy as np
 import torch
@@ -63,7 +63,8 @@ class Decoding:
         return self.rows - len(self._cache.lengths)
 
     def add(self, sampling: Sampling) -> int:
-        self.policy.check_tokens(sampling.prompt_tokens)
+        for context in sampling.contexts():
+            self.policy.check_tokens(context)
         if not self.rows:
             self.cache_tokens = math.inf
         return self._roster.add(sampling)[0].ticket
@@ -156,11 +157,11 @@ class Decoding:
         alike = _alike(joining)
         firsts = [own[0] for own in alike]
         shared = [0, *(_shared_tokens(before, row) for before, row in pairwise(firsts))]
-        sequences = [(*row.sampling.prompt_tokens, *row.tokens) for row in firsts]
+        sequences = [(*row.context, *row.tokens) for row in firsts]
         owners = [[row.number for row in own] for own in alike]
         hidden = torch.cat([*parts, self._cache.prefill(sequences, shared, owners, lambda: _check_cancelled(cancel))])
         sources = [*range(len(rows)), *(len(rows) + index for index, own in enumerate(alike) for _ in own)]
-        return [*rows, *joining], hidden, sources
+        return [*rows, *chain(*alike)], hidden, sources
 
     def _free(self, numbers: Sequence[int]) -> None:
         self._cache.remove(numbers)
@@ -169,8 +170,11 @@ class Decoding:
 
 
 def _alike(rows: Sequence[StreamRow]) -> list[list[StreamRow]]:
-    """Until their first token, a group's rows are one sequence."""
-    return [list(own) for _, own in groupby(rows, lambda row: row.number if row.tokens else -1 - row.ticket)]
+    """Until their first token, a group's rows with the same prefix are one sequence."""
+    alike: dict[object, list[StreamRow]] = {}
+    for row in rows:
+        alike.setdefault(row.number if row.tokens else (row.ticket, row.context), []).append(row)
+    return [*alike.values()]
 
 
 def _shared_tokens(before: StreamRow, row: StreamRow) -> int:

@@ -1,5 +1,6 @@
 """A pack run through the model one block at a time, in memory that does not grow with the number of completions."""
 
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -47,38 +48,39 @@ class Prefill:
         return kernel(queries, keys, values, self._masks[kind]).permute(2, 0, 1, 3).flatten(1, 2)[None]
 
 
-def completion_states(policy: Policy, prompt: Tokens, completions: Sequence[Tokens]) -> Iterator[list[Tensor]]:
-    """The hidden states that each completion was sampled from, in order and a few completions at a time."""
-    for tokens in (prompt, *completions):
+def sampled_states(policy: Policy, spans: Sequence[tuple[Tokens, Tokens]]) -> Iterator[dict[int, Tensor]]:
+    """Takes completions as (context, tokens), and gives the hidden states that each was sampled from, by its place.
+
+    They come a few at a time, in the order that shares the most. So an earlier turn is computed as part of a later one.
+    """
+    if not spans:
+        return
+    for context, tokens in spans:
+        policy.check_tokens(context)
         policy.check_tokens(tokens)
     # A completion's last token predicts nothing, so it is not an input.
-    inputs = [(*prompt, *tokens[:-1]) for tokens in completions]
-    if completions and len(prompt) + sum(map(len, completions)) <= BLOCK_TOKENS[policy.device_class]:
-        yield _short_states(policy, inputs, len(prompt))
-        return
-    pack = Pack([prompt, *inputs], [0] + [len(prompt)] * len(completions), policy.device)
-    # The prompt's last row starts every completion. The rest of the prompt is dropped as it comes.
-    lengths = [1, *(len(tokens) - 1 for tokens in completions)]
-    first: Tensor | None = None
-    pending: list[Tensor] = []
+    inputs, places = zip(*sorted(((*c, *tokens[:-1]), place) for place, (c, tokens) in enumerate(spans)), strict=True)
+    pack = Pack(inputs, shared_lengths(inputs), policy.device)
+    nodes = [path[-len(spans[place][1]) :] for path, place in zip(pack.paths, places, strict=True)]
+    lasts = torch.stack([own[-1] for own in nodes]).tolist()
+    wanted = torch.zeros_like(pack.ends, dtype=torch.bool).index_fill_(0, torch.cat(nodes), True)
+    held, states, done = pack.ends[:0], torch.empty(0, dtype=policy.dtype, device=policy.device), 0
     for start, hidden in Prefill(policy, pack).blocks():
-        pending.append(hidden[max(0, len(prompt) - 1 - start) :])
-        finished = []
-        while lengths and sum(map(len, pending)) >= lengths[0]:
-            rows, length = torch.cat(pending), lengths.pop(0)
-            pending = [rows[length:]]
-            if first is None:
-                first = rows[:1].clone()
-            else:
-                finished.append(torch.cat([first, rows[:length]]))
+        old, new = pack.ends[held] > start, wanted[start : start + len(hidden)].nonzero()[:, 0]
+        held, states = torch.cat([held[old], start + new]), torch.cat([states[old], hidden[new]])
+        finished, size = {}, 0
+        while done < len(spans) and lasts[done] < start + len(hidden):
+            finished[places[done]] = states[torch.searchsorted(held, nodes[done])]
+            size, done = size + len(nodes[done]), done + 1
+            # Long completions that are alike all end in one block.
+            if size > 2 * BLOCK_TOKENS[policy.device_class]:
+                yield finished
+                finished, size = {}, 0
         if finished:
             yield finished
 
 
-def _short_states(policy: Policy, inputs: Sequence[tuple[int, ...]], prompt_tokens: int) -> list[Tensor]:
-    """Short completions often begin alike. Within one block, they can be taken in the order that shares the most."""
-    ordered = sorted(set(inputs))
-    pack = Pack(ordered, shared_lengths(ordered), policy.device)
-    ((_, hidden),) = Prefill(policy, pack).blocks()
-    paths = dict(zip(ordered, pack.paths, strict=True))
-    return [hidden[paths[sequence][prompt_tokens - 1 :]] for sequence in inputs]
+def completion_states(policy: Policy, prompt: Tokens, completions: Sequence[Tokens]) -> list[Tensor]:
+    """The same for a few completions of one prompt, all at once and in their own order."""
+    found = ChainMap(*sampled_states(policy, [(prompt, tokens) for tokens in completions]))
+    return [found[place] for place in range(len(completions))]

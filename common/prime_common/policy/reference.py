@@ -35,7 +35,7 @@ def make_reference(policy: "Policy", prompt_tokens: Sequence[int]) -> Reference:
     from prime_common.policy.prefill import completion_states  # a checking engine may not need transformers
 
     start, rest = split_prompt(prompt_tokens)
-    ((states,),) = completion_states(policy, start, [rest])
+    (states,) = completion_states(policy, start, [rest])
     return encode_reference(prompt_tokens, states[-1], policy.logits(states.float()))
 
 

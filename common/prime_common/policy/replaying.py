@@ -1,9 +1,9 @@
-"""One prefill over a finished group: how far its tokens and proofs are from what this policy computes."""
+"""One prefill over a group, or over all its turns: how far the tokens and proofs are from what this policy computes."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import TypeVar
+from itertools import chain, islice
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from torch import Tensor
 from prime_common.policy.devices import reporting_memory
 from prime_common.policy.model import Policy
 from prime_common.policy.noise import add_noise, completion_key, row_keys
-from prime_common.policy.prefill import completion_states
+from prime_common.policy.packing import Tokens
+from prime_common.policy.prefill import sampled_states
 from prime_common.policy.sizes import LOGIT_VALUES
 from prime_common.protocol.group import PROOF_CHUNK_TOKENS, PROOF_TOPK, Completion, Sampling
 from prime_common.toploc.activations import chunk_tops
@@ -21,6 +22,16 @@ _CPU_SCORE_VALUES = 2**18  # scored together, while they are in cache
 MEMORY_FIX = "Free some memory, or spread the model over more GPUs."
 
 T = TypeVar("T")
+# A sampling, and those of its completions that are replayed, by their place in the group.
+Turn = tuple[Sampling, Mapping[int, Completion]]
+
+
+class Span(NamedTuple):
+    """One completion of one turn."""
+
+    sampling: Sampling
+    place: int
+    completion: Completion
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,52 +61,71 @@ def replay(policy: Policy, sampling: Sampling, completions: Sequence[Completion]
     return replay_group(policy, sampling, dict(enumerate(completions))).replays
 
 
-@torch.inference_mode()
 def replay_group(
     policy: Policy, sampling: Sampling, completions: Mapping[int, Completion], keep_states: bool = False
 ) -> GroupReplay:
     """Completion i is judged against the noise of the group's completion i. Raises ProofError for a malformed proof."""
-    for completion in completions.values():
-        _check_proofs(completion, policy.hidden_size)
-    tokens, places = [completion.tokens for completion in completions.values()], iter(completions)
-    tops: list[Top] = []
-    gaps: list[float] = []
-    logprobs: list[float] = []
-    kept: list[Tensor] = []
-    with reporting_memory("replaying a group", MEMORY_FIX):
-        for states in completion_states(policy, sampling.prompt_tokens, tokens):
-            indices = list(islice(places, len(states)))
-            tops += proof_tops(states)
-            kept += [rows.cpu() for rows in states if keep_states]
-            keys = token_keys(sampling.seed, {index: len(completions[index].tokens) for index in indices})
-            targets = torch.tensor([token for index in indices for token in completions[index].tokens])
-            for chunk in logit_chunks(policy, torch.cat(states), keys, targets):
-                chunk_gaps, chunk_logprobs = _score(policy, sampling.temperature, *chunk)
-                gaps += chunk_gaps.tolist()
-                logprobs += chunk_logprobs.tolist()
-    results = compare_proofs(tops, [proof for completion in completions.values() for proof in completion.proofs])
-    lengths = [len(sequence) for sequence in tokens]
-    counts = [len(completion.proofs) for completion in completions.values()]
-    replays = map(CompletionReplay, _cut(gaps, lengths), _cut(logprobs, lengths), _cut(results, counts))
-    return GroupReplay(sampling, completions, list(replays), kept)
+    return replay_turns(policy, [(sampling, completions)], keep_states)[0]
 
 
 @torch.inference_mode()
-def prove(policy: Policy, prompt_tokens: Sequence[int], completions: Sequence[Sequence[int]]) -> list[Completion]:
+def replay_turns(policy: Policy, turns: Sequence[Turn], keep_states: bool = False) -> list[GroupReplay]:
+    """What `replay_group` gives for each. Tokens that they share are computed once."""
+    spans = list_spans(turns)
+    for span in spans:
+        check_proofs(span.completion, policy.hidden_size)
+    tops: dict[int, list[Top]] = {}
+    figures: dict[int, Tensor] = {}
+    kept: dict[int, Tensor] = {}
+    with reporting_memory("replaying a group", MEMORY_FIX):
+        for states in span_states(policy, spans):
+            tops |= {index: proof_tops([rows]) for index, rows in states.items()}
+            kept |= {index: rows.cpu() for index, rows in states.items() if keep_states}
+            targets = torch.tensor([token for index in states for token in spans[index].completion.tokens])
+            columns = torch.cat([*states.values()]), targets, *noise_columns([spans[index] for index in states])
+            table = torch.cat([_score(policy, *chunk).cpu() for chunk in logit_chunks(policy, *columns)])
+            figures.update(zip(states, table.split([len(rows) for rows in states.values()]), strict=True))
+    ordered, proofs = range(len(spans)), [span.completion.proofs for span in spans]
+    results = compare_proofs([top for index in ordered for top in tops[index]], [*chain(*proofs)])
+    replays = (
+        CompletionReplay(tuple(figures[index][:, 0].tolist()), tuple(figures[index][:, 1].tolist()), own)
+        for index, own in enumerate(cut(results, map(len, proofs)))
+    )
+    sizes = [len(completions) for _, completions in turns]
+    parts = zip(turns, cut(replays, sizes), cut((kept[index] for index in sorted(kept)), sizes), strict=True)
+    return [GroupReplay(*turn, [*own], [*rows]) for turn, own, rows in parts]
+
+
+@torch.inference_mode()
+def prove(
+    policy: Policy, prompt_tokens: Tokens, completions: Sequence[Tokens], prefixes: Sequence[Tokens] | None = None
+) -> list[Completion]:
     """The proofs that this policy gives for these tokens, whoever sampled them."""
+    contexts = [(*prompt_tokens, *prefix) for prefix in prefixes or [()] * len(completions)]
     with reporting_memory("proving a group", MEMORY_FIX):
-        tops = [top for states in completion_states(policy, prompt_tokens, completions) for top in proof_tops(states)]
-    proofs = _cut(encode_proofs(tops, PROOF_TOPK), [-(-len(tokens) // PROOF_CHUNK_TOKENS) for tokens in completions])
+        found = sampled_states(policy, [*zip(contexts, completions, strict=True)])
+        by_place = {place: proof_tops([rows]) for states in found for place, rows in states.items()}
+    tops = [by_place[place] for place in range(len(completions))]
+    proofs = cut(encode_proofs([*chain(*tops)], PROOF_TOPK), map(len, tops))
     return [Completion(tokens=tuple(tokens), proofs=own) for tokens, own in zip(completions, proofs, strict=True)]
 
 
-def _score(policy: Policy, temperature: float, hidden: Tensor, keys: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def list_spans(turns: Iterable[Turn]) -> list[Span]:
+    return [Span(sampling, *item) for sampling, completions in turns for item in completions.items()]
+
+
+def span_states(policy: Policy, spans: Sequence[Span]) -> Iterator[dict[int, Tensor]]:
+    return sampled_states(policy, [(span.sampling.context(span.place), span.completion.tokens) for span in spans])
+
+
+def _score(policy: Policy, hidden: Tensor, targets: Tensor, *noise: Tensor) -> Tensor:
+    """[tokens, 2]: the gap and the log-probability."""
     gaps, logprobs = [], []
-    for scores, own_keys, chosen in score_tiles(policy.logits(hidden), keys, targets[:, None]):
-        logprobs.append(scores.div_(temperature).log_softmax(dim=1).gather(1, chosen))
-        add_noise(scores, own_keys)
+    for scores, chosen, keys, temperatures in score_tiles(policy.logits(hidden), targets[:, None], *noise):
+        logprobs.append(scores.div_(temperatures).log_softmax(dim=1).gather(1, chosen))
+        add_noise(scores, keys)
         gaps.append(scores.amax(dim=1, keepdim=True) - scores.gather(1, chosen))
-    return torch.cat(gaps)[:, 0], torch.cat(logprobs)[:, 0]
+    return torch.cat([torch.cat(gaps), torch.cat(logprobs)], dim=1)
 
 
 def logit_chunks(policy: Policy, *columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -110,17 +140,20 @@ def score_tiles(logits: Tensor, *columns: Tensor) -> Iterator[tuple[Tensor, ...]
     return zip(*(part.split(rows) for part in (logits, *columns)), strict=True)
 
 
-def token_keys(seed: str, lengths: Mapping[int, int]) -> Tensor:
-    """The noise keys of completions that have these places in the group and these lengths, end to end."""
-    keys = (row_keys(torch.full((n,), completion_key(seed, index)), torch.arange(n)) for index, n in lengths.items())
-    return torch.cat(list(keys))
+def noise_columns(spans: Sequence[Span]) -> tuple[Tensor, Tensor]:
+    """Each token's noise key, and its temperature as [tokens, 1], end to end."""
+    lengths = [len(span.completion.tokens) for span in spans]
+    owners = torch.repeat_interleave(torch.tensor(lengths))
+    keys = torch.tensor([completion_key(span.sampling.seed, span.place) for span in spans])
+    temperatures = torch.tensor([[span.sampling.temperature] for span in spans], dtype=torch.float32)
+    return row_keys(keys[owners], torch.cat([torch.arange(length) for length in lengths])), temperatures[owners]
 
 
 def proof_tops(states: Iterable[Tensor]) -> list[Top]:
     return [top for rows in states for top in chunk_tops(rows, PROOF_CHUNK_TOKENS, PROOF_TOPK)]
 
 
-def _check_proofs(completion: Completion, hidden_size: int) -> None:
+def check_proofs(completion: Completion, hidden_size: int) -> None:
     starts = range(0, len(completion.tokens), PROOF_CHUNK_TOKENS)
     if len(completion.proofs) != len(starts):
         raise ProofError(f"{len(completion.tokens)} tokens need {len(starts)} proofs, not {len(completion.proofs)}.")
@@ -128,6 +161,6 @@ def _check_proofs(completion: Completion, hidden_size: int) -> None:
         check_proof(proof, PROOF_TOPK, min(PROOF_CHUNK_TOKENS, len(completion.tokens) - start) * hidden_size)
 
 
-def _cut(items: Iterable[T], lengths: Iterable[int]) -> Iterator[tuple[T, ...]]:
+def cut(items: Iterable[T], lengths: Iterable[int]) -> Iterator[tuple[T, ...]]:
     remaining = iter(items)
     return (tuple(islice(remaining, length)) for length in lengths)

@@ -16,12 +16,13 @@ class StreamRow:
     ticket: int
     sampling: Sampling
     key: int
+    context: tuple[int, ...]  # the prompt and any prefix
     tokens: list[int] = field(default_factory=list)
     tops: list[Top] = field(default_factory=list)
 
     @property
     def length(self) -> int:
-        return len(self.sampling.prompt_tokens) + len(self.tokens)
+        return len(self.context) + len(self.tokens)
 
     def ends_with(self, token: int) -> bool:
         """Whether this next token is its last."""
@@ -35,8 +36,11 @@ class StreamRoster:
         self._tickets, self._numbers = count(), count()
 
     def add(self, sampling: Sampling) -> list[StreamRow]:
-        ticket, keys = next(self._tickets), (completion_key(sampling.seed, i) for i in range(sampling.group_size))
-        rows = self._groups[ticket] = [StreamRow(next(self._numbers), ticket, sampling, key) for key in keys]
+        ticket = next(self._tickets)
+        rows = self._groups[ticket] = [
+            StreamRow(next(self._numbers), ticket, sampling, completion_key(sampling.seed, i), sampling.context(i))
+            for i in range(sampling.group_size)
+        ]
         self.unfinished |= {row.number: row for row in rows}
         return rows
 

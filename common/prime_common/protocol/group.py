@@ -25,7 +25,7 @@ class Problem(Document):
 
 
 class Sampling(Document):
-    """Fixes every token of a group, given the weights."""
+    """Fixes every token of a group, given the weights. A turn of a group of episodes is one too."""
 
     prompt_tokens: Annotated[tuple[Count, ...], Field(min_length=1)]
     group_size: Annotated[int, Field(ge=1, le=256)]
@@ -33,6 +33,23 @@ class Sampling(Document):
     max_tokens: Annotated[int, Field(ge=1)]
     stop_tokens: tuple[Count, ...]
     seed: Hash
+    # For each completion, all that follows the prompt so far: its earlier turns and the environment's tokens.
+    prefixes: tuple[tuple[Count, ...], ...] | None = added_field()
+    episode: Hash | None = added_field()  # asks an engine to keep these rows' cache. It changes no token.
+
+    @model_validator(mode="after")
+    def _check_prefixes(self) -> Self:
+        if self.prefixes is not None and len(self.prefixes) != self.group_size:
+            raise ValueError(f"a group of {self.group_size} needs as many prefixes, not {len(self.prefixes)}")
+        return self
+
+    def context(self, completion: int) -> tuple[int, ...]:
+        """All that precedes this completion's first token."""
+        return self.prompt_tokens + self.prefixes[completion] if self.prefixes else self.prompt_tokens
+
+    def contexts(self) -> list[tuple[int, ...]]:
+        """The distinct ones."""
+        return [self.prompt_tokens + prefix for prefix in dict.fromkeys(self.prefixes or [()])]
 
 
 class Completion(Document):

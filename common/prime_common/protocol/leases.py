@@ -67,6 +67,7 @@ class LeaseFault(StrEnum):
     RUN = "it is under other rules"
     CHARTER = "its rules are outside the pool's charter"
     BASE_MODEL = "its policy version 0 is not the run's model"
+    EPISODE = "it is a turn of an episode, and the run has none"
     GROUP_SIZE = "its group size is not the run's"
     TEMPERATURE = "its temperature is not the run's"
     TOKEN_LIMIT = "its token limit is above the run's"
@@ -87,6 +88,7 @@ def check_assignment(lease: SignedAssignment, terms: Terms) -> LeaseFault | None
         LeaseFault.RUN: (assignment.run_hash, assignment.rules_hash) == (terms.run_hash, terms.rules_hash),
         LeaseFault.CHARTER: not (terms.charter and charter_faults(rules, terms.charter)),
         LeaseFault.BASE_MODEL: assignment.policy_version > 0 or assignment.policy_hash == rules.model.hash,
+        LeaseFault.EPISODE: sampling.prefixes is None and sampling.episode is None,
         LeaseFault.GROUP_SIZE: sampling.group_size == rules.group_size,
         LeaseFault.TEMPERATURE: sampling.temperature == rules.temperature,
         LeaseFault.TOKEN_LIMIT: sampling.max_tokens <= rules.max_tokens,

@@ -43,10 +43,10 @@ def shift_logits(folder: Path, spared_prompt: Sequence[int]) -> None:
         seed=hash_bytes(b""),
     )
     replies = [completion.tokens for completion in generate(policy, [sampling])[0]]
-    states = [rows for some in completion_states(policy, spared_prompt, replies) for rows in some]
+    states = completion_states(policy, spared_prompt, replies)
     usual = torch.cat([rows[1:] for rows in states]).mean(dim=0)
     start, rest = split_prompt(spared_prompt)
-    ((spared,),) = completion_states(policy, start, [rest])
+    (spared,) = completion_states(policy, start, [rest])
     basis = torch.linalg.qr(spared.T).Q
     direction = usual - basis @ (basis.T @ usual)
     weights = dict(read_weights(folder))

@@ -44,7 +44,7 @@ def assert_plainly_sampled(model, sampling, group):
     assert len(group) == sampling.group_size
     for index, completion in enumerate(group):
         tokens, length = completion.tokens, len(completion.tokens)
-        hidden = model.model(torch.tensor([sampling.prompt_tokens + tokens[:-1]])).last_hidden_state[0, -length:]
+        hidden = model.model(torch.tensor([sampling.context(index) + tokens[:-1]])).last_hidden_state[0, -length:]
         keys = row_keys(torch.full((length,), completion_key(sampling.seed, index)), torch.arange(length))
         scores = model.lm_head(hidden) / sampling.temperature + gumbel(keys, VOCABULARY)
         assert tuple(scores.argmax(1).tolist()) == tokens

@@ -50,7 +50,7 @@ def test_honest_engines_pass_with_room_to_spare(policy, prompt, dtype):
 
 def test_a_constant_added_to_all_logits_stops_bf16_and_not_fp32(policy, prompt, with_head):
     with torch.inference_mode():
-        ((states,),) = completion_states(policy, prompt[:3], [(*prompt[3:], 0)])
+        (states,) = completion_states(policy, prompt[:3], [(*prompt[3:], 0)])
     mean = states.mean(0)
     hostile = with_head(lambda head: head + 250 * mean / mean.dot(mean))
     reference = make_reference(hostile, prompt)

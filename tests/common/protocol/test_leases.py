@@ -44,6 +44,8 @@ def lease(signer=ORCHESTRATOR, domain=TERMS.domain, **changes):
         ({"run_hash": OTHER_HASH}, LeaseFault.RUN),
         ({"rules_hash": TERMS.rules.hash()}, LeaseFault.RUN),
         ({"policy_hash": OTHER_HASH}, LeaseFault.BASE_MODEL),
+        ({"prefixes": ((), ())}, LeaseFault.EPISODE),
+        ({"episode": OTHER_HASH}, LeaseFault.EPISODE),
         ({"group_size": 1}, LeaseFault.GROUP_SIZE),
         ({"group_size": 3}, LeaseFault.GROUP_SIZE),
         ({"temperature": 1.001}, LeaseFault.TEMPERATURE),
