@@ -4,10 +4,12 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import ConfigDict
 from sqlalchemy import ColumnElement
-from sqlalchemy.orm import InstrumentedAttribute
+from sqlalchemy.orm import InstrumentedAttribute, Session
 
 from prime_common.protocol.base import Address
 from prime_common.protocol.messages import Message
+from prime_common.protocol.rules import Rules
+from prime_orchestrator.store.runs import rules_of
 
 PAGE = 500
 
@@ -34,3 +36,11 @@ class Report(Message):
     def of(cls, source: object, **given: Any) -> Self:
         """Each field that is not given is the attribute of `source` with the same name."""
         return cls(**{name: getattr(source, name) for name in cls.model_fields if name not in given}, **given)
+
+
+def run_rules(db: Session, run: int) -> Rules:
+    """Read once a report, however many rows need that run's price."""
+    known: dict[int, Rules] = db.info.setdefault("rules", {})
+    if run not in known:
+        known[run] = rules_of(db, run)
+    return known[run]

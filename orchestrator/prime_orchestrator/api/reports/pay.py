@@ -7,8 +7,7 @@ from sqlalchemy.orm import Session
 from starlette.exceptions import HTTPException
 
 from prime_common.protocol.base import Address, Amount, Hash
-from prime_orchestrator.api.reports.base import Filter, Page, Report
-from prime_orchestrator.store.runs import rules_of
+from prime_orchestrator.api.reports.base import Filter, Page, Report, run_rules
 from prime_orchestrator.store.tables import EpochRow, PaymentRow, WageRow
 from prime_orchestrator.verdicts.advances import read_roll
 
@@ -65,7 +64,7 @@ def epoch_report(db: Session, index: int) -> EpochReport:
 
 
 def _epoch(db: Session, row: EpochRow, replayed_tokens: int | None) -> EpochReport:
-    rules = rules_of(db, row.run)
+    rules = run_rules(db, row.run)
     amount, wages = rules.pay(row.tokens), rules.wage(replayed_tokens)
     return EpochReport.of(row, epoch=row.index, amount=amount, validators_amount=wages)
 
@@ -81,7 +80,7 @@ def payments(db: Session, only: Filter, page: Page) -> list[Payment]:
             closed_at=it.closed_at,
             posted=it.posted,
             tx_hash=it.tx_hash,
-            amount=rules_of(db, it.run).pay(row.tokens),
+            amount=run_rules(db, it.run).pay(row.tokens),
         )
         for row, it in rows
     ]

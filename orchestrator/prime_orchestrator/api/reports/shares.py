@@ -7,9 +7,8 @@ from sqlalchemy.orm import Session
 from starlette.exceptions import HTTPException
 
 from prime_common.protocol.base import Address, Amount, Hash
-from prime_orchestrator.api.reports.base import Page, Report
+from prime_orchestrator.api.reports.base import Page, Report, run_rules
 from prime_orchestrator.api.view import WriterView
-from prime_orchestrator.store.runs import rules_of
 from prime_orchestrator.store.tables import THIS_RUN, EpochRow, NodeRow, PaymentRow, RunRow
 
 _ACCEPTED = func.sum(NodeRow.accepted_tokens)
@@ -78,7 +77,7 @@ def _totals(db: Session) -> dict[int, int]:
 
 def _run(db: Session, view: WriterView, number: int, totals: dict[int, int]) -> RunReport:
     current, tokens = max(totals), totals.get(number, 0)
-    rules = rules_of(db, number) if db.get(RunRow, number) else None
+    rules = run_rules(db, number) if db.get(RunRow, number) else None
     on_chain = view.runs[number - 1] if number <= len(view.runs) else None
     return RunReport(
         run=number,
@@ -108,7 +107,7 @@ def shares(db: Session, run: int | None, owner: Address | None, page: Page) -> l
             owner=address,
             tokens=tokens,
             share=tokens / totals[number],
-            earned=rules_of(db, number).pay(tokens),
+            earned=run_rules(db, number).pay(tokens),
         )
         for number, address, tokens in found[page.offset :][: page.limit]
     ]

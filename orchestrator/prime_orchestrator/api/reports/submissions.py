@@ -7,8 +7,7 @@ from starlette.exceptions import HTTPException
 from prime_common.protocol.base import Address, Amount, Hash
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.verdict import SignedVerdict
-from prime_orchestrator.api.reports.base import Filter, Report
-from prime_orchestrator.store.runs import rules_of
+from prime_orchestrator.api.reports.base import Filter, Report, run_rules
 from prime_orchestrator.store.tables import NodeRow, SubmissionRow, Use, VoteRow
 from prime_orchestrator.verdicts.states import Life, life_of
 
@@ -77,7 +76,7 @@ def _submission(db: Session, row: SubmissionRow) -> SubmissionReport:
     life = life_of(row)
     return SubmissionReport.of(
         row,
-        pay=rules_of(db, row.run).pay(row.tokens) if Life.ACCEPTED in life else 0,
+        pay=run_rules(db, row.run).pay(row.tokens) if Life.ACCEPTED in life else 0,
         step=row.step if Life.USED in life else None,
         verdicts=() if life & Life.QUEUED else tuple(map(_verdict, row.votes)),
     )
