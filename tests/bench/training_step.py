@@ -39,16 +39,19 @@ def main():
         sampler.start()
         sampler.join()
         batch = Batch.decode((folder / "batch").read_bytes())
-        marks = []
+        marks = {}
 
         def mark(request):
-            if isinstance(request, ReportEvaluation) or (isinstance(request, RequestBatch) and not request.offset):
-                marks.append(time.process_time())
+            """A step's batch is asked for more than once."""
+            if isinstance(request, RequestBatch | ReportEvaluation):
+                marks.setdefault(
+                    request.step if isinstance(request, RequestBatch) else request.stage, time.process_time()
+                )
 
         job = prepare_job(config)
         began = time.process_time()
         train(job, Swarm(job, batches=dict.fromkeys(range(1, STEPS + 1), batch), hook=mark))
-    first, loading, *steps, rest = (later - earlier for earlier, later in pairwise([began, *marks]))
+    first, loading, *steps, rest = (later - earlier for earlier, later in pairwise([began, *marks.values()]))
     print(f"first evaluation {first:.1f} CPU-s, loading {loading:.1f} CPU-s")
     print(f"a step, published, {statistics.mean(steps):.1f} CPU-s (target 8), each {[round(s, 1) for s in steps]}")
     print(f"last step, checkpoint, export and evaluation {rest:.1f} CPU-s")
