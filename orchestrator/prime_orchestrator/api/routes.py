@@ -25,7 +25,7 @@ from prime_orchestrator.api.reports.base import PAGE, Filter, Page
 from prime_orchestrator.api.reports.cases import CaseReport, case_reports
 from prime_orchestrator.api.reports.nodes import NodeOrder, NodeSummary, node_summaries
 from prime_orchestrator.api.reports.pool import PoolReport, pool_report
-from prime_orchestrator.api.reports.shares import RunReport, Share, run_report, run_reports, shares
+from prime_orchestrator.api.reports.shares import OwnerShare, RunReport, run_report, run_reports, shares
 from prime_orchestrator.api.reports.submissions import SubmissionReport, submission_report, submission_reports
 from prime_orchestrator.api.reports.terms import TermsReport, terms_report
 from prime_orchestrator.api.reports.validators import ValidatorReport, validator_reports
@@ -128,7 +128,7 @@ def make_api(
         """One run, with its outcome on chain once it is finished."""
         return await answer(run_report, await view(), run)
 
-    @route("/v1/shares", list[Share])
+    @route("/v1/shares", list[OwnerShare])
     async def list_shares(
         run: Annotated[int | None, Query(ge=1, lt=10**9, description="Only this run's.")] = None,
         owner: Owner = None,

@@ -45,7 +45,7 @@ class RunReport(Report):
     record: RunRecord | None
 
 
-class Share(Report):
+class OwnerShare(Report):
     run: int
     owner: Address
     tokens: int
@@ -92,7 +92,7 @@ def _run(db: Session, view: WriterView, number: int, totals: dict[int, int]) -> 
     )
 
 
-def shares(db: Session, run: int | None, owner: Address | None, page: Page) -> list[Share]:
+def shares(db: Session, run: int | None, owner: Address | None, page: Page) -> list[OwnerShare]:
     totals = _totals(db)
     if owner:
         found = [
@@ -102,7 +102,7 @@ def shares(db: Session, run: int | None, owner: Address | None, page: Page) -> l
         number = run or max(totals)
         found = [(number, *each) for each in _of_run(db, number, max(totals))]
     return [
-        Share(
+        OwnerShare(
             run=number,
             owner=address,
             tokens=tokens,
