@@ -25,7 +25,7 @@ OWNER = ("--wallet", "owner.json")
 
 
 class Operator:
-    """One pool's folder and services. Of its two bonded validators, one is enough for honest work."""
+    """One pool's folder and services."""
 
     def __init__(self, shell, dev, name, stack):
         self.shell, self.name, self.folder, self._stack = shell, name, shell.folder / name, stack
@@ -55,8 +55,9 @@ class Operator:
             self._start(self._run, f"{name}-{role}", f"prime-{role}", "start", *given, *self.key(role))
         if self.pool is None:
             self.pool = opened["pool"]
-            where = ("--pool", self.pool, "--state-dir", self.folder / "validator")
-            self._start(self._stack, "validator", "prime-validator", "start", *where, *self.key("validator-1"))
+            for role in ("validator-1", "validator-2"):
+                where = ("--pool", self.pool, "--state-dir", self.folder / role)
+                self._start(self._stack, role, "prime-validator", "start", *where, *self.key(role))
 
     def key(self, role):
         return "--wallet", self.folder / f"{role}.json"

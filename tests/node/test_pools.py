@@ -67,6 +67,7 @@ def test_the_pay_rests_on_the_measured_speed_and_on_what_the_pool_can_give(cli, 
     pool.train().outlook = None
     assert (row()["state"], row()["pay_per_hour"], row()["steps_left"]) == ("unknown", None, None)  # as of 0.1.0
     pool.outlook = Outlook(state="training", steps_left=10**9, groups_per_step=8, nodes=3, tokens_per_second=2)
+    assert "has 1 online" in row(validators=1)["detail"] and row(validators=2)["state"] == "training"
     assert (row()["speed_source"], row()["staked"], row()["pay_per_hour"]) == ("measured", True, str(1800 * price))
     assert row(steps_left=1)["pay_per_hour"] == str(8 * 8 * 12 // 4 * price)
     boast = row(steps_left=10**15, nodes=0, tokens_per_second=1e300)

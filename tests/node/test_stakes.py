@@ -5,6 +5,7 @@ import threading
 from contextlib import closing
 
 import pytest
+from structlog.testing import capture_logs
 
 from prime_common.engines import choose_engine
 from prime_common.errors import PrimeError
@@ -106,6 +107,15 @@ def test_it_serves_the_better_pool_and_moves_when_that_ends_with_one_engine_and_
         eventually(lambda: pool.submissions and state_of(dear_folder) == "finished")
         assert not dear_folder.weights_path.exists()
     assert engines.most == 1
+
+
+def test_one_damaged_ledger_does_not_stop_the_other_stakes(make_pool, pool, worker):
+    damaged, _ = stake_in(worker, make_pool(), pool)
+    damaged.ledger_path.write_bytes(b"not a database" * 99)
+    pool.wanted = 1
+    with capture_logs() as logs, worker.running():
+        eventually(lambda: pool.submissions)
+    assert any(line["event"] == "this stake is not guarded" and "is damaged" in line["cause"] for line in logs)
 
 
 def test_a_move_to_a_better_pool_drops_no_lease(make_pool, pool, worker):

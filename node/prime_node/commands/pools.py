@@ -115,9 +115,8 @@ def describe_pools(rows: Sequence[Json]) -> Iterator[str]:
 def _cells(row: Json) -> tuple[str, ...]:
     settled, pay = "never", row["pay_per_hour"]
     if row["epochs"]:
-        settled = (
-            f"{_round(int(row['settled']))} in {row['epochs']}, last {format_period(row['seconds_since_settling'])} ago"
-        )
+        ago = format_period(row["seconds_since_settling"])
+        settled = f"{_round(int(row['settled']))} in {row['epochs']} epochs, last {ago} ago"
     rough = "~" if int(pay or 0) and row["speed_source"] != "measured" else ""
     cells = (
         f"{row['pool']}{'*' if row['staked'] else ''}",

@@ -94,11 +94,11 @@ class Start:
         )
         held = {folder: node for folder, node in nodes.items() if node and node.status is not NodeStatus.WITHDRAWN}
         daemon = Daemon(home, self.settings, self.engine_factory, self.packer, stack)
-        for folder, node in nodes.items():
-            if folder in held and not folder.ledger_path.exists():
+        for folder in held:
+            if not folder.ledger_path.exists():
                 log.warning("this staked node has no ledger", path=str(folder.ledger_path), detail=_LOST_LEDGER)
-            if node and not self.dry_run:  # a withdrawn one too, which may have pay to claim
-                daemon.guard(self._member(site, folder, node))
+        if not self.dry_run:
+            self._guard_all(site, daemon, {folder: node for folder, node in nodes.items() if node})
         if self.settings.gas_eth and self.wallet and not self.remote_owner:
             refill_gas(chain, owner.key, list(held.values()), self.settings, owner.consents, self.dry_run)
         if held and self.settings.pool in (None, *(node.pool_id for node in held.values())):
@@ -118,6 +118,19 @@ class Start:
                 raise
             print(f"{error} The node goes on with the stakes that it has.", flush=True)
         return daemon
+
+    def _guard_all(self, site: Site, daemon: Daemon, nodes: dict[StateFolder, Node]) -> None:
+        """Withdrawn ones too, which may have pay to claim. One damaged ledger must not leave the others unguarded."""
+        faults = []
+        for folder, node in nodes.items():
+            member = self._member(site, folder, node)
+            try:
+                daemon.guard(member)
+            except PrimeError as error:
+                faults.append(error)
+                log.error("this stake is not guarded", node=node.address, pool=node.pool_id, cause=str(error))
+        if faults and len(faults) == len(nodes):
+            raise faults[0]
 
     def _member(self, site: Site, folder: StateFolder, node: Node) -> PoolMember:
         chain, key = site.chain, folder.node_key()

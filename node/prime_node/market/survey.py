@@ -45,10 +45,12 @@ class Listing:
     outlook: Outlook | None = None
 
     def for_owner(self, owner: Address | None) -> Prospect:
-        """A validator never checks its own nodes' work. Where stake is at risk, a disputed group takes a quorum."""
-        others, needed = set(self.validators) - {owner}, self.pool.quorum if self.pool.slash_bps else 1
-        if self.prospect.may_earn and len(others) < needed:
-            detail = f"It needs {needed} bonded validators to check this owner's work, and has {len(others)}."
+        """A validator never checks its own nodes' work. An audited or disputed group stays unpaid without a second."""
+        bonded, needed = len(set(self.validators) - {owner}), self.pool.quorum if self.pool.slash_bps else 1
+        online = min(self.outlook.validators, bonded) if self.outlook else bonded
+        if self.prospect.may_earn and online < needed:
+            has = f"{bonded}" if bonded < needed else f"{online} online"
+            detail = f"It needs {needed} bonded validators to check a node's work, and has {has}."
             return Prospect(PoolState.NO_VALIDATORS, detail)
         return self.prospect
 
