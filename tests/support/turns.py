@@ -2,6 +2,12 @@
 
 import random
 
+from prime_common.policy.stream import generate_all
+
+
+def on(stream):
+    return lambda sampling: generate_all(stream, [sampling])[0]
+
 
 def play(generate, first, turns, answer=lambda rng: rng.choices(range(8, 40), k=rng.randrange(12)), leaving=0.2):
     """Each turn's sampling and group. `generate` takes a sampling. Rows that said the same get the same answer."""

@@ -53,10 +53,12 @@ class TorchEngine(Engine):
         if self._decoding is None:
             self._decoding = Decoding(Policy(folder, self._devices, self._dtype), self.batch_rows)
         else:
+            self.decoding.kept.release_all()
             self.policy.reload(folder)
 
     def patch(self, update: WeightUpdate) -> None:
         refuse_if_busy(self)
+        self.decoding.kept.release_all()
         self.policy.patch(update)
 
     def add(self, sampling: Sampling) -> int:
@@ -65,6 +67,10 @@ class TorchEngine(Engine):
     def drop(self, ticket: int) -> None:
         if self._decoding:
             self._decoding.drop(ticket)
+
+    def release(self, episode: str) -> None:
+        if self._decoding:
+            self._decoding.release(episode)
 
     def step(self, cancel: threading.Event | None = None) -> Ended:
         self.decoding.batch_rows = self.batch_rows

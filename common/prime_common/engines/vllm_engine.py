@@ -144,6 +144,9 @@ class VllmEngine(Engine):
                 self._engine.abort_request([str(number) for number in numbers])
                 self._engine.collective_rpc("prime_forget", args=(numbers,))
 
+    def release(self, episode: str) -> None:
+        """An ended row's pages are already free. vLLM finds them by their tokens until it needs them for others."""
+
     def step(self, cancel: threading.Event | None = None) -> Ended:
         if cancel is not None and cancel.is_set():
             raise Cancelled("Generation was cancelled.")

@@ -36,6 +36,13 @@ class Kernel(NamedTuple):
         with nullcontext() if queries.is_cpu else sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
             return scaled_dot_product_attention(queries, keys, values, mask, scale=self.scale)
 
+    def single(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        """The same for a batch of one with fewer key heads than query heads. Gives [1, tokens, heads, size]."""
+        # Each key head becomes a batch entry that its query heads share, which every kernel takes without a copy.
+        queries = queries[0].unflatten(0, (keys.shape[1], -1))
+        keys, values = (part.transpose(0, 1).expand(-1, queries.shape[1], -1, -1) for part in (keys, values))
+        return self(queries, keys, values, mask).permute(2, 0, 1, 3).flatten(1, 2)[None]
+
     def grouped(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None) -> Tensor:
         """For training, with fewer key heads than query heads. With no mask it is causal, which is much quicker."""
         return scaled_dot_product_attention(

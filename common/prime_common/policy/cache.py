@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from prime_common.policy.attention import Kernel, additive_mask
+from prime_common.policy.kept import KeptRow
 from prime_common.policy.model import Policy
 from prime_common.policy.packing import Pack, Tokens
 from prime_common.policy.prefill import Prefill
+from prime_common.policy.resuming import resume
 
 _MIN_GROWTH_TOKENS = 32
+_SPARE_TOKENS = 64  # in a kept row, so that a tool's short answer needs no new copy
 # Rows share a shelf while padding adds at most this share to their tokens, and this many: the cost of one more shelf.
 _PADDING_SHARE = 0.25
 _PADDING_TOKENS = {"cpu": 256, "cuda": 4096}
@@ -39,8 +42,8 @@ class DecodeCache:
 
     def prefill(
         self,
-        sequences: Sequence[Tokens],
         shared: Sequence[int],
+        sequences: Sequence[Tokens],
         rows: Sequence[Sequence[int]],
         between_blocks: Callable[[], None],
     ) -> Tensor:
@@ -61,6 +64,28 @@ class DecodeCache:
                 self._shelves.append(_Shelf(layers, dict.fromkeys(rows[index], 0), length))
                 self.lengths |= dict.fromkeys(rows[index], length)
         return torch.stack(last_states)
+
+    def resume(
+        self,
+        kept: Sequence[KeptRow],
+        sequences: Sequence[Tokens],
+        rows: Sequence[Sequence[int]],
+        between_blocks: Callable[[], None],
+    ) -> Tensor:
+        """Like `prefill`, for sequences that go on from these kept rows."""
+        last_states = resume(self._policy, kept, sequences, between_blocks)
+        for earlier, sequence, own in zip(kept, sequences, rows, strict=True):
+            self._shelves.append(_Shelf(earlier.layers, dict.fromkeys(own, 0), len(sequence)))
+            self.lengths |= dict.fromkeys(own, len(sequence))
+        return last_states
+
+    def copy_row(self, row: int) -> dict[int, Tensor]:
+        """Its layers, as a KeptRow has them."""
+        shelf, length, layers = next(shelf for shelf in self._shelves if row in shelf.slots), self.lengths[row], {}
+        for layer, states in shelf.layers.items():
+            layers[layer] = states.new_empty((2, 1, states.shape[2], length + _SPARE_TOKENS, states.shape[4]))
+            layers[layer][:, 0, :, :length] = states[:, shelf.slots[row], :, shelf.end - length : shelf.end]
+        return layers
 
     def remove(self, rows: Collection[int]) -> None:
         """Their places are filled or freed at the next step. Rows that it does not hold are ignored."""

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain, groupby, pairwise
 
 import numpy as np
@@ -13,6 +14,7 @@ from prime_common.errors import Cancelled
 from prime_common.policy.cache import DecodeCache
 from prime_common.policy.devices import reporting_memory
 from prime_common.policy.errors import OutOfMemory
+from prime_common.policy.kept import KeptRow, KeptRows
 from prime_common.policy.model import Policy
 from prime_common.policy.noise import add_noise, best_tokens, row_keys
 from prime_common.policy.recorder import ProofRecorder
@@ -38,13 +40,16 @@ def generate(
 ) -> list[list[Completion]]:
     """Each sampling's group, with as many rows at once as memory holds. Raises OutOfMemory or Cancelled."""
     rows = sum(sampling.group_size for sampling in samplings)
-    return generate_all(Decoding(policy, rows, proofs=proofs, greedy=greedy), samplings, cancel)
+    stream = Decoding(policy, rows, proofs=proofs, greedy=greedy)
+    stream.kept.most_bytes = 0  # no later turn could find them
+    return generate_all(stream, samplings, cancel)
 
 
 class Decoding:
     """A Stream over a policy, whose weights must not change while it has rows. `greedy` ignores seed and temperature.
 
     A preempted row keeps its tokens and its proofs' states. Only its keys and values are computed again.
+    A row of an episode keeps those when it ends, in whatever room the others leave.
     """
 
     def __init__(self, policy: Policy, batch_rows: int, *, proofs: bool = True, greedy: bool = False) -> None:
@@ -52,6 +57,7 @@ class Decoding:
         self.cache_tokens = math.inf  # the youngest rows are preempted to stay within it
         self.policy, self._greedy = policy, greedy
         self._roster, self._cache = StreamRoster(), DecodeCache(policy)
+        self.kept = KeptRows(policy)
         self._recorder = ProofRecorder() if proofs else None
 
     @property
@@ -63,8 +69,11 @@ class Decoding:
         return self.rows - len(self._cache.lengths)
 
     def add(self, sampling: Sampling) -> int:
-        for context in sampling.contexts():
+        for context in (contexts := sampling.contexts()):
             self.policy.check_tokens(context)
+        self.kept.check_weights()
+        if sampling.episode:
+            self.kept.narrow(sampling.episode, contexts)
         if not self.rows:
             self.cache_tokens = math.inf
         return self._roster.add(sampling)[0].ticket
@@ -72,18 +81,25 @@ class Decoding:
     def drop(self, ticket: int) -> None:
         self._free(self._roster.drop(ticket))
 
+    def release(self, episode: str) -> None:
+        self.kept.release(episode)
+
     def step(self, cancel: threading.Event | None = None) -> Ended:
         while self.rows:
             _check_cancelled(cancel)
-            running, joining = self._schedule()
+            self.kept.check_weights()
+            (running, joining), kept_bytes = self._schedule(), self.kept.bytes
             try:
                 with reporting_memory("generating a single completion", "Free some memory, or add GPUs with --gpus."):
                     return self._advance(joining, cancel)
             except BaseException as error:
                 self._cache = DecodeCache(self.policy)
-                if not isinstance(error, OutOfMemory) or len(running) + len(joining) == 1:
+                if not isinstance(error, OutOfMemory) or (len(running) + len(joining) == 1 and not kept_bytes):
                     raise
-                self.cache_tokens = _SHARE_AFTER_FAILURE * sum(row.length for row in running + joining)
+                if kept_bytes:
+                    self._give_up_kept(kept_bytes)
+                else:
+                    self.cache_tokens = _SHARE_AFTER_FAILURE * sum(row.length for row in running + joining)
                 self.memory_failures += 1
         return {}
 
@@ -132,8 +148,11 @@ class Decoding:
                     row.tops = first.tops
         for row, token in zip(rows, tokens, strict=True):
             row.tokens.append(token)
+        self._keep(ending)
         self._free([row.number for row in ending])
         ended = self._roster.finish(ending)
+        if self.kept.tokens:
+            self.kept.trim(self.cache_tokens - sum(self._cache.lengths.values()))
         self.cache_tokens *= _RECOVERY ** len(ended)
         return ended
 
@@ -154,14 +173,34 @@ class Decoding:
             rows, parts = [unfinished[number] for number in numbers], [hidden]
         if not joining:
             return rows, hidden, [*range(len(rows))]
-        alike = _alike(joining)
-        firsts = [own[0] for own in alike]
-        shared = [0, *(_shared_tokens(before, row) for before, row in pairwise(firsts))]
-        sequences = [(*row.context, *row.tokens) for row in firsts]
-        owners = [[row.number for row in own] for own in alike]
-        hidden = torch.cat([*parts, self._cache.prefill(sequences, shared, owners, lambda: _check_cancelled(cancel))])
+        check = partial(_check_cancelled, cancel)
+        found = [(own, self.kept.take(own[0].sampling.episode, own[0].sequence)) for own in _alike(joining)]
+        self.kept.trim(self.cache_tokens - sum(row.length for row in (*rows, *joining)))
+        resumed, fresh = [own for own, kept in found if kept], [own for own, kept in found if not kept]
+        if resumed:
+            parts.append(self._cache.resume([kept for _, kept in found if kept], *_sequences(resumed), check))
+        if fresh:
+            shared = [0, *(_shared_tokens(before[0], own[0]) for before, own in pairwise(fresh))]
+            parts.append(self._cache.prefill(shared, *_sequences(fresh), check))
+        alike = resumed + fresh
         sources = [*range(len(rows)), *(len(rows) + index for index, own in enumerate(alike) for _ in own)]
-        return [*rows, *chain(*alike)], hidden, sources
+        return [*rows, *chain(*alike)], torch.cat(parts), sources
+
+    def _keep(self, rows: Sequence[StreamRow]) -> None:
+        """Their last tokens were never inputs. Lack of memory loses only what is kept."""
+        try:
+            with reporting_memory("keeping a row for its next turn", ""):
+                for row in rows:
+                    if row.sampling.episode and self.kept.most_bytes:
+                        layers = self._cache.copy_row(row.number)
+                        self.kept.add(row.sampling.episode, KeptRow(row.sequence[:-1], layers))
+        except OutOfMemory:
+            self._give_up_kept(self.kept.bytes)
+
+    def _give_up_kept(self, held_bytes: int) -> None:
+        """The lower bound stays until the weights change, or else each turn would fail in the same way."""
+        self.kept.trim(0)
+        self.kept.most_bytes = min(self.kept.most_bytes, _SHARE_AFTER_FAILURE * held_bytes)
 
     def _free(self, numbers: Sequence[int]) -> None:
         self._cache.remove(numbers)
@@ -175,6 +214,11 @@ def _alike(rows: Sequence[StreamRow]) -> list[list[StreamRow]]:
     for row in rows:
         alike.setdefault(row.number if row.tokens else (row.ticket, row.context), []).append(row)
     return [*alike.values()]
+
+
+def _sequences(alike: Sequence[Sequence[StreamRow]]) -> tuple[list[tuple[int, ...]], list[list[int]]]:
+    """Each sequence, and its rows' numbers."""
+    return [own[0].sequence for own in alike], [[row.number for row in own] for own in alike]
 
 
 def _shared_tokens(before: StreamRow, row: StreamRow) -> int:

@@ -40,14 +40,15 @@ class Policy:
         dtype: torch.dtype | None = None,
         attention: str = "sdpa",
     ) -> None:
-        self._devices = [torch.device(device) for device in devices]
+        self.devices = [torch.device(device) for device in devices]
         self._attention = attention
-        self.device = self._devices[0]  # holds the inputs, the final hidden states and the logits
+        self.device = self.devices[0]  # holds the inputs, the final hidden states and the logits
         self.device_class = self.device.type
         self.dtype = dtype or (torch.float32 if self.device_class == "cpu" else torch.bfloat16)
         self._config: dict[str, Any] | None = None
         self._shapes: dict[str, torch.Size] = {}
         self._whole = False
+        self.revision = 0  # grows whenever the weights may have changed
         self.reload(folder)
 
     def reload(self, folder: Path) -> None:
@@ -68,7 +69,7 @@ class Policy:
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Replaces every weight. If this fails midway, the policy refuses to run until a later call succeeds."""
-        self._whole = False
+        self._whole, self.revision = False, self.revision + 1
         pending, parameters = dict(self._shapes), dict(self._model.named_parameters())
         for name, weight in weights:
             if is_derived(name) or (name == HEAD and HEAD not in self._shapes):
@@ -87,7 +88,7 @@ class Policy:
         """Unless the update's own check passes, the policy refuses to run until all its weights are replaced."""
         if not self._whole:
             raise PrimeError(_UNFINISHED)
-        self._whole = False
+        self._whole, self.revision = False, self.revision + 1
         parameters = dict(self._model.named_parameters())
 
         def read(name: str) -> Iterator[Words]:
@@ -145,7 +146,7 @@ class Policy:
         self._shapes = {name: weight.shape for name, weight in model.named_parameters()}
         self.vocabulary_size: int = model.config.vocab_size
         self.hidden_size: int = model.config.hidden_size
-        places = dict(zip(decoder.layers, _spread(model, self._devices), strict=True)) | {decoder.norm: self.device}
+        places = dict(zip(decoder.layers, _spread(model, self.devices), strict=True)) | {decoder.norm: self.device}
         tied = HEAD not in self._shapes
         # A packed head is a second copy of tied embeddings, which pays only where it spares bf16 products.
         keep = model.lm_head if tied and self.dtype == torch.float32 else None
@@ -159,7 +160,7 @@ class Policy:
                     vector.data = vector.data.to(torch.bfloat16)
         for part, device in places.items():
             part.to_empty(device=device)
-            if len(self._devices) > 1:
+            if len(self.devices) > 1:
                 part.register_forward_pre_hook(partial(_move_inputs, device), with_kwargs=True)
         decoder.embed_tokens.to_empty(device=self.device)
         if tied and HEAD in self._packed:

@@ -24,9 +24,8 @@ class Prefill:
 
     def blocks(self) -> Iterator[tuple[int, Tensor]]:
         """Each block's start in the pack, and its final hidden states."""
-        pack, nodes = self._pack, len(self._pack.tokens)
-        count = -(-nodes // BLOCK_TOKENS[self._policy.device_class])
-        for start, end in pairwise(nodes * index // count for index in range(count + 1)):
+        pack = self._pack
+        for start, end in block_bounds(self._policy, len(pack.tokens)):
             self._keep = (pack.ends[self.seen] > start).nonzero()[:, 0]
             self._own = torch.arange(start, end, device=self.seen.device)
             self.seen = torch.cat([self.seen[self._keep], self._own])
@@ -42,10 +41,12 @@ class Prefill:
         self.states[kernel.layer] = keys, values
         if (kind := (kernel.window, queries.device)) not in self._masks:
             self._masks[kind] = additive_mask(self._pack.visible(self._own, self.seen, kernel.window), queries)
-        # Each key head becomes a batch entry that its query heads share, which every kernel takes without a copy.
-        queries = queries[0].unflatten(0, (keys.shape[1], -1))
-        keys, values = (part.transpose(0, 1).expand(-1, queries.shape[1], -1, -1) for part in (keys, values))
-        return kernel(queries, keys, values, self._masks[kind]).permute(2, 0, 1, 3).flatten(1, 2)[None]
+        return kernel.single(queries, keys, values, self._masks[kind])
+
+
+def block_bounds(policy: Policy, tokens: int) -> Iterator[tuple[int, int]]:
+    count = -(-tokens // BLOCK_TOKENS[policy.device_class])
+    return pairwise(tokens * index // count for index in range(count + 1))
 
 
 def sampled_states(policy: Policy, spans: Sequence[tuple[Tokens, Tokens]]) -> Iterator[dict[int, Tensor]]:

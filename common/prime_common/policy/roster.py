@@ -24,6 +24,10 @@ class StreamRow:
     def length(self) -> int:
         return len(self.context) + len(self.tokens)
 
+    @property
+    def sequence(self) -> tuple[int, ...]:
+        return (*self.context, *self.tokens)
+
     def ends_with(self, token: int) -> bool:
         """Whether this next token is its last."""
         return token in self.sampling.stop_tokens or len(self.tokens) + 1 == self.sampling.max_tokens

@@ -35,6 +35,9 @@ class Stream(Protocol):
     def drop(self, ticket: int) -> None:
         """Forgets a group that has not come out."""
 
+    def release(self, episode: str) -> None:
+        """Frees what was kept for a group of episodes that has no more turns."""
+
     def step(self, cancel: threading.Event | None = None) -> Ended:
         """Starts the rows that have room, and samples a token for each row that runs.
 
