@@ -70,6 +70,15 @@ def test_what_the_contracts_would_refuse_is_not_printed(cli, dev):
     assert "typo" in cli.error(f"faucet --unsigned --from {ADDRESS.replace('a', 'A', 1)}")
 
 
+def test_a_wallet_in_the_environment_does_not_stand_for_the_multisig(cli, dev, monkeypatch, tmp_path):
+    """As in release 0.1.0, which did not even open it."""
+    call = cli("admin pause --unsigned")
+    (tmp_path / "operator.key").write_text(new_key().secret.hex())
+    monkeypatch.setenv("PRIME_WALLET", "operator.key")
+    assert cli("admin pause --unsigned")["data"] == call["data"]
+    assert cli.error(f"admin pause --unsigned --from {ADDRESS}")
+
+
 def test_the_checksum_is_the_one_that_the_transaction_builder_computes(monkeypatch):
     """The expected value is from `addChecksum` in the npm package @morpho-labs/gnosis-tx-builder."""
     monkeypatch.setattr("time.time", lambda: 1)

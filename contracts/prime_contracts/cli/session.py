@@ -78,8 +78,11 @@ class Session:
             raise PrimeError(f"{done}, and then the chain stopped answering. Do not repeat the command.") from None
 
     def transact(self, text: str, contract: str, function: str, *arguments: Any) -> None:
-        """For the arbiter's and the admin's calls, which --unsigned prints even if no sender is named."""
-        key = Unsigned(ANYONE) if self.unsigned and not (self.wallet or self.sender) else self.key
+        """For the arbiter's and the admin's calls, which --unsigned prints for whoever will sign, unless --from says.
+
+        A wallet is ignored, as in release 0.1.0: PRIME_WALLET often names another key than the multisig.
+        """
+        key = Unsigned(ANYONE) if self.unsigned and not self.sender else self.key
         self.sent(self.chain.transact(key, contract, function, *arguments), text)
 
 
