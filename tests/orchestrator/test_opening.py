@@ -129,6 +129,7 @@ def test_it_shows_the_cost_and_keeps_no_rules_that_nobody_agreed_to(cli, dev, ke
     plan = cli("open --wallet operator.json --dry-run")
     assert (plan["swarm"], plan["wei"]) == (str(ESCROW + 200 * TOKEN), str(3 * GAS))
     assert "at least 0.0005 SWARM a token" in cli.shown and "100 SWARM at once" in cli.shown
+    assert "The cap is no less than the escrow" in cli.shown
     assert "--yes" in cli("open --wallet operator.json", fails=True)
     edit("pool", to="rich.toml", escrow=900.5)
     assert "needs 1100.5 SWARM, and holds 1000" in cli("open --config rich.toml --wallet operator.json -y", fails=True)
@@ -163,6 +164,21 @@ def test_killed_at_every_step_it_does_nothing_twice(cli, dev, keys, moment, monk
     assert_opened_once(dev.chain, keys, keys["operator"])
 
 
+def test_a_dry_run_does_not_finish_an_interrupted_transaction(cli, dev, keys, monkeypatch):
+    request = Rpc.request
+
+    def killing(self, method, *params, **options):
+        if method == "eth_sendRawTransaction":
+            raise Killed
+        return request(self, method, *params, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Rpc, "request", killing)
+        cli("open --wallet operator.json --yes")
+    assert "Create the pool" in cli("open --wallet operator.json --dry-run")["steps"]
+    assert dev.chain.state.nonce(keys["operator"]) == 0
+
+
 @pytest.mark.parametrize(("kind", "at_once", "rounds"), [(ContractWallet, None, 2), (HardwareWallet, 1, STEPS + 1)])
 def test_a_wallet_elsewhere_sends_whole_batches_or_stops_after_each_transaction(cli, dev, keys, kind, at_once, rounds):
     wallet = kind(dev.url)
@@ -192,7 +208,9 @@ def test_the_next_run_opens_in_the_same_pool_once_it_may(cli, dev, keys):
     chain.remove_validator(load_wallet("operator.json"), pool_id, keys["validator-2"])
     edit("pool", validators=[stranger := new_key().address])
     edit("run", to="next.toml", dir="next", price_per_token=2 * 10**15)
+    chain.set_cap(load_wallet("operator.json"), pool_id, Cap(5 * TOKEN))
     assert cli(f"{line} --config next.toml")["run"] == 2
+    assert chain.pool(pool_id).cap == Cap(5 * TOKEN) and "keeps its cap" in cli.shown
     assert chain.escrow(pool_id).funded == 2 * ESCROW
     assert [one.address for one in chain.validators(pool_id) if one.admitted] == [keys["validator-1"], stranger]
 

@@ -53,7 +53,7 @@ class Open:
         check_relays(settings.relays)
         with own_folder(run.pool_path / "opening"), Chain(load_deployment(run.deployment), run.rpc_urls) as chain:
             keys = tuple(load_wallet(path, self.password_file) for path in settings.validator_wallets)
-            for key in (self.operator, *keys):
+            for key in () if self.dry_run else (self.operator, *keys):
                 chain.finish_sending(key)
             if pool := self._find_pool(chain, run):
                 self._check_turn(chain, pool, run)

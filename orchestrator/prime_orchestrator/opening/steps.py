@@ -58,10 +58,14 @@ class Opening:
         return _SPARE * (self.rules.pay(most) + (pool or self.settings).quorum * self.rules.wage(most))
 
     def cap(self, pool: Pool | None) -> Cap:
-        if pool and pool.cap and self.is_open(pool):
+        """Only the setting replaces a pool's cap, which its operator may have lowered by hand."""
+        if pool and pool.cap and (self.is_open(pool) or self.settings.cap_per_hour is None):
             return pool.cap
+        return Cap(self.settings.cap_per_hour or self.usual_cap_amount(pool))
+
+    def usual_cap_amount(self, pool: Pool | None) -> int:
         least = (pool or self.settings).min_stake  # a small run would otherwise wait hours for its pay
-        return Cap(self.settings.cap_per_hour or max(self.escrow(pool) // _CAP_SHARE, least))
+        return max(self.escrow(pool) // _CAP_SHARE, least)
 
     def operators_steps(self, pool: Pool | None) -> Iterator[Step]:
         """Those after the creation. With no pool yet they can be shown, but not sent."""

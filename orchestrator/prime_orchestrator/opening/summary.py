@@ -73,6 +73,15 @@ def describe_opening(opening: Opening, pool: Pool | None, steps: Sequence[Step],
         ),
     ]
     lines = [table(rows), "", *(f"{number:>2}. {step.what}" for number, step in enumerate(steps, 1))]
+    if cap.amount >= opening.escrow(pool):
+        lines.append(
+            "\nThe cap is no less than the escrow, so a thief could take it all. To risk less, set [pool] cap_per_hour."
+        )
+    elif opening.settings.cap_per_hour is None and cap.amount < (usual := opening.usual_cap_amount(pool)):
+        lines.append(
+            f"\nThe pool keeps its cap, which may delay this run's pay: a new pool would get {tokens(usual)} an hour. "
+            "To change it, set [pool] cap_per_hour."
+        )
     named = {*opening.settings.validators, *(key.address for key in opening.validator_keys)}
     named |= {one.address for one in opening.chain.validators(pool.id) if one.admitted} if pool else set()
     if len(named) <= terms.quorum:
