@@ -84,6 +84,17 @@ def test_the_last_gas_is_kept_for_an_appeal_and_the_owner_is_warned(pool, worker
     assert REGISTRY.get_sample_value("prime_worker_gas_low") == 1
 
 
+def test_the_default_gas_never_takes_what_the_wallet_needs_to_claim_and_leave(pool, worker, capsys):
+    chain, owner = pool.chain, worker.owner
+    join_wei = 400_000 * read_purse(chain, owner.address).max_fee
+    spare = chain.gas_balance(owner.address) - DEFAULT_GAS_WEI - join_wei - 21_000 * join_wei // 400_000
+    chain.send_eth(owner, pool.operator.address, spare, once="all but a little")
+    with worker.running(GAS):
+        worker.reaches("idle")
+    assert chain.gas_balance(worker.address) == 0 and "--gas 0.001" in capsys.readouterr().out
+    assert chain.gas_balance(owner.address) >= DEFAULT_GAS_WEI
+
+
 @pytest.mark.slow
 def test_with_claims_off_the_gas_is_untouched_and_comes_back_once_the_stake_is_withdrawn(pool, worker):
     chain, owner = pool.chain, worker.owner

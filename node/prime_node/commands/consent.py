@@ -24,7 +24,10 @@ class Owner:
     def key(self) -> Key:
         if self.opened is None:
             if self.wallet is None:
-                raise PrimeError("This node has no stake in that pool yet. Pass the wallet that pays it: --wallet FILE")
+                raise PrimeError(
+                    "This node has no stake in that pool yet. Pass the wallet that pays it: --wallet FILE. "
+                    "For a hardware wallet or a Safe, pass --unsigned --from ADDRESS."
+                )
             with _interruptible():
                 self.opened = load_wallet(self.wallet, self.password_file)
         return self.opened

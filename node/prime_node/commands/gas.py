@@ -12,12 +12,15 @@ from prime_common.protocol.signing import Key
 from prime_contracts.client import Chain
 from prime_contracts.errors import ChainUnavailable
 from prime_contracts.records import Node
+from prime_contracts.transactions.fees import quote_fees
 from prime_contracts.units import TOKEN, format_tokens
 from prime_contracts.unsigned import Unsent
 from prime_node.pay.gas import DEFAULT_GAS_WEI
 from prime_node.settings import WorkerSettings
 
 log = structlog.get_logger()
+
+_OWNERS_GAS = 1_000_000  # the join, a few claims, leaving and withdrawing
 
 
 class GasTransfer(NamedTuple):
@@ -27,11 +30,18 @@ class GasTransfer(NamedTuple):
 
 
 def agree_on_gas(
-    chain: Chain, node: Address, settings: WorkerSettings, ask: Callable[[str], bool]
+    chain: Chain, owner: Address, node: Address, settings: WorkerSettings, ask: Callable[[str], bool]
 ) -> GasTransfer | None:
     """Shows the offer, and returns what the owner agrees to. It only fills the key up to the setting."""
     wanted = DEFAULT_GAS_WEI if settings.gas_eth is None else int(settings.gas_eth * TOKEN)
     if (wei := wanted - chain.gas_balance(node)) <= 0:
+        return None
+    if settings.gas_eth is None and chain.gas_balance(owner) - wei < _kept_wei(chain, owner):
+        print(
+            "Gas      none, since the wallet would have too little ETH left to claim and leave. "
+            f"To send it anyway: --gas {format_tokens(wanted)}",
+            flush=True,
+        )
         return None
     label = f"fill {node} by {wei} to {wanted} at nonce {chain.state.nonce(node)}"
     uses = "appeals without the operator" + (", and claims your pay to your address" if settings.auto_claim else "")
@@ -41,6 +51,12 @@ def agree_on_gas(
         flush=True,
     )
     return GasTransfer(node, wei, label) if ask(f"Send {format_tokens(wei)} ETH to {node}?") else None
+
+
+def _kept_wei(chain: Chain, owner: Address) -> int:
+    if chain.state.code(owner):  # a Safe's gas is paid by whoever executes
+        return 0
+    return max(DEFAULT_GAS_WEI, _OWNERS_GAS * quote_fees(chain.state).max_fee)
 
 
 def send_gas(chain: Chain, owner: Key, transfer: GasTransfer | None) -> None:
@@ -72,7 +88,7 @@ def refill_gas(
     open_wallet = cache(open_wallet)
     try:
         for node in nodes:
-            if (transfer := agree_on_gas(chain, node.address, settings, ask)) and not dry_run:
+            if (transfer := agree_on_gas(chain, node.owner, node.address, settings, ask)) and not dry_run:
                 if open_wallet().address != node.owner:
                     raise PrimeError(f"The node belongs to {node.owner}, and its leftover gas would go there.")
                 send_gas(chain, open_wallet(), transfer)

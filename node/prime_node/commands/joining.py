@@ -74,7 +74,8 @@ class Joining:
         print(f"{offer}\nOwner    {payer.address}\nNode     {key.address}{warning}", flush=True)
         if not self.owner.consents("Stake and start?"):
             raise PrimeError(f"Nothing was staked.{'' if sys.stdin.isatty() else ' To agree in advance, pass --yes.'}")
-        gas = site.wait("Offering gas", partial(agree_on_gas, chain, key.address, site.settings, self.owner.consents))
+        offer_gas = partial(agree_on_gas, chain, payer.address, key.address, site.settings, self.owner.consents)
+        gas = site.wait("Offering gas", offer_gas)
         if site.dry_run:
             print("Dry run: nothing was sent.")
             return None
