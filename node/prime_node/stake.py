@@ -6,7 +6,7 @@ from prime_common.p2p.client import Link
 from prime_common.protocol.base import Hash
 from prime_common.runtime.retrying import Chore
 from prime_contracts.records import NodeStatus
-from prime_node.defence.guard import StakeGuard
+from prime_node.defence.guard import CaseWatch, StakeGuard
 from prime_node.pay.reclaiming import Reclaimer
 from prime_node.pay.watch import PayWatch
 from prime_node.pool.clock import Clock
@@ -19,6 +19,17 @@ from prime_node.work.outbox import Outbox, Packer
 from prime_node.work.speed import Speed
 
 
+def answer_cases(member: PoolMember, stack: ExitStack) -> None:
+    """All that runs for a stake whose ledger does not open."""
+    watch = CaseWatch(member, member.standing, stack.enter_context(_link(member)))
+    stack.enter_context(watch.watcher)
+    stack.enter_context(watch.defender)
+
+
+def _link(member: PoolMember) -> Link:
+    return Link(member.key, lambda: member.standing.pool.orchestrator, lambda: member.standing.pool.endpoints)
+
+
 class Stake:
     """Its chores run until `stack` closes. Neither the guard nor the outbox needs the pool's rules."""
 
@@ -27,9 +38,7 @@ class Stake:
         standing = member.standing
         self.ledger = ledger = stack.enter_context(closing(Ledger(member.state.ledger_path)))
         self.activity = stack.enter_context(closing(Activity(ledger)))
-        self.link = link = stack.enter_context(
-            Link(member.key, lambda: standing.pool.orchestrator, lambda: standing.pool.endpoints)
-        )
+        self.link = link = stack.enter_context(_link(member))
         self.policies, self.clock = Policies(ledger), Clock(link, member.parameters.clock_skew)
         self.reports = Reports(
             link,

@@ -130,3 +130,29 @@ def test_auto_proposes_the_best_pool_and_yes_agrees_only_to_the_first_stake(cli,
         eventually(lambda: f"To stake in it: prime-worker start --pool {pool.pool.id}" in capsys.readouterr().out)
         worker.reaches("idle")
     assert stakes() == [dear.pool.id]
+
+
+def publish_shape(pool, **sizes):
+    config = json.loads((path := pool.model / "config.json").read_text()) | sizes
+    path.write_text(json.dumps(config))
+    pool.run_store.publish(pool.model, pool.publisher, full_every=1)
+
+
+def test_a_pool_that_understates_its_model_is_unsafe(cli, pool):
+    publish_shape(pool.train(), num_hidden_layers=64)
+    row = listed(cli, pool)[pool.pool.id]
+    assert (row["state"], row["pay_per_hour"]) == ("unsafe", "0") and "its rules say" in row["detail"]
+
+
+def test_no_shape_of_a_strangers_model_breaks_the_list(cli, make_pool, pool, monkeypatch):
+    from prime_common.policy import timing
+
+    odd, layers, write = make_pool().train(), [], timing._write_stand_in
+    monkeypatch.setattr(timing, "_write_stand_in", lambda *given: (layers.append(given[2]), write(*given)))
+    pool.train()
+    thin = {"hidden_size": 2, "intermediate_size": 1, "vocab_size": 2, "num_hidden_layers": 1, "head_dim": 2}
+    thin |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+    for sizes in ({"num_hidden_layers": 300}, {"head_dim": 1}, {"num_attention_heads": 3, "num_key_value_heads": 2}):
+        publish_shape(odd, **thin | sizes)
+        assert int(listed(cli, pool)[pool.pool.id]["pay_per_hour"]) > 0
+    assert max(layers) <= 64

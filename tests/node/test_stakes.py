@@ -11,6 +11,7 @@ from prime_common.engines import choose_engine
 from prime_common.errors import PrimeError
 from prime_common.protocol import messages
 from prime_contracts.records import CaseStatus, Hardware
+from prime_node.commands.status import read_status
 from prime_node.state.folder import StateFolder, folder_bytes
 from prime_node.state.ledger import Ledger
 from prime_node.work.weights import weights_budget
@@ -109,13 +110,35 @@ def test_it_serves_the_better_pool_and_moves_when_that_ends_with_one_engine_and_
     assert engines.most == 1
 
 
-def test_one_damaged_ledger_does_not_stop_the_other_stakes(make_pool, pool, worker):
-    damaged, _ = stake_in(worker, make_pool(), pool)
-    damaged.ledger_path.write_bytes(b"not a database" * 99)
-    pool.wanted = 1
+def test_a_stake_with_a_damaged_ledger_is_still_appealed_for_and_stops_no_other(make_pool, pool, worker):
+    first, pool.wanted = make_pool(), 1
+    damaged, _ = stake_in(worker, pool, first)
+    with worker.running():
+        (submission,) = eventually(lambda: list(pool.submissions.values()))
+    for path in damaged.path.glob("ledger.sqlite*"):
+        path.write_bytes(b"not a database" * 99)
+    first.wanted, case = 1, pool.accuse(submission)
     with capture_logs() as logs, worker.running():
-        eventually(lambda: pool.submissions)
-    assert any(line["event"] == "this stake is not guarded" and "is damaged" in line["cause"] for line in logs)
+        eventually(lambda: first.submissions)
+        eventually(lambda: pool.chain.case(case).status is CaseStatus.APPEALED, 10)
+    assert any(line["event"] == "this stake cannot work" and "is damaged" in line["cause"] for line in logs)
+    status = read_status(worker.start().settings, None, None)
+    assert status["case"]["id"] == case and "is damaged" in status["stopped"]
+    assert status["stakes"][1]["submitted"] == 1
+
+
+@pytest.mark.parametrize("relay", ["shows it", "hides it until the run is accepted"])
+def test_a_later_run_cannot_pass_a_larger_model_off_as_one_within_the_charter(make_pool, relay, monkeypatch):
+    worker = Worker(pool := make_pool(chartered=True))
+    hides = relay != "shows it"
+    if hides:
+        monkeypatch.setattr("prime_node.machine.fitness.find_shape", lambda *_: None)
+    pool.next_run(model=pool.rules.model.model_copy(update={"parameters": pool.rules.model.parameters // 2}))
+    stake_in(worker, pool)
+    pool.wanted = 1
+    with worker.running():
+        eventually(lambda: pool.submissions or state_of(worker.state) in ("unfit", "engine-fault"))
+        assert not pool.submissions and "its rules say" in worker.reaches("engine-fault" if hides else "unfit")
 
 
 def test_a_move_to_a_better_pool_drops_no_lease(make_pool, pool, worker):

@@ -17,6 +17,7 @@ from prime_common.policy.sizes import Shape
 from prime_common.protocol.group import Sampling
 
 _STAND_IN_PARAMETERS = 2**25  # in its layers, at least: more than a processor's cache holds
+_MOST_LAYERS = 64  # however thin they are
 _MOST_CONTEXT_TOKENS = {"cpu": 512, "cuda": 8192}  # so that the prefill is brief
 _STEPS = 5
 
@@ -26,7 +27,7 @@ def time_decode_step(shape: Shape, device: str, dtype: torch.dtype | None, rows:
 
     It runs a stand-in with the model's head and a few of its layers, and scales the layers' time up.
     """
-    layers = min(shape.layers, math.ceil(_STAND_IN_PARAMETERS / shape.layer_parameters))
+    layers = min(shape.layers, _MOST_LAYERS, math.ceil(_STAND_IN_PARAMETERS / shape.layer_parameters))
     with tempfile.TemporaryDirectory() as folder:
         _write_stand_in(Path(folder), shape, layers)
         policy = Policy(Path(folder), [device], dtype)

@@ -28,6 +28,7 @@ from prime_node.metrics import GpuCollector
 from prime_node.pool.membership import PoolMember
 from prime_node.pool.runs import Runs
 from prime_node.settings import WorkerSettings
+from prime_node.stake import answer_cases
 from prime_node.state.activity import export_state
 from prime_node.state.folder import StateFolder
 from prime_node.state.startup import Startup
@@ -98,7 +99,7 @@ class Start:
             if not folder.ledger_path.exists():
                 log.warning("this staked node has no ledger", path=str(folder.ledger_path), detail=_LOST_LEDGER)
         if not self.dry_run:
-            self._guard_all(site, daemon, {folder: node for folder, node in nodes.items() if node})
+            self._guard_all(site, daemon, stack, {folder: node for folder, node in nodes.items() if node})
         if self.settings.gas_eth and self.wallet and not self.remote_owner:
             refill_gas(chain, owner.key, list(held.values()), self.settings, owner.consents, self.dry_run)
         if held and self.settings.pool in (None, *(node.pool_id for node in held.values())):
@@ -119,8 +120,8 @@ class Start:
             print(f"{error} The node goes on with the stakes that it has.", flush=True)
         return daemon
 
-    def _guard_all(self, site: Site, daemon: Daemon, nodes: dict[StateFolder, Node]) -> None:
-        """Withdrawn ones too, which may have pay to claim. One damaged ledger must not leave the others unguarded."""
+    def _guard_all(self, site: Site, daemon: Daemon, stack: ExitStack, nodes: dict[StateFolder, Node]) -> None:
+        """Withdrawn ones too, which may have pay to claim. One damaged ledger must leave no stake unguarded."""
         faults = []
         for folder, node in nodes.items():
             member = self._member(site, folder, node)
@@ -128,7 +129,8 @@ class Start:
                 daemon.guard(member)
             except PrimeError as error:
                 faults.append(error)
-                log.error("this stake is not guarded", node=node.address, pool=node.pool_id, cause=str(error))
+                log.error("this stake cannot work", node=node.address, pool=node.pool_id, cause=str(error))
+                answer_cases(member, stack)
         if faults and len(faults) == len(nodes):
             raise faults[0]
 

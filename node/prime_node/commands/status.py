@@ -86,10 +86,15 @@ def _prominence(stake: Json, pool_id: int | None) -> tuple[bool, ...]:
 def _stake(address: Address | None, folder: StateFolder | None, home: StateFolder) -> Json:
     snapshot, halt, totals, unsent, withheld, recent, auto_claim = None, None, Totals(), 0, 0, [], None
     if folder and folder.ledger_path.exists():
-        with closing(Ledger(folder.ledger_path)) as ledger:
-            snapshot, totals, unsent = read_snapshot(ledger), ledger.totals(), len(ledger.outbox())
-            recent, halt = ledger.recent_results(_RECENT), saved_complaint(ledger) or read_halt(ledger)
-            withheld, auto_claim = ledger.count_efforts(Fate.WITHHELD), ledger.note("auto_claim")
+        try:
+            with closing(Ledger(folder.ledger_path)) as ledger:
+                snapshot, totals, unsent = read_snapshot(ledger), ledger.totals(), len(ledger.outbox())
+                recent, halt = ledger.recent_results(_RECENT), saved_complaint(ledger) or read_halt(ledger)
+                withheld, auto_claim = ledger.count_efforts(Fate.WITHHELD), ledger.note("auto_claim")
+        except PrimeError as error:
+            if len(home.stakes()) == 1:
+                raise
+            halt = str(error)  # it must not hide the other stakes, or a case
     alive = (one for one in (snapshot, read_startup(home)) if one and one.is_live())
     live = max(alive, key=lambda one: one.updated_at, default=None)
     return {

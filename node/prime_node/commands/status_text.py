@@ -44,6 +44,8 @@ def _lines(status: Json) -> Iterator[tuple[str, str]]:
         if other["node"] != status["node"] and other["state"] is not State.UNREGISTERED:
             place = f" in pool {other['pool_id']}" if other["pool_id"] else ""
             yield "Also here", f"{other['node']}{place}, which earned {_swarm(other['earned'])}: {_state(other)}"
+            if other["stopped"] not in (None, other["detail"]):
+                yield "", other["stopped"]
     yield from _pay_lines(status["total"], status["pools"])
     for node in status["nodes"]:
         if node["status"] is not NodeStatus.WITHDRAWN:

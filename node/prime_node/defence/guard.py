@@ -31,15 +31,36 @@ def _patience(stop: threading.Event, seconds: float) -> Iterator[threading.Event
         yield cancel
 
 
-class StakeGuard:
-    """Its two chores have their own threads, so neither the engine nor the pool's pace can delay an appeal."""
+class CaseWatch:
+    """Its two chores have their own threads and need no ledger, so neither the engine nor a pool delays an appeal."""
 
-    def __init__(self, member: PoolMember, standing: Standing, link: Link, ledger: Ledger, disk: Disk) -> None:
+    def __init__(self, member: PoolMember, standing: Standing, link: Link) -> None:
         self.accused = threading.Event()
         self.watcher = Chore("watch", self._watch, standing.poll_seconds)
         self.defender = Chore("defend", self._defend, standing.poll_seconds)
-        self._member, self._standing, self._ledger, self._disk = member, standing, ledger, disk
+        self._standing = standing
         self._defence = Defence(member.chain, link, member.key, member.state, member.settings.auto_appeal)
+
+    def _watch(self) -> None:
+        before = self._standing.case
+        try:
+            self._standing.refresh()
+        finally:
+            case = self._standing.case
+            (self.accused.set if case else self.accused.clear)()
+            if case and case != before:
+                log.warning("case", case=case.id, status=case.status, deadline=case.deadline)
+                self.defender.wake()
+
+    def _defend(self) -> None:
+        if case := self._standing.case:
+            self._defence.press(case)
+
+
+class StakeGuard(CaseWatch):
+    def __init__(self, member: PoolMember, standing: Standing, link: Link, ledger: Ledger, disk: Disk) -> None:
+        super().__init__(member, standing, link)
+        self._member, self._ledger, self._disk = member, ledger, disk
 
     def wants_replay(self) -> bool:
         case = self._standing.case
@@ -70,18 +91,3 @@ class StakeGuard:
         if self._standing.is_fresh() and not self._standing.case and clock.is_right():
             expired_before = time.time() - self._member.parameters.evidence_max_age - _EVIDENCE_SLACK_SECONDS
             self._ledger.prune(expired_before, settled_before, max_bytes)
-
-    def _watch(self) -> None:
-        before = self._standing.case
-        try:
-            self._standing.refresh()
-        finally:
-            case = self._standing.case
-            (self.accused.set if case else self.accused.clear)()
-            if case and case != before:
-                log.warning("case", case=case.id, status=case.status, deadline=case.deadline)
-                self.defender.wake()
-
-    def _defend(self) -> None:
-        if case := self._standing.case:
-            self._defence.press(case)

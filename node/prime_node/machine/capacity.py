@@ -19,6 +19,7 @@ from prime_contracts.records import Pool
 from prime_node.machine.diagnosis import Diagnosis, diagnose
 from prime_node.machine.hardware import Gpu
 from prime_node.pool.membership import format_period
+from prime_node.pool.model_size import stated_shape
 from prime_node.pool.rules import ask_pool
 from prime_node.settings import GIB, WorkerSettings
 
@@ -67,7 +68,7 @@ def read_shape(pool: Pool, terms: Terms) -> Shape:
         config = None
     if not isinstance(config, dict):
         raise PrimeError("The model's config.json is not a JSON object.")
-    return Shape.from_config(config)
+    return stated_shape(config, terms.rules)
 
 
 def guess_shape(model: ModelFacts) -> Shape:

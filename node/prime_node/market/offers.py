@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import structlog
 
 from prime_common.errors import PrimeError
+from prime_common.text import printable
 from prime_node.machine.capacity import time_one_group
 from prime_node.machine.fitness import fit_faults
 from prime_node.machine.hardware import Gpu, read_gpus
@@ -20,6 +21,8 @@ from prime_node.work.throughput import Throughput, read_throughput, speed_for
 log = structlog.get_logger()
 
 _UNCLEAR = (PoolState.UNKNOWN, PoolState.UNREACHABLE)
+_SHAPES_TRIED = 8
+_MOST_HEADS = 256  # of a shape to time: attention takes memory for each, which the weights do not show
 
 
 @dataclass(frozen=True)
@@ -79,14 +82,19 @@ def _measured(home: StateFolder) -> list[Throughput]:
 
 
 def _timed(listings: Sequence[Listing], settings: WorkerSettings, gpus: Sequence[Gpu]) -> list[Throughput]:
-    """Times a stand-in for the smallest model that is in training, and no other, so that the list stays quick."""
+    """Times a stand-in for the smallest model that is in training, and no other, so that the list stays quick.
+
+    Each shape is a stranger's, so one that cannot be timed gives way to the next.
+    """
+    if not any(one.prospect.state is PoolState.TRAINING for one in listings):
+        return []
     live = [(one.shape, one.terms.rules) for one in listings if one.shape and one.terms and one.outlook]
-    if not live or not any(one.prospect.state is PoolState.TRAINING for one in listings):
-        return []
-    shape, rules = min(live, key=lambda pair: pair[0].parameters)
-    try:
-        step_seconds = time_one_group(shape, rules, settings, gpus)
-    except (PrimeError, OSError, RuntimeError) as error:
-        log.warning("cannot time this machine", cause=str(error)[:300])
-        return []
-    return [Throughput(parameters=shape.parameters, tokens=rules.group_size, seconds=step_seconds)]
+    usual = [(shape, rules) for shape, rules in live if shape.heads <= _MOST_HEADS]
+    for shape, rules in sorted(usual, key=lambda pair: pair[0].parameters)[:_SHAPES_TRIED]:
+        try:
+            step_seconds = time_one_group(shape, rules, settings, gpus)
+        except Exception as error:
+            log.warning("cannot time this machine", cause=printable(str(error)[:300]))
+        else:
+            return [Throughput(parameters=shape.parameters, tokens=rules.group_size, seconds=step_seconds)]
+    return []

@@ -18,7 +18,7 @@ class Bid(NamedTuple):
     tokens_per_second: float  # that the pool promises this node. 0 if it cannot use the node now.
 
 
-class _Record(NamedTuple):
+class _Experience(NamedTuple):
     tokens_per_second: float  # that the pool accepted
     made_at: float
     strikes: int  # visits in a row that brought less than half of the promise
@@ -38,7 +38,7 @@ class _Visit:
 class Rota:
     def __init__(self, stay_seconds: float) -> None:
         self._stay_seconds = stay_seconds
-        self._records: dict[int, _Record] = {}
+        self._records: dict[int, _Experience] = {}
         self._visit: _Visit | None = None
 
     def best(self, bids: Mapping[int, Bid], now: float) -> int | None:
@@ -91,7 +91,7 @@ class Rota:
         rate = max(accepted - visit.accepted_before, 0) / max(now - visit.since, 1)
         if visit.judged and rate:  # one lean stay among good ones is no reason to move
             rate = (rate + self._records[visit.pool].tokens_per_second) / 2
-        self._records[visit.pool] = _Record(rate, now, visit.strikes_before + 1 if rate <= visit.promise / 2 else 0)
+        self._records[visit.pool] = _Experience(rate, now, visit.strikes_before + 1 if rate <= visit.promise / 2 else 0)
         visit.since, visit.accepted_before, visit.judged = now, accepted, True
 
     def _worth(self, pool: int, bid: Bid, now: float) -> float:

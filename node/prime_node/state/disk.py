@@ -12,6 +12,7 @@ from prime_common.protocol.rules import Rules
 from prime_common.runtime.machine import free_disk_bytes
 from prime_node import metrics
 from prime_node.pool.membership import PoolMember
+from prime_node.pool.model_size import stated_shape
 from prime_node.pool.runs import Runs
 from prime_node.state.folder import StateFolder, folder_bytes
 from prime_node.work.weights import Weights, disk_cap, records_budget, weights_budget
@@ -45,11 +46,17 @@ class Disk:
         def relays() -> list[str]:
             return member.terms_of(rules).weight_relays(member.standing.pool.relays)
 
+        def check_size(version: Path) -> None:
+            """A relay may have shown another config.json, or none, when the run was accepted."""
+            from prime_common.policy.folder import read_config  # imports torch
+
+            stated_shape(read_config(version), rules)
+
         with self._lock:
             self._in_use = folder, rules
         try:
             self.tidy()
-            with closing(Weights(folder, relays, rules, cap_bytes, cancel)) as weights:
+            with closing(Weights(folder, relays, rules, cap_bytes, cancel, check_size)) as weights:
                 folder.touch()
                 yield weights
         finally:

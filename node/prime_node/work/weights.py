@@ -73,8 +73,16 @@ class Patchable(Protocol):
 
 class Weights:
     def __init__(
-        self, folder: Path, relays: Callable[[], Sequence[str]], rules: Rules, cap_bytes: int, stop: threading.Event
+        self,
+        folder: Path,
+        relays: Callable[[], Sequence[str]],
+        rules: Rules,
+        cap_bytes: int,
+        stop: threading.Event,
+        check_folder: Callable[[Path], object] = lambda _: None,
     ) -> None:
+        """`check_folder` raises for a version that no engine may load."""
+        self._check_folder = check_folder
         self._follower = Follower(folder, relays, rules.publisher, _VERSIONS_KEPT, stop, self._show, _PATIENCE_SECONDS)
         self._cap_bytes = cap_bytes
         self._reporting = threading.Lock()
@@ -98,6 +106,7 @@ class Weights:
             if patched:
                 return
         with self.using(version.version, version.hash) as folder:
+            self._check_folder(folder)
             engine.load(folder)
         self._follower.in_place = isinstance(engine, Patchable) and engine.can_patch
 
