@@ -46,7 +46,7 @@ def pay_roll(pool):
 
 def read(pool, report, *arguments):
     with pool.database.transaction() as db:
-        return report(db, pool.feed.terms if report is epoch_reports else pool.feed.view(), *arguments)
+        return report(db, *arguments) if report is epoch_reports else report(db, pool.feed.view(), *arguments)
 
 
 def earned(pool):
