@@ -60,6 +60,8 @@ def read_leaves(pool: Pool, epoch: Epoch) -> Leaves:
     leaves = Leaves.decode(fetch_document(pool.relays, epoch.leaves_hash), name)
     if leaves.pool_id != pool.id or leaves.tree().root != epoch.root:
         raise PrimeError(f"{name} does not match its root on chain. Tell the pool's operator.")
+    if pool.steward and leaves.epoch != epoch.index:  # a thief can post an old one again, to hide the newest
+        raise PrimeError(f"{name} is that of epoch {leaves.epoch}. Tell the pool's operator.")
     if leaves.total() > epoch.total:
         raise PrimeError(f"{name} promises more than was set aside for it. Tell the pool's operator.")
     return leaves

@@ -34,6 +34,7 @@ from prime_orchestrator.api.process import serve_api
 from prime_orchestrator.context import Context, Run, database_url, group_files
 from prime_orchestrator.duties import Duties
 from prime_orchestrator.leasing.prompts import Prompts
+from prime_orchestrator.leasing.seal import make_seal_secret
 from prime_orchestrator.monitoring.vitals import Vitals
 from prime_orchestrator.pay.settlement import restore_pay_rolls
 from prime_orchestrator.peers.router import Router
@@ -163,6 +164,8 @@ def _claim_for_pool(db: Session, run: Run) -> None:
             "it. If it is lost, create it empty: the work that has no verdict yet is then unpaid."
         )
     set_fact(db, "identity", identity)
+    if run.charter:
+        make_seal_secret(db)
 
 
 def claim_database(database: Database, run: Run, data_digest: str) -> None:

@@ -13,6 +13,7 @@ from prime_common.protocol.work import sign_assignment, sign_receipt
 from prime_contracts.claims import read_pay
 from prime_contracts.records import Cap
 from prime_contracts.units import TOKEN
+from prime_orchestrator.health.rounds import name_fault
 from prime_orchestrator.leasing.demand import can_cover_a_lease
 from prime_orchestrator.pay.settlement import restore_pay_rolls
 from tests.orchestrator.conftest import one_database
@@ -73,8 +74,9 @@ def test_pay_past_the_cap_waits_and_is_then_paid_in_full(pool):
     for _ in range(3):
         node.earn()
     for _ in range(2):
-        with pytest.raises(PrimeError, match="waits for the pool's cap"):
+        with pytest.raises(PrimeError, match="waits for the pool's cap") as wait:
             settle(pool)
+        assert name_fault(wait.value) == "pay waits for the pool's cap"
         assert pool.status().unsettled == 3
         pool.dev.advance(86_400)
     assert settle(pool) == {node.owner.address: 3 * GROUP_PAY}
@@ -202,6 +204,78 @@ def test_a_backup_from_before_a_theft_takes_over_the_epochs_after_it(pool):
     node.reclaim_all()
     node.earn()
     assert settle(pool) == {node.owner.address: 3 * GROUP_PAY}
+
+
+@one_database
+def test_old_pay_rolls_that_a_thief_posts_again_do_not_hide_the_newest(pool):
+    chain, node = pool.dev.chain, Holder(pool)
+    node.earn()
+    settle(pool)
+    old = newest_roll(pool)
+    node.earn()
+    settle(pool)
+    for index in range(3, 9):
+        lines = [(leaf.owner, leaf.cumulative) for leaf in old.leaves]
+        chain._ask_steward(pool.orchestrator, "settle", old.pool_id, index, [], lines, old.hash())
+    with shardcast.serve(pool.origin.path, host="127.0.0.1", port=0) as relay:
+        chain.set_endpoints(pool.operator, pool.on_chain.id, (), [relay.url])
+        pay = read_pay(chain, chain.choose_pool(pool.on_chain.id), node.owner.address)
+    assert (pay.claimable, pay.doubt) == (2 * GROUP_PAY, None)
+
+
+@one_database
+def test_work_that_a_lost_epoch_of_a_replaced_key_paid_for_is_not_paid_again(pool):
+    node = Holder(pool)
+    node.earn()
+    backup = backup_of(pool)
+    steal(pool, {node.owner.address: GROUP_PAY})  # as the pool itself would have posted it
+    replace_key(pool)
+    restore(pool, backup)
+    assert settle(pool) == {node.owner.address: GROUP_PAY}
+
+
+def test_a_backup_from_the_middle_of_a_theft_takes_over_the_epochs_after_it(pool):
+    node = Holder(pool)
+    node.earn()
+    steal(pool, {THIEF: TOKEN})
+    with pytest.raises(PrimeError, match="replace-key"):
+        settle(pool)
+    backup = backup_of(pool)
+    replace_key(pool)
+    pool.restart()
+    node.earn()
+    assert settle(pool) == {node.owner.address: 2 * GROUP_PAY}
+    restore(pool, backup)
+    node.reclaim_all()
+    node.earn()
+    assert settle(pool) == {node.owner.address: 3 * GROUP_PAY}
+
+
+@one_database
+def test_a_thief_cannot_run_up_pay_with_leases_of_its_own(pool):
+    """The next key would settle that pay, whatever the cap. A lease that a restore lost still counts."""
+    node, domain = Holder(pool), pool.dev.chain.domain
+    backup = backup_of(pool)
+    (lease,) = pool.work(node.key).leases
+    restore(pool, backup)
+    copy = lease.assignment.model_copy(update={"deadline": lease.assignment.deadline + 1})
+    submission = pool.sign(node.key, sign_assignment(pool.orchestrator, domain, copy))
+    receipt = sign_receipt(pool.orchestrator, domain, submission.hash(domain), copy.issued_at)
+    for request in (messages.Submit(submission=submission), messages.Reclaim(submission=submission, receipt=receipt)):
+        with pytest.raises(Refused, match="never issued"):
+            pool.call(node.key, request)
+    node.earn(lease)
+    assert settle(pool) == {node.owner.address: GROUP_PAY}
+
+
+@one_database
+def test_a_thiefs_epoch_that_names_another_document_does_not_stop_the_next_key(pool):
+    node, rules_hash = Holder(pool), pool.origin.put_document(pool.rules.encode())
+    pool.dev.chain._ask_steward(pool.orchestrator, "settle", pool.on_chain.id, 1, [], [(THIEF, 0)], rules_hash)
+    replace_key(pool)
+    pool.restart()
+    node.earn()
+    assert settle(pool)[node.owner.address] == GROUP_PAY
 
 
 @one_database

@@ -27,6 +27,7 @@ class Assignment(Document):
     issued_at: Count
     deadline: Count
     rules_hash: Hash | None = added_field()  # names the run, in a pool with a charter
+    seal: Hash | None = added_field()  # in such a pool, the issuing database's mark, which only it can check
 
     def hash(self) -> Hash:
         return hash_bytes(self.encode())

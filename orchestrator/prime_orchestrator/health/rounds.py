@@ -10,6 +10,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from prime_contracts.errors import ChainUnavailable, OutOfGasFunds
 from prime_orchestrator.health.facts import FailingDuty
+from prime_orchestrator.pay.waits import NeedsOperator
 
 T = TypeVar("T")
 
@@ -26,6 +27,8 @@ def name_fault(error: Exception) -> str:
         return "the chain does not answer"
     if isinstance(error, OutOfGasFunds):
         return "its key has too little ETH for gas"
+    if isinstance(error, NeedsOperator):
+        return error.public
     if isinstance(error, OSError) and error.errno:
         return os.strerror(error.errno).lower()
     return f"an error of the kind {type(error).__name__}"

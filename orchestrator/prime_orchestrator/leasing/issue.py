@@ -12,6 +12,7 @@ from prime_common.protocol.work import Assignment, SignedAssignment, sign_assign
 from prime_common.runtime.metrics import counter_by
 from prime_orchestrator.context import Run
 from prime_orchestrator.leasing.prompts import Prompts
+from prime_orchestrator.leasing.seal import seal
 from prime_orchestrator.members.reputation import narrow_window
 from prime_orchestrator.store.database import count_rows
 from prime_orchestrator.store.tables import LeaseRow, LeaseState, NodeRow, RedoRow
@@ -43,6 +44,8 @@ def issue_lease(
         # A second more for each attempt, so that no two leases have the same hash.
         deadline=int(now) + run.settings.lease_seconds + draw.attempt - 1,
     )
+    if run.charter:
+        assignment = seal(db, assignment)
     lease = sign_assignment(run.key, run.domain, assignment)
     db.add(
         LeaseRow(

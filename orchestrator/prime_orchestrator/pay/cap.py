@@ -2,13 +2,13 @@
 
 import structlog
 
-from prime_common.errors import PrimeError
 from prime_common.protocol.base import Address
 from prime_common.protocol.merkle import Leaf, Leaves
 from prime_contracts.client import LEAVES_AT_ONCE, Chain
 from prime_contracts.records import Pool, PoolStatus
 from prime_contracts.units import format_tokens
 from prime_orchestrator.context import Run
+from prime_orchestrator.pay.waits import NeedsOperator
 
 log = structlog.get_logger()
 
@@ -20,9 +20,10 @@ def fit_roll(chain: Chain, run: Run, pool: Pool, roll: Leaves) -> Leaves:
     state, rise = chain.allowance(pool.id), sum(rises.values())
     if rise > (free := chain.escrow(pool.id).funded - state.promised):
         if pool.status is not PoolStatus.CLOSED:
-            raise PrimeError(
+            raise NeedsOperator(
                 f"Epoch {roll.epoch} waits for {format_tokens(rise - free)} SWARM more in the escrow. "
-                "Add it: prime-contracts pool fund"
+                "Add it: prime-contracts pool fund",
+                "pay waits for more SWARM in the escrow",
             )
         rises = {owner: amount * free // rise for owner, amount in rises.items()}
         cut = {leaf.owner: min(leaf.cumulative, promised[leaf.owner] + rises[leaf.owner]) for leaf in roll.leaves}
@@ -33,9 +34,10 @@ def fit_roll(chain: Chain, run: Run, pool: Pool, roll: Leaves) -> Leaves:
     if pool.cap and rise > pool.cap.amount and 2 * state.left >= pool.cap.amount:
         chain.vouch(run.key, pool.id, _instalment(promised, rises, state.left))
         log.info("promised a part of an epoch", epoch=roll.epoch)
-    raise PrimeError(
+    raise NeedsOperator(
         f"Epoch {roll.epoch} waits for the pool's cap. No pay is lost, but nodes pause while theirs is late. "
-        "To raise it: prime-contracts pool set-cap"
+        "To raise it: prime-contracts pool set-cap",
+        "pay waits for the pool's cap",
     )
 
 

@@ -5,10 +5,10 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from prime_common import shardcast
-from prime_common.errors import PrimeError
 from prime_common.protocol.merkle import Shares
 from prime_orchestrator.context import Context
 from prime_orchestrator.pay.outstanding import read_outstanding
+from prime_orchestrator.pay.waits import NeedsOperator
 from prime_orchestrator.store.database import get_fact, set_fact
 from prime_orchestrator.store.tables import EpochRow, PaymentRow
 from prime_orchestrator.training.batches import read_progress
@@ -50,9 +50,10 @@ def record_outcome(context: Context, origin: shardcast.Store) -> None:
         context.chain.finish_run(run.key, shares)
         log.info("recorded the run's outcome", run=run.number, model=shares.model_hash, owners=len(shares.tokens))
     elif recorded.finished and not (shares and recorded.records(shares)):
-        raise PrimeError(
+        raise NeedsOperator(
             f"The chain has an outcome of run {run.number} that is not this ledger's. If the run has gone on since, "
-            f"or once you have replaced a stolen key: prime-contracts pool strike-outcome {run.number}"
+            f"or once you have replaced a stolen key: prime-contracts pool strike-outcome {run.number}",
+            "the chain has another outcome of its run",
         )
     if shares:
         origin.put_document(shares.encode())

@@ -9,7 +9,6 @@ from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session
 
 from prime_common import shardcast
-from prime_common.errors import PrimeError
 from prime_common.protocol.base import Address
 from prime_common.protocol.merkle import Leaves
 from prime_contracts.client import Chain
@@ -19,7 +18,8 @@ from prime_orchestrator.context import Context, Run
 from prime_orchestrator.pay.cap import fit_roll
 from prime_orchestrator.pay.outcome import restore_shares
 from prime_orchestrator.pay.outstanding import read_outstanding
-from prime_orchestrator.pay.theft import is_own, is_passed_over, measure_loss
+from prime_orchestrator.pay.theft import is_known, measure_loss
+from prime_orchestrator.pay.waits import NeedsOperator
 from prime_orchestrator.store.database import Database
 from prime_orchestrator.store.tables import EpochRow, PaymentRow, SubmissionRow, WageRow
 from prime_orchestrator.training.batches import read_progress
@@ -96,7 +96,7 @@ def close_epoch(db: Session, run: Run, funded: int, now: float, early: bool) -> 
         owed[validator] += run.rules.wage(tokens)
     pay_all(db, index)
     owed.subtract(draw_advances(db, run, index))
-    if owed.total() > funded and restored_at(db):
+    if owed.total() > funded and restored_at(db) and not run.charter:  # with a steward, `fit_roll` sees to it
         short = format_tokens(owed.total() - funded)
         log.error("the escrow cannot pay for all restored work", epoch=index, short_swarm=short)
         _cut_to_escrow(owed, read_roll(db, index - 1), {payment.owner for payment in payments}, funded)
@@ -130,12 +130,13 @@ def check_ledger(database: Database, run: Run, chain: Chain) -> int:
     if posted is None:
         return 0
     with database.transaction() as db:
-        if not (is_own(db.get(EpochRow, posted.index), posted) or is_passed_over(db, posted)):
+        if not is_known(db, posted):
             remedy = "replace it now, with prime-contracts pool replace-key" if run.charter else "add no funds"
-            raise PrimeError(
+            raise NeedsOperator(
                 f"Pool {run.pool_id}'s epoch {posted.index} is on chain but not in this database. "
                 "Start from a backup of the pool's own database, with that epoch's pay roll in its folder. If this "
-                f"pool's orchestrator never posted that epoch, its key is stolen: {remedy}."
+                f"pool's orchestrator never posted that epoch, its key is stolen: {remedy}.",
+                "the chain has an epoch that it did not post, so its key may be stolen",
             )
     return posted.index
 

@@ -18,7 +18,7 @@ from prime_contracts.units import format_tokens
 from prime_orchestrator.context import Run
 from prime_orchestrator.store.database import Database, get_fact, set_fact
 from prime_orchestrator.store.tables import EpochRow, PaymentRow, ReplayRow, WageRow
-from prime_orchestrator.verdicts.advances import read_roll, total_diverted
+from prime_orchestrator.verdicts.advances import advance, read_roll, total_diverted
 from prime_orchestrator.verdicts.states import renumber_epoch
 
 log = structlog.get_logger()
@@ -33,26 +33,21 @@ def is_own(row: EpochRow | None, posted: Epoch | None) -> bool:
     return Leaves.decode(row.leaves).tree().root == posted.root
 
 
-def is_passed_over(db: Session, posted: Epoch) -> bool:
-    return bool(get_fact(db, "foreign_epoch") == posted.index)
-
-
 def by_former_key(pool: Pool, index: int) -> bool:
     return any(index <= key.last_epoch for key in pool.former_keys)
 
 
-def carry_on(database: Database, run: Run, chain: Chain, pool: Pool) -> None:
-    """If a replaced key's epoch is the newest, puts the ledger's whole pay roll next in line.
+def is_known(db: Session, posted: Epoch) -> bool:
+    return is_own(db.get(EpochRow, posted.index), posted) or get_fact(db, "foreign_epoch") == posted.index
 
-    The same happens if that epoch was the pool's own, and a restore lost it with its roll. So no address that works
-    here is left below what it was promised: its next pay would vanish in the difference.
+
+def carry_on(database: Database, run: Run, chain: Chain, pool: Pool, newest: Epoch) -> None:
+    """Puts the ledger's whole pay roll next in line after `newest`, which the ledger does not have.
+
+    That epoch may be the pool's own, and lost in a restore. So no address that works here is left below what it was
+    promised, or its next pay would vanish in the difference. That is an advance, or its earlier work is paid twice.
     """
-    newest = chain.latest_epoch(pool.id)
-    if newest is None or not by_former_key(pool, newest.index):
-        return
     with database.transaction() as db:
-        if is_own(db.get(EpochRow, newest.index), newest) or is_passed_over(db, newest):
-            return
         indexes = db.scalars(select(EpochRow.index).order_by(EpochRow.index.desc())).all()
         known = set(read_roll(db, _NEWEST))
     waiting = []
@@ -66,7 +61,9 @@ def carry_on(database: Database, run: Run, chain: Chain, pool: Pool) -> None:
     promised = Counter(chain.promises(pool.id, sorted(known)))
     with database.transaction() as db:
         owed = read_roll(db, _NEWEST)
-        set_fact(db, "lifted", str(int(get_fact(db, "lifted") or 0) + (promised - owed).total()))
+        if lifted := promised - owed:
+            advance(db, lifted, run.started_at)
+        set_fact(db, "promised", None)  # so that the loss is measured again
         set_fact(db, "foreign_epoch", newest.index)
         shift = newest.index + 1 - waiting[-1] if waiting else 0
         for index in sorted(waiting, reverse=shift > 0):  # so that none lands on another
@@ -99,12 +96,12 @@ def measure_loss(database: Database, chain: Chain, pool: Pool) -> None:
     with database.transaction() as db:
         if get_fact(db, "promised") == str(total):
             return
-        owed, lifted = read_roll(db, _NEWEST), int(get_fact(db, "lifted") or 0)
+        owed = read_roll(db, _NEWEST)
     earned = owed & Counter(chain.promises(pool.id, list(owed)))
     if chain.allowance(pool.id).promised != total:
         return
     with database.transaction() as db:
-        if (loss := total - earned.total() + lifted) > total_diverted(db):
+        if (loss := total - earned.total()) > total_diverted(db):
             log.error("escrow was promised for no work: was the key stolen?", swarm=format_tokens(loss))
         set_fact(db, "promised", str(total))
         set_fact(db, "diverted", str(loss))

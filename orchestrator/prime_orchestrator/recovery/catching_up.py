@@ -9,6 +9,7 @@ from sqlalchemy import delete, func, insert, select
 from sqlalchemy.orm import Session
 
 from prime_common import shardcast
+from prime_common.errors import PrimeError
 from prime_common.protocol.merkle import Leaves
 from prime_common.protocol.messages import MAX_GAPS, Gap
 from prime_contracts.client import Chain
@@ -16,7 +17,7 @@ from prime_contracts.records import Epoch, Pool
 from prime_orchestrator.cases.breaker import hold_after_restore
 from prime_orchestrator.context import Run, read_gaps
 from prime_orchestrator.pay.settlement import check_ledger, last_epoch_index
-from prime_orchestrator.pay.theft import by_former_key, carry_on
+from prime_orchestrator.pay.theft import by_former_key, carry_on, is_known
 from prime_orchestrator.store.database import Database, count_rows, set_fact
 from prime_orchestrator.store.tables import EpochRow, PolicyRow, ResultRow, RunRow, SubmissionRow
 from prime_orchestrator.training.batches import skip_lost_steps
@@ -36,20 +37,24 @@ def catch_up(database: Database, run: Run, chain: Chain, origin: shardcast.Store
         # Unless the database has an epoch to post, a root on its way may be that of a lost one.
         if last_epoch <= (posted.index if (posted := chain.latest_epoch(run.pool_id)) else 0):
             chain.finish_settling(run.key)
-        epochs = chain.epochs(run.pool_id, max(last_epoch - 1, 0))
         pool = chain.choose_pool(run.pool_id)
+        epochs, newest = chain.epochs(pool.id, max(last_epoch - 1, 0)), chain.latest_epoch(pool.id)
         versions = shardcast.Store(run.plan.store_path).versions()
         with database.transaction() as db:
             lost_epochs = _import_epochs(db, pool, epochs, origin)
             lost_steps = skip_lost_steps(db, max(versions, default=0))
-            if restored := bool(lost_epochs or lost_steps):
+            unknown = newest if newest and pool.former_keys and not is_known(db, newest) else None
+            # A backup from the time of a theft has epochs that were posted later, under other numbers.
+            renumbered = unknown is not None and _read_roll(pool, unknown, origin) is not None
+            if restored := bool(lost_epochs or lost_steps or renumbered):
                 add_advances(db, lost_epochs, run.started_at)
                 hold_after_restore(db)
                 log.warning("the database is older than the run", epochs=len(lost_epochs), steps=lost_steps)
             _note_gap(db, run, versions, restored)
             give_up_without_weights(db, run, versions, run.started_at)
             _number_results_from(db, int(run.started_at * 1e6))
-        carry_on(database, run, chain, pool)
+        if unknown and (renumbered or by_former_key(pool, unknown.index)):
+            carry_on(database, run, chain, pool, unknown)
     check_ledger(database, run, chain)
 
 
@@ -60,8 +65,7 @@ def _import_epochs(db: Session, pool: Pool, on_chain: list[Epoch], origin: shard
         known = db.get(EpochRow, epoch.index)
         if known and known.leaves_hash == epoch.leaves_hash:
             continue
-        document = None if known else origin.document(epoch.leaves_hash)
-        if document is None or not _is_roll_of(pool, epoch, Leaves.decode(document, "A pay roll")):
+        if (document := None if known else _read_roll(pool, epoch, origin)) is None:
             if known is None and by_former_key(pool, epoch.index):
                 continue
             break
@@ -72,11 +76,15 @@ def _import_epochs(db: Session, pool: Pool, on_chain: list[Epoch], origin: shard
     return imported
 
 
-def _is_roll_of(pool: Pool, epoch: Epoch, roll: Leaves) -> bool:
-    """The contract takes any hash beside a root, even that of an earlier pay roll."""
+def _read_roll(pool: Pool, epoch: Epoch, origin: shardcast.Store) -> bytes | None:
+    """The contract takes any hash beside a root, even that of an earlier pay roll, or of another kind of document."""
+    try:
+        roll = Leaves.decode(document := origin.document(epoch.leaves_hash) or b"", "A pay roll")
+    except PrimeError:
+        return None
     total = roll.total() if pool.steward else epoch.total  # a steward's total also covers what a thief promised
     posted = (epoch.index, epoch.leaves_hash, total, epoch.root)
-    return (roll.epoch, roll.hash(), roll.total(), roll.tree().root) == posted
+    return document if (roll.epoch, roll.hash(), roll.total(), roll.tree().root) == posted else None
 
 
 def _note_gap(db: Session, run: Run, versions: list[int], restored: bool) -> None:

@@ -7,11 +7,13 @@ from prime_common.p2p.frames import Refused
 from prime_common.protocol.base import Address
 from prime_common.protocol.messages import Reclaim, RefusalCode
 from prime_common.protocol.reasons import Outcome
+from prime_common.runtime.rates import warn_sparingly
 from prime_contracts.records import Node
 from prime_orchestrator.context import Context
 from prime_orchestrator.leasing.demand import can_cover_a_lease
 from prime_orchestrator.leasing.issue import draw_of
 from prime_orchestrator.leasing.prompts import Prompts
+from prime_orchestrator.leasing.seal import is_sealed
 from prime_orchestrator.members.reputation import enrol
 from prime_orchestrator.store.database import count_rows
 from prime_orchestrator.store.tables import LeaseRow, LeaseState, NodeRow, SubmissionRow, VoteRow
@@ -41,8 +43,12 @@ def _open_again(db: Session, context: Context, prompts: Prompts, node: Node, wor
     if (assignment.pool_id, assignment.run_hash) != (run.pool_id, run.run_hash):  # one key may serve several pools
         raise Refused(RefusalCode.INVALID, "That lease is another pool's.")
     context.require_run(assignment.rules_hash)
-    if lease.signer(run.domain) != run.key.address and db.get(LeaseRow, work.lease_hash) is None:
-        raise Refused(RefusalCode.INVALID, "That lease is not on record, and the key that signed it was replaced.")
+    if run.charter and db.get(LeaseRow, work.lease_hash) is None:
+        if lease.signer(run.domain) != run.key.address:  # its thief may have read the seal's secret too
+            raise Refused(RefusalCode.INVALID, "That lease is not on record, and the key that signed it was replaced.")
+        if not is_sealed(db, assignment):
+            warn_sparingly("a lease has this key's signature and is not this database's: was the key stolen?")
+            raise Refused(RefusalCode.INVALID, "The pool's database never issued that lease.")
     prompt = prompts.at(draw_of(assignment.sampling))
     if prompt.tokens != assignment.sampling.prompt_tokens:
         raise Refused(RefusalCode.INVALID, "The problem of that lease is no longer known.")

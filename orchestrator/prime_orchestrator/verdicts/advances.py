@@ -58,8 +58,12 @@ def read_roll(db: Session, epoch: int) -> Counter[Address]:
 
 
 def add_advances(db: Session, lost_epochs: Sequence[int], now: float) -> None:
-    if lost_epochs:
-        paid = read_roll(db, lost_epochs[-1]) - read_roll(db, lost_epochs[0] - 1)
+    paid = read_roll(db, lost_epochs[-1]) - read_roll(db, lost_epochs[0] - 1) if lost_epochs else Counter()
+    advance(db, paid, now)
+
+
+def advance(db: Session, paid: Counter[Address], now: float) -> None:
+    if paid:
         _write_advances(db, read_advances(db) + paid)
     set_fact(db, "restored_at", now)
     set_fact(db, "awaits_reclaims", True)
