@@ -61,6 +61,7 @@ def choose_sections(layout: Layout) -> Sections:
         check_section(chosen, "data", DataSettings, path),
         check_section(chosen, "trainer", TrainerSettings, path),
     )
+    job.refuse_episodes()
     with Grader(job.rewards) as grader:
         grader.check_ready(job.dataset.task_types)
     job.try_rewards()
@@ -107,7 +108,7 @@ def write_config(layout: Layout, sections: Sections, pool_id: int | None = None)
 def _read(path: Path) -> Sections:
     """Problem and reward files become absolute, since the devnet's own file lies elsewhere."""
     sections = read_toml(path)
-    if named := {"sources", "rewards"} & set(own := sections.get("data", {})):
+    if named := {"sources", "rewards", "tools"} & set(own := sections.get("data", {})):
         data = check_section({"data": {"sources": ["any"]} | own}, "data", DataSettings, path)
         own |= data.model_dump(mode="json", include=named, exclude_defaults=True)
     for wired in ("pool", "pool_dir", "rpc_urls", "calibration"):

@@ -7,6 +7,7 @@ sometimes the one asked for, which leaves reinforcement learning something to te
 
 import json
 import random
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -18,9 +19,9 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from prime_common.runtime.files import write_atomically
 
 _UNKNOWN, _STOP, _USER, _ASSISTANT = _SPECIAL = ("<unk>", "<end>", "<user>", "<assistant>")
-_DIGITS = "0 1 2 3 4 5 6 7 8 9"
-_PROMPT_SLOTS = ("say repeat echo write name", "digit number", _DIGITS, "now please again")
-_SENTENCE_SLOTS = (
+DIGITS = "0 1 2 3 4 5 6 7 8 9"
+_PROMPT_SLOTS = ("say repeat echo write name", "digit number", DIGITS, "now please again")
+SENTENCE_SLOTS = (
     "well so oh ah yes look listen indeed today tonight here there then still yet lo",
     "the this that one my your our their his her some every each another any which",
     "small large young old quick slow wise proud shy bold calm wild kind odd tall round",
@@ -30,9 +31,9 @@ _SENTENCE_SLOTS = (
     "says sings hums calls barks hoots shouts mutters whispers answers replies reports offers picks gives chooses",
 )
 _OTHER_WORDS = "think for tokens before giving a response be brief . , ? ! + -"
-_VOCABULARY = {
+VOCABULARY = {
     word: index
-    for index, word in enumerate(" ".join([*_SPECIAL, *_PROMPT_SLOTS, *_SENTENCE_SLOTS, _OTHER_WORDS]).split())
+    for index, word in enumerate(" ".join([*_SPECIAL, *_PROMPT_SLOTS, *SENTENCE_SLOTS, _OTHER_WORDS]).split())
 }
 _CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -47,12 +48,23 @@ _RIGHT_SHARE = 0.15
 _FAVOURITE_SHARE = 0.35
 _WHIM_LOGITS = 0.7
 
+Batch = tuple[Tensor, Tensor]  # tokens, and the wanted distribution after each of the last of them
+
 
 def make_tiny_model(folder: Path, seed: int = 0) -> Path:
-    """Writes the model and its tokenizer. `config.json` comes last, so a folder that has it is whole."""
+    return make_model(folder, seed, VOCABULARY, _warm_up)
+
+
+def make_model(
+    folder: Path, seed: int, vocabulary: dict[str, int], teach: Callable[[LlamaForCausalLM, random.Random], list[Batch]]
+) -> Path:
+    """Writes the model and its tokenizer. `config.json` comes last, so a folder that has it is whole.
+
+    The `vocabulary` starts as this module's does. `teach` gives examples of every kind of reply.
+    """
     config = LlamaConfig(
         architectures=["LlamaForCausalLM"],
-        vocab_size=len(_VOCABULARY),
+        vocab_size=len(vocabulary),
         hidden_size=128,
         intermediate_size=256,
         num_hidden_layers=2,
@@ -61,23 +73,21 @@ def make_tiny_model(folder: Path, seed: int = 0) -> Path:
         max_position_embeddings=4096,
         initializer_range=0.05,
         bos_token_id=None,
-        eos_token_id=_VOCABULARY[_STOP],
+        eos_token_id=VOCABULARY[_STOP],
         tie_word_embeddings=False,
     )
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.manual_seed(seed)
         model = LlamaForCausalLM(config)
-        rng = random.Random(seed)
-        _warm_up(model, rng)
-        _add_whims(model, rng)
+        _add_whims(model, teach(model, random.Random(seed)))
     config.dtype = torch.bfloat16
     weights = {name: weight.to(torch.bfloat16) for name, weight in model.state_dict().items()}
     special = {"unk_token": _UNKNOWN, "eos_token": _STOP, "pad_token": _STOP}
     texts = {
-        "tokenizer.json": _tokenizer().to_str(),
+        "tokenizer.json": _tokenizer(vocabulary).to_str(),
         "tokenizer_config.json": json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", **special}),
         "chat_template.jinja": _CHAT_TEMPLATE,
-        "generation_config.json": json.dumps({"eos_token_id": _VOCABULARY[_STOP]}),
+        "generation_config.json": json.dumps({"eos_token_id": VOCABULARY[_STOP]}),
         "config.json": config.to_json_string(),
     }
     write_atomically(folder / "model.safetensors", save(weights, metadata={"format": "pt"}))
@@ -86,8 +96,8 @@ def make_tiny_model(folder: Path, seed: int = 0) -> Path:
     return folder
 
 
-def _tokenizer() -> Tokenizer:
-    tokenizer = Tokenizer(models.WordLevel(_VOCABULARY, unk_token=_UNKNOWN))
+def _tokenizer(vocabulary: dict[str, int]) -> Tokenizer:
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token=_UNKNOWN))
     tokenizer.normalizer = normalizers.Lowercase()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Whitespace(), pre_tokenizers.Digits(individual_digits=True)]
@@ -97,33 +107,48 @@ def _tokenizer() -> Tokenizer:
 
 
 def _ids(words: str) -> list[int]:
-    return [_VOCABULARY[word] for word in words.split()]
+    return [VOCABULARY[word] for word in words.split()]
 
 
 def _examples(rng: random.Random, count: int) -> Tensor:
     """A random prompt and a random reply, without its stop token."""
-    slots = [_ids(words) for words in (_USER, *_PROMPT_SLOTS, _ASSISTANT, *_SENTENCE_SLOTS, _DIGITS)]
+    slots = [_ids(words) for words in (_USER, *_PROMPT_SLOTS, _ASSISTANT, *SENTENCE_SLOTS, DIGITS)]
     return torch.tensor([[rng.choice(ids) for ids in slots] for _ in range(count)])
 
 
-def _warm_up(model: LlamaForCausalLM, rng: random.Random) -> None:
+def _warm_up(model: LlamaForCausalLM, rng: random.Random) -> list[Batch]:
     """Teaches which kind of word comes next, with all words of a kind equally likely."""
-    digits, reply = _ids(_DIGITS), [*_SENTENCE_SLOTS, _DIGITS, _STOP]
-    wanted = torch.zeros(_WARM_UP_ROWS, len(reply), len(_VOCABULARY))
+    digits, reply = _ids(DIGITS), [*SENTENCE_SLOTS, DIGITS, _STOP]
+    wanted = torch.zeros(_WARM_UP_ROWS, len(reply), len(VOCABULARY))
     for position, words in enumerate(reply):
         wanted[:, position, _ids(words)] = 1 / len(_ids(words))
-    shares = torch.eye(10) * _RIGHT_SHARE + (1 - _RIGHT_SHARE - 2 * _FAVOURITE_SHARE) / 10
-    shares[:, rng.sample(range(10), 2)] += _FAVOURITE_SHARE
+    shares = share_digits(rng)
 
-    optimizer = torch.optim.Adam(model.parameters(), lr=5e-3, betas=(0.8, 0.9))
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, _WARM_UP_STEPS)
-    for step in range(_WARM_UP_STEPS):
+    def make_batches(step: int) -> list[Batch]:
         tokens = _examples(rng, _WARM_UP_ROWS)
-        asked = tokens[:, 1 + _PROMPT_SLOTS.index(_DIGITS)] - digits[0]
+        asked = tokens[:, 1 + _PROMPT_SLOTS.index(DIGITS)] - digits[0]
         # Copying is learned first from clean answers, and then buried under the favourites.
         wanted[:, -2, digits] = (torch.eye(10) if step < _WARM_UP_STEPS // 2 else shares)[asked]
-        logprobs = model(tokens, use_cache=False).logits[:, -len(reply) :].log_softmax(-1)
-        (-wanted * logprobs).sum().backward()
+        return [(tokens, wanted)]
+
+    fit(model, _WARM_UP_STEPS, make_batches)
+    return [(_examples(rng, 100), wanted)]
+
+
+def share_digits(rng: random.Random) -> Tensor:
+    """For each right digit, how often each digit is said."""
+    shares = torch.eye(10) * _RIGHT_SHARE + (1 - _RIGHT_SHARE - 2 * _FAVOURITE_SHARE) / 10
+    shares[:, rng.sample(range(10), 2)] += _FAVOURITE_SHARE
+    return shares
+
+
+def fit(model: LlamaForCausalLM, steps: int, make_batches: Callable[[int], list[Batch]]) -> None:
+    optimizer = torch.optim.Adam(model.parameters(), lr=5e-3, betas=(0.8, 0.9))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, steps)
+    for step in range(steps):
+        for tokens, wanted in make_batches(step):
+            logprobs = model(tokens, use_cache=False).logits[:, -wanted.shape[1] :].log_softmax(-1)
+            (-wanted * logprobs).sum().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
@@ -131,11 +156,12 @@ def _warm_up(model: LlamaForCausalLM, rng: random.Random) -> None:
 
 
 @torch.no_grad()
-def _add_whims(model: LlamaForCausalLM, rng: random.Random) -> None:
+def _add_whims(model: LlamaForCausalLM, examples: list[Batch]) -> None:
     """Makes the choice of words hang on fine detail of the hidden state, which a cheaper model gets wrong."""
-    hidden = model.model(_examples(rng, 100), use_cache=False).last_hidden_state[:, -len(_SENTENCE_SLOTS) - 2 :]
+    states = [model.model(tokens, use_cache=False).last_hidden_state[:, -own.shape[1] :] for tokens, own in examples]
+    hidden = torch.cat([each.flatten(0, 1) for each in states])
     # The strongest directions carry the grammar and the digit, and are left alone.
-    detail = torch.linalg.svd(hidden.flatten(0, 1), full_matrices=False).Vh[18:]
-    words = _ids(" ".join(_SENTENCE_SLOTS))
+    detail = torch.linalg.svd(hidden, full_matrices=False).Vh[2 * states[0].shape[1] :]
+    words = _ids(" ".join(SENTENCE_SLOTS))
     whims = torch.randn(len(words), len(detail)) @ detail
     model.lm_head.weight[words] += whims * _WHIM_LOGITS / (hidden @ whims.T).std()

@@ -14,7 +14,6 @@ from prime_trainer.cli.options import read_job
 from tests.support.guide import Shell
 
 ROOT = Path(__file__).parents[2]
-FILES = {"python": "reward.py", "toml": "run.toml"}
 
 
 def follow(page, folder, model):
@@ -22,9 +21,9 @@ def follow(page, folder, model):
     with ExitStack() as stack:
         shell = Shell(folder, "http://127.0.0.1:9", stack)
         shell.run("unset PRIME_RPC_URL PRIME_ORCHESTRATOR_EPOCH_SECONDS PRIME_ORCHESTRATOR_CHAIN_SECONDS")
-        for language, block in re.findall(r"^```(\w*)\n(.*?)^```\n", page, re.DOTALL | re.MULTILINE):
-            if language in FILES:
-                (folder / FILES[language]).write_text(block)
+        for text, language, block in re.findall(r"(.*?)^```(\w*)\n(.*?)^```\n", page, re.DOTALL | re.MULTILINE):
+            if name := re.search(r"Save this as `(.+?)`", text):
+                (folder / name[1]).write_text(block)
             for line in block.splitlines() if language == "sh" else ():
                 shell.run(line)
 

@@ -249,10 +249,12 @@ class Trainer:
 def _describe(batch: Batch, step: int) -> dict[str, float]:
     if not batch.groups:
         return {"task_reward": batch.task_reward}
+    sampled = sum(sum(group.lengths) - (group.mask or b"").count(0) for group in batch.groups)
     return {
         "task_reward": batch.task_reward,
         **{f"reward/{name}": value for name, value in batch.reward_parts.items()},
         "trained_reward": fmean(reward for group in batch.groups for reward in group.rewards),
-        "mean_tokens": fmean(length for group in batch.groups for length in group.lengths),
+        "mean_tokens": sampled / sum(len(group.lengths) for group in batch.groups),
+        **(batch.episode_means or {}),
         "max_lag": max(step - 1 - group.policy_version for group in batch.groups),
     }

@@ -4,31 +4,33 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 from math import comb
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-import structlog
-
 from prime_common.engines import Engine, choose_engine
-from prime_common.environments import Grader, GraderFault, RewardError
+from prime_common.environments import Grader, GraderFault
 from prime_common.environments.grading import mean_parts
+from prime_common.environments.prompter import find_question
 from prime_common.policy import Policy, choose_devices
 from prime_common.policy.decoding import Decoding
+from prime_common.policy.stream import Stream
 from prime_common.protocol.base import Document
 from prime_common.protocol.group import Completion, Problem, Sampling
 from prime_common.protocol.messages import Evaluation
 from prime_trainer.job import Job
+from prime_trainer.playing import Game, Player, leave_out, mean_counts
+from prime_trainer.records.rollouts import spell_episode
 from prime_trainer.sampling import Sampler
-
-log = structlog.get_logger()
 
 _GRADING_THREADS = 8
 _MOST_WAITING = 1024  # finished groups, behind a slow grader or a long reply
 _GREEDY_TEMPERATURE = 1e-9
+_Due = tuple[int, int | None]  # a problem's index and a budget
 _Case = tuple[int, int | None, Sampling]  # a problem's index, a budget, and what to sample
 
 
@@ -49,6 +51,8 @@ class Trial:
     parts: dict[str, tuple[float | None, ...]]  # of each own reward function
     prompt: str
     completions: tuple[str, ...]
+    counts: tuple[dict[str, int], ...] = ()  # of each episode
+    messages: tuple[list[dict[str, str]], ...] = ()  # each episode's, after the prompt
 
     def records(self) -> Iterator[dict[str, Any]]:
         for index, (completion, reward) in enumerate(zip(self.completions, self.rewards, strict=True)):
@@ -58,6 +62,7 @@ class Trial:
                 "reward": reward,
                 "reward_parts": {name: values[index] for name, values in self.parts.items()} or None,
                 "tokens": self.lengths[index],
+                **(self.counts[index] | {"messages": self.messages[index]} if self.counts else {}),
             }
 
 
@@ -66,7 +71,7 @@ class Examiner:
 
     def __init__(self, folder: Path, devices: Sequence[str], job: Job, engine: Engine | None = None) -> None:
         """It samples with an `engine` that holds the folder's model, or else with a `policy` of its own."""
-        self._job, self._engine = job, engine
+        self._job, self._engine, self._folder = job, engine, folder
         self._sampler = Sampler(folder, devices, job)
         self._skipped: dict[str, set[int]] = {}
 
@@ -90,16 +95,20 @@ class Examiner:
         The problems are as a file holds them: this adds the run's system prompt and examples.
         """
         self._skipped = {"too_long": set(), "ungraded": set()}
-        settings, cases = self._job.settings, self._plan(problems, budgets, is_due)
+        targets: Sequence[int | None] = budgets or [None]
+        due = ((index, target) for target, index in product(targets, range(len(problems))) if is_due(index, target))
+        settings = self._job.settings
         # An engine cannot turn the noise off, so this drowns it.
         changes = {"temperature": _GREEDY_TEMPERATURE} if self._engine and settings.eval_greedy else {}
+        if self._job.data.has_episodes:
+            yield from self._play(problems, due, stop, changes.get("temperature"))
+            return
+        cases = self._plan(problems, due)
         started: dict[int, _Case] = {}  # by ticket, oldest first
         graded: dict[int, Future[Trial | None]] = {}
         with Grader(self._job.rewards) as grader, ThreadPoolExecutor(_GRADING_THREADS) as graders:
             grader.check_ready(problem.task_type for problem in problems)
-            stream = self._engine or Decoding(
-                self.policy, settings.eval_batch_rows, proofs=False, greedy=settings.eval_greedy
-            )
+            stream = self._open_stream()
             while True:
                 while stream.rows < stream.batch_rows and len(graded) < _MOST_WAITING and (case := next(cases, None)):
                     started[stream.add(case[2].model_copy(update=changes))] = case
@@ -115,14 +124,54 @@ class Examiner:
     def count_skipped(self) -> dict[str, int]:
         return {cause: len(indices) for cause, indices in self._skipped.items()}
 
-    def _plan(
-        self, problems: Sequence[Problem], budgets: Sequence[int], is_due: Callable[[int, int | None], bool]
-    ) -> Iterator[_Case]:
+    def _open_stream(self) -> Stream:
+        settings = self._job.settings
+        return self._engine or Decoding(
+            self.policy, settings.eval_batch_rows, proofs=False, greedy=settings.eval_greedy
+        )
+
+    def _play(
+        self, problems: Sequence[Problem], due: Iterator[_Due], stop: threading.Event | None, temperature: float | None
+    ) -> Iterator[Trial]:
+        samples = self._job.settings.eval_samples
+        with closing(Player(self._job, self._folder)) as player:
+            stream = self._open_stream()
+            while wave := list(islice(due, max(1, stream.batch_rows // samples))):
+                games: dict[_Due, Game] = {}
+                for index, target in wave:
+                    try:
+                        if game := player.begin(self._job.data.frame(problems[index]), target, "evaluation", samples):
+                            games[index, target] = game
+                        else:
+                            self._skipped["too_long"].add(index)
+                    except GraderFault as fault:
+                        leave_out(fault)
+                        self._skipped["ungraded"].add(index)
+                player.play(list(games.values()), stream, stop, temperature)
+                for (index, target), game in games.items():
+                    if game.scores:
+                        yield self._describe_game(index, target, problems[index], game)
+                    else:
+                        self._skipped["ungraded"].add(index)
+
+    def _describe_game(self, index: int, target: int | None, problem: Problem, game: Game) -> Trial:
+        assert game.scores
+        (rewards, lenient, parts), sampling, episodes = game.scores, game.turns[0].sampling, game.episodes
+        prompter = self._sampler.prompter
+        messages = tuple(
+            spell_episode(each, sampling.prompt_tokens, prompter, sampling.stop_tokens) for each in episodes
+        )
+        lengths, counts = tuple(len(each.sampled) for each in episodes), tuple(each.count() for each in episodes)
+        prompt, answers = self._spell_prompt(problem, target), tuple(own[-1]["content"] for own in messages)
+        return Trial(index, target, rewards, lenient, lengths, parts, prompt, answers, counts, messages)
+
+    def _spell_prompt(self, problem: Problem, target: int | None) -> str:
+        messages = self._sampler.prompter.messages(problem, target)
+        return messages[find_question(messages)].content
+
+    def _plan(self, problems: Sequence[Problem], due: Iterator[_Due]) -> Iterator[_Case]:
         settings, max_tokens = self._job.settings, _longest_reply(self._job)
-        targets: Sequence[int | None] = budgets or [None]
-        for target, index in product(targets, range(len(problems))):
-            if not is_due(index, target):
-                continue
+        for index, target in due:
             problem = self._job.data.frame(problems[index])
             # The same noise for every version, so that a difference is the weights' doing.
             if sampling := self._sampler.plan(problem, target, "evaluation", settings.eval_samples, max_tokens):
@@ -138,13 +187,11 @@ class Examiner:
         try:
             scores = grader.score(problem, replies, cut)
             uncut = scores if cut == whole else grader.score(problem, prompter.replies(sampling, whole), whole)
-        except RewardError:
-            raise
         except GraderFault as fault:
-            log.warning("a problem is left out", cause=str(fault))
+            leave_out(fault)
             self._skipped["ungraded"].add(index)
             return None
-        prompt, texts = prompter.messages(problem, target)[-1].content, tuple(reply.text for reply in replies)
+        prompt, texts = self._spell_prompt(problem, target), tuple(reply.text for reply in replies)
         return Trial(index, target, scores.rewards, uncut.lenient, tuple(map(len, cut)), scores.parts, prompt, texts)
 
 
@@ -164,6 +211,8 @@ def open_examiner(folder: Path, job: Job) -> Examiner:
 
 def _longest_reply(job: Job) -> int:
     """Own reward functions have no lenient form."""
+    if job.data.has_episodes:
+        return job.episode_limits.tokens
     return max(job.run.max_tokens, 0 if job.rewards else job.settings.eval_max_tokens)
 
 
@@ -186,7 +235,10 @@ def _summarize(trials: Sequence[Trial]) -> dict[str, Any]:
     samples = len(trials[0].rewards)
     sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
     parts = mean_parts(trial.parts for trial in trials)
-    return ({"reward_parts": parts} if parts else {}) | {
+    means = mean_counts(counts for trial in trials for counts in trial.counts)
+    return {
+        **({"reward_parts": parts} if parts else {}),
+        **({"episode_means": means} if means else {}),
         "accuracy": fmean(fmean(trial.rewards) for trial in trials),
         "lenient_accuracy": fmean(fmean(trial.lenient_rewards) for trial in trials),
         "pass_at": {str(k): fmean(pass_at(k, trial.rewards) for trial in trials) for k in sizes},

@@ -72,7 +72,7 @@ class HeldOut:
             self._folder.mkdir(parents=True, exist_ok=True)
             with (self._folder / f"{name}.{ranks.rank}.part").open("ab", buffering=0) as journal:
                 for whole in examiner.examine(held_out, self._job.data.budgets, self._stop, is_due):
-                    trial = replace(whole, prompt="", completions=())
+                    trial = replace(whole, prompt="", completions=(), messages=())
                     journal.write(b"\n" + _TRIAL.dump_json(trial))  # a kill may have cut the last line short
                     yield trial
 

@@ -5,11 +5,16 @@ from functools import cached_property
 
 import structlog
 
-from prime_common.environments import Dataset, DataSettings, Grader, Reply, RewardError
+from prime_common.environments import Dataset, DataSettings, Reply, RewardError
+from prime_common.environments.interface import Scores
 from prime_common.environments.pinning import pin_grading
+from prime_common.environments.rewards.calling import call_functions
 from prime_common.environments.rewards.code import RewardCode, read_reward_code
-from prime_common.errors import FatalError
+from prime_common.environments.tools.code import ToolCode, read_tool_code
+from prime_common.errors import FatalError, PrimeError
+from prime_common.protocol.episode import EpisodeLimits
 from prime_common.protocol.filtering import DEFAULT_GIVE_UP_FACTOR
+from prime_common.protocol.group import ChatMessage
 from prime_common.protocol.rules import Grading, Rules
 from prime_common.runtime.run import RunSettings
 from prime_trainer.settings import TrainerSettings
@@ -35,6 +40,25 @@ class Job:
         return read_reward_code(self.data.rewards)
 
     @cached_property
+    def tools(self) -> ToolCode | None:
+        return read_tool_code(self.data.tools)
+
+    @cached_property
+    def episode_limits(self) -> EpisodeLimits:
+        turns, tokens, turn_tokens = self.data.episodes.max_turns, self.data.episodes.max_tokens, self.run.max_tokens
+        if tokens and tokens < turn_tokens:
+            raise PrimeError(
+                f"[data.episodes] max_tokens is below [run] max_tokens. Raise it to {turn_tokens} or more."
+            )
+        # A character is rarely more than a token, and a template's markers around a result rarely more than 32.
+        usual = turns * turn_tokens + (turns - 1) * (self.data.episodes.tool_output_characters + 32)
+        return EpisodeLimits(turns=turns, turn_tokens=turn_tokens, tokens=tokens or usual)
+
+    def refuse_episodes(self) -> None:
+        if self.data.has_episodes:
+            raise PrimeError("A pool cannot run episodes of several turns yet, so train with `prime-trainer local`.")
+
+    @cached_property
     def grading(self) -> Grading | None:
         return pin_grading(self.rewards, self.dataset.task_types)
 
@@ -44,23 +68,25 @@ class Job:
 
     def try_rewards(self) -> None:
         """Calls the run's own reward functions on made-up replies, so that most faults show before any work is done."""
-        if not self.rewards:
+        if not (code := self.rewards):
             return
         problem, size = self.dataset.draw(0).problem, self.run.group_size
-        with Grader(self.rewards) as grader:
-            try:
-                first, second = (
-                    grader.score(problem, [Reply(_ORDINARY_REPLY)] * size, [range(6)] * size) for _ in range(2)
-                )
-            except RewardError as error:
-                error.args = (f"{error}\nThis was a trial before the run, on the completion {_ORDINARY_REPLY!r}.",)
-                raise
-            if unsteady := [name for name, values in first.parts.items() if values != second.parts[name]]:
-                raise FatalError(
-                    f"The reward {unsteady[0]} gave one group two different results, so validators would disagree. "
-                    "Seed its random generator, and do not let it read the clock."
-                )
-            try:
-                grader.score(problem, [Reply("")] * size, [range(1)] * size)
-            except RewardError as error:
-                log.warning("the run will stop if the model ever gives an empty reply", cause=error.summary)
+
+        def score(text: str, tokens: int) -> Scores:
+            transcripts = [[ChatMessage(role="assistant", content=text)]] * size if self.tools else []
+            return call_functions(code, problem, [Reply(text)] * size, [range(tokens)] * size, transcripts)
+
+        try:
+            first, second = score(_ORDINARY_REPLY, 6), score(_ORDINARY_REPLY, 6)
+        except RewardError as error:
+            error.args = (f"{error}\nThis was a trial before the run, on the completion {_ORDINARY_REPLY!r}.",)
+            raise
+        if unsteady := [name for name, values in first.parts.items() if values != second.parts[name]]:
+            raise FatalError(
+                f"The reward {unsteady[0]} gave one group two different results, so validators would disagree. "
+                "Seed its random generator, and do not let it read the clock."
+            )
+        try:
+            score("", 1)
+        except RewardError as error:
+            log.warning("the run will stop if the model ever gives an empty reply", cause=error.summary)

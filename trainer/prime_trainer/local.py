@@ -5,6 +5,8 @@ import threading
 from contextlib import closing
 
 from prime_common.environments import Grader
+from prime_common.environments.tools.calling import describe_tools
+from prime_common.environments.tools.environment import check_tool_names
 from prime_common.errors import PrimeError
 from prime_common.runtime.files import own_folder
 from prime_trainer.base_model import fetch_base_model
@@ -22,6 +24,8 @@ def train_locally(job: Job, stop: threading.Event) -> Ending | None:
     with Grader(job.rewards) as grader, own_folder(job.run.dir / "trainer"):
         grader.check_ready(job.dataset.task_types)
         job.try_rewards()
+        if job.tools:  # before a fault in them could set the last run aside
+            check_tool_names(job.dataset.tool_names, describe_tools(job.tools))
         folder = LocalFolder(job)
         fetch_base_model(job)
         ranks = Ranks(choose_device(job.settings.device))

@@ -23,6 +23,7 @@ from prime_trainer.terms import changed_terms, choose_terms
 def prepare_run(job: Job, key: Key) -> Rules:
     """Does only what is still to do, so it is safe to repeat and to interrupt."""
     run = job.run
+    job.refuse_episodes()
     with own_folder(run.dir / "trainer"):
         job.try_rewards()
         set_local_run_aside(job)

@@ -44,4 +44,7 @@ class Sampler:
 
     def sample(self, samplings: Sequence[Sampling], stop: threading.Event) -> list[list[Completion]]:
         """Each sampling's group, with the proofs that a replay needs. Raises Cancelled on `stop`."""
-        return generate_all(Decoding(self.policy, self._batch_rows), samplings, stop)
+        return generate_all(self.open_stream(), samplings, stop)
+
+    def open_stream(self) -> Decoding:
+        return Decoding(self.policy, self._batch_rows)

@@ -46,6 +46,7 @@ class Dataset:
         self.held_out = tuple(source[row] for source, row in map(first_places.__getitem__, sorted(held_keys)))
         self.training_count = sum(map(len, self._training))
         self.task_types = frozenset(task_type for source in self._sources for task_type in source.task_types)
+        self.tool_names = frozenset(name for source in self._sources for name in source.tool_names)
         weights = [Fraction(str(source.weight)) for source in settings.sources]
         # Each source's share of the draws that the sources before it leave.
         self._shares = [weight / sum(weights[index:]) for index, weight in enumerate(weights)]
@@ -62,7 +63,7 @@ class Dataset:
         content = [
             [source.digest() for source in self._sources],
             [str(share) for share in self._shares],
-            self._settings.model_dump(mode="json", exclude={"sources", "rewards", *unused}),
+            self._settings.model_dump(mode="json", exclude={"sources", "rewards", "tools", "episodes", *unused}),
             self._seed,
         ]
         return blake2b(json.dumps(content, sort_keys=True).encode(), digest_size=32).hexdigest()

@@ -14,6 +14,10 @@ from prime_common.environments.data.source import Source
 from prime_common.environments.interface import OWN_REWARDS
 from prime_common.environments.prompter import Prompter, conversation
 from prime_common.environments.settings import DataSettings
+from prime_common.environments.tools.calling import describe_tools
+from prime_common.environments.tools.code import read_tool_code
+from prime_common.environments.tools.environment import check_tool_names, offer_tools
+from prime_common.environments.tools.forms import PlainForm
 from prime_common.protocol.group import Problem
 
 MAX_MEASURED_PROBLEMS = 5000
@@ -27,18 +31,32 @@ def preview_source(
     problems = read_problems(source, own_rewards=bool(data.rewards))
     budget = max(data.budgets, default=None)
 
+    schemas = describe_tools(code) if (code := read_tool_code(data.tools)) else {}
+    if schemas:
+        check_tool_names(problems.tool_names, schemas)
+
+    def frame(problem: Problem) -> Problem:
+        return data.frame(offer_tools(problem, schemas) if schemas else problem)
+
     def spell(problem: Problem) -> str:
-        return "\n\n".join(message.content for message in conversation(problem, budget, data.budget_prompt))
+        """Tools and calls are in the plain form, since a template's own needs its markers."""
+        messages = conversation(problem, budget, data.budget_prompt)
+        chat, _ = PlainForm("tool", "system").arrange(messages, problem.tools or ())
+        return "\n\n".join(message["content"] for message in chat)
 
     characters, tokens = [], []
     measured = min(len(problems), MAX_MEASURED_PROBLEMS)
     for step in range(measured):
-        problem = data.frame(problems[step * len(problems) // measured])
+        problem = frame(problems[step * len(problems) // measured])
         characters.append(len(spell(problem)))
         if prompter:
             tokens.append(len(prompter.encode(problem, budget)))
     too_long = sum(count > max_prompt_tokens for count in tokens)
     warnings = list(problems.warnings)
+    if problems.tool_names and not schemas:
+        warnings.append(
+            f"{source.name}: the model is told of the rows' tools, but none is run. To run them, set [data] tools."
+        )
     if too_long:
         warnings.append(
             f"{source.name}: {too_long} of the {measured} measured prompts are over max_prompt_tokens "
@@ -48,6 +66,7 @@ def preview_source(
         "source": source.name,
         "left_out": problems.left_out_rows,
         "unused_columns": problems.unused_columns,
+        "tools": sorted(schemas or problems.tool_names),
         "lengths": {
             "measured": measured,
             "characters": _describe_lengths(characters),
@@ -56,7 +75,7 @@ def preview_source(
         },
         "warnings": warnings,
         "samples": [
-            {"prompt": spell(data.frame(each)), "answer": _find_answer(each, source)} for each in problems[:samples]
+            {"prompt": spell(frame(each)), "answer": _find_answer(each, source)} for each in problems[:samples]
         ],
     }
 
@@ -69,6 +88,7 @@ def merge_previews(previews: Sequence[dict[str, Any]]) -> dict[str, Any]:
         "task_types": dict(sorted(task_types.items())),
         "digest": blake3("".join(each["digest"] for each in previews).encode()).hexdigest(),
         **{key: [item for each in previews for item in each[key]] for key in ("unused_columns", "warnings", "samples")},
+        "tools": sorted({name for each in previews for name in each["tools"]}),
         "sources": list(previews),
     }
 

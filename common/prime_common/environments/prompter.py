@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import date
-from functools import cache
+from functools import cache, cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -16,13 +16,15 @@ from tokenizers import Tokenizer
 
 from prime_common.environments.interface import Reply, make_environment
 from prime_common.environments.settings import BUDGET_PROMPT, DataSettings
+from prime_common.environments.tools.forms import Chat, JsonForm, PlainForm, Schema, find_form
 from prime_common.errors import PrimeError
-from prime_common.protocol.group import ChatMessage, Problem, Sampling
+from prime_common.protocol.group import ChatMessage, Problem, Sampling, ToolCall
 
 # Some templates print today's date. A fixed one keeps a problem's tokens the same on every day and machine.
 _TEMPLATE_DATE = date(2025, 1, 1)
 _FIXED_VARIABLES = frozenset({"messages", "add_generation_prompt", "tools", "documents"})
 _THOUGHT_TAG_TOKENS = 8  # enough to hold `<think>` and the line breaks after it
+_END_OF_CALLS = "probe_end_of_calls"
 _shared_environment = cache(make_environment)
 
 
@@ -30,11 +32,18 @@ def conversation(
     problem: Problem, target_tokens: int | None = None, budget_prompt: str = BUDGET_PROMPT
 ) -> list[ChatMessage]:
     """What the model sees: the problem, then its task's instruction and the budget."""
-    *earlier, last = problem.messages
+    place = find_question(problem.messages)
+    earlier, (last, *later) = problem.messages[:place], problem.messages[place:]
     parts = [last.content, _shared_environment(problem.task_type).instruction(problem)]
     if target_tokens is not None:
         parts.append(budget_prompt.replace("{tokens}", str(target_tokens)))
-    return [*earlier, ChatMessage(role=last.role, content="\n\n".join(filter(None, parts)))]
+    return [*earlier, ChatMessage(role=last.role, content="\n\n".join(filter(None, parts))), *later]
+
+
+def find_question(messages: Sequence[ChatMessage]) -> int:
+    """The last message, unless tool calls and their results follow the user's."""
+    asked = [place for place, message in enumerate(messages) if message.role == "user"]
+    return asked[-1] if asked and messages[-1].role == "tool" else len(messages) - 1
 
 
 class Prompter:
@@ -60,9 +69,13 @@ class Prompter:
                 f"Its options are: {', '.join(sorted(options)) or 'none'}."
             )
         self._variables = {**named_tokens, **(template_options or {})}
-        added = self._tokenizer.get_added_tokens_decoder().values()
-        special = {token.content for token in added if token.special} | set(named_tokens.values())
-        self._special_start = re.compile(f"(?={'|'.join(map(re.escape, sorted(special))) or '(?!)'}).", re.DOTALL)
+        added = self._tokenizer.get_added_tokens_decoder()
+        special = {token.content for token in added.values() if token.special} | set(named_tokens.values())
+        self._special_start = _match_starts(special)
+        # Tags such as `</tool_response>` are often added tokens that are not marked as special.
+        tags = {key: token.content for key, token in added.items() if token.special or token.content[0] in "<["}
+        self._tag_start = _match_starts({*special, *tags.values()})
+        self._tag_ids = {key for key, text in tags.items() if text != named_tokens.get("unk_token")}
         self._render([{"role": "user", "content": "?"}])  # a broken template fails here, and not in mid-run
 
     @classmethod
@@ -72,19 +85,43 @@ class Prompter:
     def messages(self, problem: Problem, target_tokens: int | None = None) -> list[ChatMessage]:
         return conversation(problem, target_tokens, self._budget_prompt)
 
+    @cached_property
+    def form(self) -> JsonForm | PlainForm:
+        return find_form(self._render)
+
     def encode(self, problem: Problem, target_tokens: int | None = None) -> tuple[int, ...]:
-        messages = self.messages(problem, target_tokens)
-        # Cutting each special-token string after its first character keeps a problem from forging a turn.
-        marks = (f"\ufdd0{number}\ufdd1" for number in count())
-        cut = next(mark for mark in marks if not any(mark in message.content for message in messages))
-        text = self._render(
-            [
-                {"role": message.role, "content": self._special_start.sub(lambda hit: hit[0] + cut, message.content)}
-                for message in messages
-            ]
-        )
-        pieces = (self._tokenizer.encode(piece, add_special_tokens=False) for piece in text.split(cut))
-        return tuple(token for piece in pieces for token in piece.ids)
+        return self._encode_pieces(*self._render_safely(self.messages(problem, target_tokens), problem.tools or ()))
+
+    def encode_results(
+        self,
+        names: Sequence[str],
+        results: Sequence[ChatMessage],
+        tools: Sequence[Schema],
+        stop_tokens: Collection[int],
+    ) -> tuple[int, ...]:
+        """From the end of a turn that called these tools to the start of the next. The turn itself is not rendered."""
+        stops = "|".join(re.escape(self._tokenizer.id_to_token(token) or "\ufdd0") for token in stop_tokens)
+
+        def encode(names: Sequence[str], results: Sequence[ChatMessage]) -> tuple[int, ...]:
+            calls = [ToolCall(name=name, arguments={}) for name in names[:-1]]
+            calls.append(ToolCall(name=names[-1], arguments={"text": _END_OF_CALLS}))
+            turn = ChatMessage(role="assistant", content="", tool_calls=tuple(calls))
+            text, cut = self._render_safely([ChatMessage(role="user", content="?"), turn, *results], tools)
+            if not (end := re.search(f"{_END_OF_CALLS}.*?(?:{stops})", text, re.DOTALL)):
+                raise PrimeError(
+                    f"The chat template in {self._folder} ends no turn with one of the model's stop tokens."
+                )
+            return self._encode_pieces(text[end.end() :], cut)
+
+        hidden = [ChatMessage(role="tool", content="Error: the result cannot be shown.")] * len(results)
+        try:
+            frame = encode(names, hidden)
+        except PrimeError:  # some templates refuse a turn of several calls
+            frame = encode(names := names[:1], hidden)
+        tokens = encode(names, results)
+        # A tokenizer that normalises text can still make a tag out of something else.
+        tags, own_tags = ([token for token in each if token in self._tag_ids] for each in (frame, tokens))
+        return tokens if tags == own_tags else frame
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text without special tokens."""
@@ -101,13 +138,48 @@ class Prompter:
     def replies(self, sampling: Sampling, token_ids: Sequence[Sequence[int]]) -> list[Reply]:
         return [self.reply(tokens, sampling.stop_tokens, sampling.prompt_tokens) for tokens in token_ids]
 
-    def _render(self, messages: list[dict[str, str]]) -> str:
+    def _render_safely(self, messages: Sequence[ChatMessage], tools: Sequence[Schema]) -> tuple[str, str]:
+        """The text, and the mark at which to cut it.
+
+        Cutting each special-token string after its first character keeps a problem or a tool from forging a turn.
+        """
+        whole = json.dumps([[message.model_dump() for message in messages], tools], ensure_ascii=False)
+        cut = next(mark for number in count() if (mark := f"\ufdd0{number}\ufdd1") not in whole)
+        chat: Chat = [{"role": message.role, "content": message.content} for message in messages]
+        offered = None
+        if tools or any(message.tool_calls or message.role == "tool" for message in messages):
+            marked = [
+                each.model_copy(update={"content": _mark(each.content, self._tag_start, cut)})
+                if each.role == "tool"
+                else each
+                for each in messages
+            ]
+            chat, offered = self.form.arrange(marked, tools)
+        return self._render(*_mark([chat, offered], self._special_start, cut)), cut
+
+    def _encode_pieces(self, text: str, cut: str) -> tuple[int, ...]:
+        pieces = (self._tokenizer.encode(piece, add_special_tokens=False) for piece in text.split(cut))
+        return tuple(token for piece in pieces for token in piece.ids)
+
+    def _render(self, messages: Chat, tools: list[Schema] | None = None) -> str:
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None, **self._variables
+                messages=messages, add_generation_prompt=True, tools=tools, documents=None, **self._variables
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise PrimeError(f"The chat template in {self._folder} failed: {str(error)[:200]!r}.") from None
+
+
+def _match_starts(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile(f"(?={'|'.join(map(re.escape, sorted(texts))) or '(?!)'}).", re.DOTALL)
+
+
+def _mark(value: Any, starts: re.Pattern[str], cut: str) -> Any:
+    if isinstance(value, dict):
+        return {_mark(name, starts, cut): _mark(field, starts, cut) for name, field in value.items()}
+    if isinstance(value, list):
+        return [_mark(item, starts, cut) for item in value]
+    return starts.sub(lambda hit: hit[0] + cut, value) if isinstance(value, str) else value
 
 
 def _load_tokenizer(folder: Path) -> Tokenizer:

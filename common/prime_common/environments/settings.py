@@ -3,24 +3,32 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from prime_common.environments.data.source import Source
-from prime_common.protocol.group import ChatMessage, Problem
+from prime_common.protocol.group import ChatMessage, Problem, ToolCall
 from prime_common.protocol.verdict import MAX_REWARD_FUNCTIONS
 from prime_common.runtime.config import Settings
 
 BUDGET_PROMPT = "Think for {tokens} tokens before giving a response."
+_SHIPPED = Path(__file__).parent / "tools" / "shipped"
+_SHIPPED_TOOLS = {"calculator": f"{_SHIPPED / 'calculator.py'}:calc", "python": f"{_SHIPPED / 'interpreter.py'}:python"}
+
+
+class ExampleCall(Settings):
+    name: str
+    arguments: dict[str, JsonValue] = Field(default_factory=dict)
+    result: str
 
 
 class Example(Settings):
     prompt: Annotated[str, Field(min_length=1)]
+    calls: tuple[ExampleCall, ...] = Field((), exclude_if=lambda calls: not calls)  # a turn each, before the reply
     reply: Annotated[str, Field(min_length=1)]
 
 
-class RewardSetting(Settings):
+class FunctionSetting(Settings):
     function: str  # FILE:NAME
-    weight: Annotated[float, Field(ge=-1e6, le=1e6)] = 1
 
     @model_validator(mode="before")
     @classmethod
@@ -45,12 +53,40 @@ class RewardSetting(Settings):
         return self.function.rpartition(":")[2]
 
 
+class RewardSetting(FunctionSetting):
+    weight: Annotated[float, Field(ge=-1e6, le=1e6)] = 1
+
+
+class ToolSetting(FunctionSetting):
+    @field_validator("function", mode="before")
+    @classmethod
+    def _find_shipped(cls, function: Any) -> Any:
+        if isinstance(function, str) and ":" not in function:
+            if function not in _SHIPPED_TOOLS:
+                raise ValueError(
+                    f'name {" or ".join(_SHIPPED_TOOLS)}, or a file and a function, as in "tools.py:look_up"'
+                )
+            return _SHIPPED_TOOLS[function]
+        return function
+
+
+class EpisodeSettings(Settings):
+    """`[data.episodes]`. `[run] max_tokens` limits each turn."""
+
+    max_turns: Annotated[int, Field(ge=1, le=256)] = 4
+    max_tokens: PositiveInt | None = None  # after the prompt; by default, room for every turn and one result after each
+    tool_seconds: Annotated[int, Field(ge=1, le=60)] = 5
+    tool_output_characters: Annotated[int, Field(ge=16, le=100_000)] = 1000
+
+
 class DataSettings(Settings):
     sources: Annotated[tuple[Source, ...], Field(min_length=1)]
     system_prompt: str | None = None  # for problems that have none of their own
     examples: tuple[Example, ...] = ()
     template_options: dict[str, bool | int | float | str] = Field(default_factory=dict)
     rewards: Annotated[tuple[RewardSetting, ...], Field(max_length=MAX_REWARD_FUNCTIONS)] = ()
+    tools: Annotated[tuple[ToolSetting, ...], Field(max_length=64)] = ()
+    episodes: EpisodeSettings = EpisodeSettings()
     held_out: NonNegativeInt = 64
     budgets: tuple[PositiveInt, ...] = ()
     budget_prompt: str = BUDGET_PROMPT
@@ -67,6 +103,10 @@ class DataSettings(Settings):
             raise ValueError("it must contain {tokens}")
         return text
 
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.tools)
+
     def frame(self, problem: Problem) -> Problem:
         """A file's problem, with the system prompt and the examples before it."""
         system, turns = self.system_prompt, list(problem.messages)
@@ -75,5 +115,9 @@ class DataSettings(Settings):
             opening = [turns.pop(0)]
         for example in self.examples:
             opening.append(ChatMessage(role="user", content=example.prompt))
+            for call in example.calls:
+                calls = (ToolCall(name=call.name, arguments=call.arguments),)
+                opening.append(ChatMessage(role="assistant", content="", tool_calls=calls))
+                opening.append(ChatMessage(role="tool", content=call.result))
             opening.append(ChatMessage(role="assistant", content=example.reply))
         return problem.model_copy(update={"messages": (*opening, *turns)})

@@ -10,9 +10,17 @@ PROOF_CHUNK_TOKENS = 32
 PROOF_TOPK = 128
 
 
+class ToolCall(Document):
+    name: str
+    arguments: dict[str, Any]
+
+
 class ChatMessage(Document):
-    role: Literal["system", "user", "assistant"]
+    """The `tool` messages after an assistant's are the results of its `tool_calls`, in order."""
+
+    role: Literal["system", "user", "assistant", "tool"]
     content: str
+    tool_calls: tuple[ToolCall, ...] | None = added_field()
 
 
 class Problem(Document):
@@ -22,6 +30,9 @@ class Problem(Document):
     messages: tuple[ChatMessage, ...]
     task_type: str
     verification_info: dict[str, Any]
+    tools: tuple[dict[str, Any], ...] | None = (
+        added_field()
+    )  # each has a `name`, and may have `description` and `parameters`
 
 
 class Sampling(Document):

@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, model_validator
 from prime_common.protocol.admin import ACCUSATION_ACTIONS, Action, Mode, SignedOrder
 from prime_common.protocol.base import Address, Amount, Count, Document, Hash, Signature, added_field
 from prime_common.protocol.charter import Charter
+from prime_common.protocol.episode import Episode
 from prime_common.protocol.group import ChatMessage, PolicyVersion, Problem
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.rules import Rules
@@ -308,6 +309,7 @@ class Batch(Message):
     announce: bool | None = added_field()  # it lacks the newest version's announcement
     lost: bool | None = added_field()  # this step's version is published, and its batch is gone
     files_lost: bool | None = added_field()  # no group of this step's batch can be read
+    episode_means: dict[str, float] | None = added_field()  # turns, tool calls and tool errors, before any filtering
 
 
 class RequestBatch(Request[Batch]):
@@ -335,6 +337,7 @@ class RolloutGroup(Message):
     use: str | None = None
     task_rewards: tuple[float, ...] = ()
     reward_parts: dict[str, tuple[float | None, ...]] = Field(default_factory=dict)
+    episodes: tuple[Episode, ...] | None = added_field()  # `completions` then holds the last turn of each
 
 
 class RolloutPage(Message):
@@ -374,6 +377,7 @@ class Evaluation(Message):
     accuracy: float
     lenient_accuracy: float
     reward_parts: dict[str, float] | None = added_field()  # with own rewards, both accuracies are the mean reward
+    episode_means: dict[str, float] | None = added_field()  # as in a batch
 
 
 class ReportEvaluation(Request[Done]):

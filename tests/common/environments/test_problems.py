@@ -196,7 +196,7 @@ FAULTS = {
     "`verification_info` is not valid JSON": lines([{"prompt": "a", "verification_info": "{'ground_truth': 1}"}]),
     "two lists of the same length": lines([{"prompt": "a", "test_cases": {"inputs": [], "outputs": []}}]),
     "any program would pass": lines([{"prompt": "a", "test": "f(1)"}]),
-    "role 'tool'": lines([{"messages": [{"role": "tool", "content": "a"}], "answer": 1}]),
+    "role 'robot'": lines([{"messages": [{"role": "robot", "content": "a"}], "answer": 1}]),
     "damaged gzip": gzip.compress(lines(RECORDS).encode())[:-12],
     "damaged Parquet": parquet(RECORDS)[:-20],
     "Save the sheet as CSV": b"PK\x03\x04",

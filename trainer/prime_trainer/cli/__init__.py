@@ -128,7 +128,14 @@ def local(
     print(f"Held-out {measure}, {after.problems} problems: {before.accuracy:.2f} -> {after.accuracy:.2f}")
     for name, value in (after.reward_parts or {}).items():
         print(f"  {name}: {(before.reward_parts or {}).get(name, math.nan):.2f} -> {value:.2f}")
+    if after.episode_means:
+        print(f"  {_spell_means(after.episode_means)}")
     print(f"Model: {model}")
+
+
+def _spell_means(means: dict[str, float]) -> str:
+    counts = (f"{value:.2f} {name.removeprefix('mean_').replace('_', ' ')}" for name, value in means.items())
+    return f"In an episode: {', '.join(counts)}"
 
 
 @app.command("eval")
@@ -173,6 +180,8 @@ def evaluate(
             own = "".join(f"  {label} {value:.3f}" for label, value in part.get("reward_parts", {}).items())
             accuracies = f"reward {part['accuracy']:.3f}{own}"
         print(f"{name:13}{accuracies}{passes}  mean tokens {part['mean_tokens']:.1f}")
+    if means := summary.get("episode_means"):
+        print(_spell_means(means))
 
 
 @app.command()

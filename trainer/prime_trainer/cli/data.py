@@ -132,6 +132,8 @@ def _spell_preview(preview: dict[str, Any]) -> str:
     ]
     if preview["left_out"]:
         lines.append(f"left out by `where`: {preview['left_out']} rows")
+    if preview["tools"]:
+        lines.append(f"tools: {', '.join(preview['tools'])}")
     lines.append(f"unused columns: {', '.join(map(repr, preview['unused_columns'])) or 'none'}")
     for number, sample in enumerate(preview["samples"], 1):
         lines += [f"\nProblem {number}", _indent(sample["prompt"])]

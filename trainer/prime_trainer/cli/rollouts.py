@@ -71,11 +71,23 @@ def _show(rows: list[Record]) -> None:
             reward = "-" if row["reward"] is None else f"{row['reward']:.2f}"
             parts = [f"{name} {value:.2f}" for name, value in (row["reward_parts"] or {}).items() if value is not None]
             notes = [*(parts if len(parts) > 1 else ()), *(() if row["stopped"] else ["cut off"])]
+            notes += [f"out of {row['ended_by']}"] if row.get("ended_by") in ("turns", "tokens") else []
             print(
-                f"{reward:>7}  {_shorten(row['completion'])}" + (_shorten(f"  [{', '.join(notes)}]") if notes else "")
+                f"{reward:>7}  {_shorten(_spell_turns(row))}" + (_shorten(f"  [{', '.join(notes)}]") if notes else "")
             )
         print()
     print(f"{min(len(groups), _GROUPS_SHOWN)} of this step's {len(groups)} groups. For all of them: --out FILE")
+
+
+def _spell_turns(row: Record) -> str:
+    """An episode's turns, with an arrow before each of the environment's messages and a bar before the model's."""
+    if "turns" not in row:
+        return str(row["completion"])
+    starts = [place for place, message in enumerate(row["messages"]) if message["role"] == "assistant"]
+    first, *later = row["messages"][starts[-row["turns"]] :]
+    return str(first["content"]) + "".join(
+        (" | " if message["role"] == "assistant" else " -> ") + message["content"] for message in later
+    )
 
 
 def _shorten(text: str) -> str:

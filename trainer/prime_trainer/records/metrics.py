@@ -49,6 +49,7 @@ _COUNTERS = {
 
 def flatten_evaluation(evaluation: Evaluation) -> dict[str, float]:
     parts = {f"eval/reward/{name}": value for name, value in (evaluation.reward_parts or {}).items()}
+    parts |= {f"eval/{name}": value for name, value in (evaluation.episode_means or {}).items()}
     return {"eval/accuracy": evaluation.accuracy, "eval/lenient_accuracy": evaluation.lenient_accuracy, **parts}
 
 

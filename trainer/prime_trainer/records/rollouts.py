@@ -3,13 +3,16 @@
 import gzip
 import json
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from prime_common.environments import Prompter
+from prime_common.environments.prompter import find_question
 from prime_common.errors import PrimeError
+from prime_common.protocol.episode import Episode
+from prime_common.protocol.group import ChatMessage
 from prime_common.protocol.messages import RolloutGroup
 from prime_common.runtime.files import write_atomically
 
@@ -30,12 +33,12 @@ class RolloutWriter:
             write_atomically(_step_path(self._run_folder, step), b"".join([*pieces, packer.flush()]))
 
     def _rows(self, step: int, group: RolloutGroup) -> Iterator[dict[str, Any]]:
-        messages = [message.model_dump() for message in group.messages]
+        messages = list(map(spell_message, group.messages))
         for index, tokens in enumerate(group.completions):
             reply = self._prompter.reply(tokens, self._stop_tokens, group.prompt_tokens)
-            yield {
+            row: dict[str, Any] = {
                 "step": step,
-                "prompt": messages[-1]["content"],
+                "prompt": group.messages[find_question(group.messages)].content,
                 "completion": reply.text,
                 "reward": group.task_rewards[index] if group.task_rewards else None,
                 "reward_parts": {name: values[index] for name, values in group.reward_parts.items()} or None,
@@ -50,6 +53,32 @@ class RolloutWriter:
                 "stopped": reply.stopped,
                 "messages": [*messages, {"role": "assistant", "content": reply.text}],
             }
+            if group.episodes:
+                episode = group.episodes[index]
+                row |= episode.count() | {"tokens": len(episode.sampled), "ended_by": episode.ended_by}
+                row["messages"] = messages + spell_episode(
+                    episode, group.prompt_tokens, self._prompter, self._stop_tokens
+                )
+                row["completion"] = row["messages"][-1]["content"]
+            yield row
+
+
+def spell_message(message: ChatMessage) -> dict[str, str]:
+    """Calls become text, since a table's column needs one shape."""
+    calls = (call.model_dump_json() for call in message.tool_calls or ())
+    return {"role": message.role, "content": "\n".join(filter(None, [message.content, *calls]))}
+
+
+def spell_episode(
+    episode: Episode, prompt_tokens: Sequence[int], prompter: Prompter, stop_tokens: Collection[int]
+) -> list[dict[str, str]]:
+    """The messages after the prompt. The last is the model's."""
+    messages, lead = [], prompt_tokens
+    for turn in episode.turns:
+        messages.append({"role": "assistant", "content": prompter.reply(turn.sampled, stop_tokens, lead).text})
+        if lead := turn.response:
+            messages += map(spell_message, turn.messages or [ChatMessage(role="user", content=prompter.decode(lead))])
+    return messages
 
 
 def kept_steps(run_folder: Path) -> list[int]:

@@ -7,33 +7,35 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-import structlog
-
-from prime_common.environments import Draw, Grader, GraderFault, RewardError, penalize_lengths
+from prime_common.environments import Draw, Grader, GraderFault, penalize_lengths
 from prime_common.environments.grading import mean_parts
 from prime_common.environments.interface import Scores
-from prime_common.policy import Policy, replay
+from prime_common.errors import PrimeError
+from prime_common.policy import Policy
+from prime_common.policy.replaying import replay_turns
+from prime_common.protocol.episode import Episode, Turn
 from prime_common.protocol.filtering import has_signal, should_give_up
-from prime_common.protocol.group import Completion, Sampling
+from prime_common.protocol.group import Sampling
 from prime_common.protocol.messages import Batch, Evaluation, RolloutGroup, TrainingGroup
 from prime_common.protocol.payload import pack_logprobs
 from prime_common.protocol.reasons import Outcome
 from prime_trainer.job import Job
 from prime_trainer.learning.learner import Learner
 from prime_trainer.origin import Origin
+from prime_trainer.playing import Game, Player, SampledTurn, leave_out, mean_counts
 from prime_trainer.sampling import Sampler
 from prime_trainer.supply.interface import Stage
 from prime_trainer.supply.local_folder import LocalFolder
 from prime_trainer.weights import published_weights
 
-log = structlog.get_logger()
+_MAX_LONG_IN_A_ROW = 200
 
 
 @dataclass(frozen=True)
 class _Group:
     draw: Draw
-    sampling: Sampling
-    completions: list[Completion]
+    turns: list[SampledTurn]
+    episodes: tuple[Episode, ...]  # a plain completion is an episode of one turn
     scores: Scores
 
     @property
@@ -41,8 +43,8 @@ class _Group:
         return has_signal(self.scores.rewards)
 
     @property
-    def tokens(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(completion.tokens for completion in self.completions)
+    def sampling(self) -> Sampling:
+        return self.turns[0].sampling
 
 
 class LocalSupply:
@@ -52,6 +54,7 @@ class LocalSupply:
         self._grader = grader
         self._stop = stop
         self._sampler = Sampler(job.run.base_model_path, (device,), job)
+        self._player = Player(job, job.run.base_model_path) if job.data.has_episodes else None
         self._seen: list[_Group] = []
         self._next_draw = 0
         self.run_hash = folder.state.run_hash
@@ -68,13 +71,15 @@ class LocalSupply:
         while (found := sum(group.has_signal for group in self._seen)) < wanted:
             if should_give_up(found, tried - found, wanted, self._job.give_up_factor):
                 return Batch(stop_reason=self._explain(learner.step + 1, found, tried))
-            self._seen += self._sample(wanted - found)
+            self._seen += self._play(self._player, wanted - found) if self._player else self._sample(wanted - found)
             tried += wanted - found
         self._folder.note_draws(learner.step + 1, self._next_draw)
+        counts = (episode.count() for group in self._seen for episode in group.episodes)
         return Batch(
             groups=tuple(self._training_group(group, learner.step) for group in self._seen if group.has_signal),
             task_reward=self._mean_reward(),
             reward_parts=mean_parts(group.scores.parts for group in self._seen),
+            episode_means=mean_counts(counts) if self._player else None,
         )
 
     def rollouts(self, step: int) -> Iterable[RolloutGroup]:
@@ -84,7 +89,8 @@ class LocalSupply:
                 problem_id=group.draw.problem.id,
                 messages=tuple(self._sampler.prompter.messages(*group.draw)),
                 prompt_tokens=group.sampling.prompt_tokens,
-                completions=group.tokens,
+                completions=tuple(episode.turns[-1].sampled for episode in group.episodes),
+                episodes=group.episodes if self._player else None,
                 outcome=Outcome.ACCEPT,
                 use="trained" if group.has_signal else "no-signal",
                 task_rewards=group.scores.rewards,
@@ -101,7 +107,8 @@ class LocalSupply:
         return
 
     def close(self) -> None:
-        return
+        if self._player:
+            self._player.close()
 
     def announce(self, checkpoint_step: int) -> None:
         return
@@ -125,12 +132,28 @@ class LocalSupply:
             tokens = [completion.tokens for completion in completions]
             try:
                 scores = self._grader.score(draw.problem, self._sampler.prompter.replies(sampling, tokens), tokens)
-            except RewardError:
-                raise
             except GraderFault as fault:
-                log.warning("a problem is left out", cause=str(fault))
+                leave_out(fault)
             else:
-                yield _Group(draw, sampling, completions, scores)
+                episodes = tuple(Episode(turns=(Turn(sampled=each),)) for each in tokens)
+                yield _Group(draw, [SampledTurn(sampling, completions, range(len(tokens)))], episodes, scores)
+
+    def _play(self, player: Player, count: int) -> list[_Group]:
+        begun = [each for _ in range(count) if (each := self._begin_game(player))]
+        player.play([game for _, game in begun], self._sampler.open_stream(), self._stop)
+        return [_Group(draw, game.turns, game.episodes, game.scores) for draw, game in begun if game.scores]
+
+    def _begin_game(self, player: Player) -> tuple[Draw, Game] | None:
+        """Only the environment knows how long its prompt is."""
+        for number in range(self._next_draw, self._next_draw + _MAX_LONG_IN_A_ROW):
+            draw, self._next_draw = self._job.dataset.draw(number), number + 1
+            try:
+                if game := player.begin(*draw, f"training/{number}", self._job.run.group_size):
+                    return draw, game
+            except GraderFault as fault:
+                leave_out(fault)
+                return None
+        raise PrimeError(f"{_MAX_LONG_IN_A_ROW} prompts in a row are too long. Raise [run] max_prompt_tokens.")
 
     def _draw(self) -> tuple[Draw, Sampling]:
         run = self._job.run
@@ -141,16 +164,22 @@ class LocalSupply:
         return draw, sampling
 
     def _training_group(self, group: _Group, version: int) -> TrainingGroup:
-        replayed = replay(self._sampler.policy, group.sampling, group.completions)
+        turns = [(turn.sampling, dict(enumerate(turn.completions))) for turn in group.turns]
+        logprobs: list[list[float]] = [[] for _ in group.episodes]
+        for number, replayed in enumerate(replay_turns(self._sampler.policy, turns)):
+            for owner, replay in zip(group.turns[number].owners, replayed.replays, strict=True):
+                logprobs[owner] += [*replay.logprobs, *[0.0] * len(group.episodes[owner].turns[number].response)]
+        sampled = [episode.sampled for episode in group.episodes]
         rewards, target_tokens = group.scores.rewards, group.draw.target_tokens
         return TrainingGroup(
             submission_hash=group.sampling.seed,
             policy_version=version,
             prompt_tokens=group.sampling.prompt_tokens,
-            completions=group.tokens,
-            logprobs=pack_logprobs([value for completion in replayed for value in completion.logprobs]),
+            completions=tuple(episode.tokens for episode in group.episodes),
+            mask=bytes(own for episode in group.episodes for own in episode.mask) if self._player else None,
+            logprobs=pack_logprobs([value for own in logprobs for value in own]),
             task_rewards=rewards,
-            rewards=penalize_lengths(rewards, group.tokens, target_tokens, self._job.run.length_penalty),
+            rewards=penalize_lengths(rewards, sampled, target_tokens, self._job.run.length_penalty),
             target_tokens=target_tokens,
         )
 

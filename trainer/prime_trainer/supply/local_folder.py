@@ -100,11 +100,13 @@ def _move_outputs(run: RunSettings) -> None:
 
 def _name_run(job: Job) -> Hash:
     model = Path(job.run.model).expanduser()
-    content = [
+    content: list[object] = [
         content_hash(model) if model.is_dir() else None,
         job.run.model_dump(mode="json", include={*_RUN_SETTINGS, "length_penalty"}),
         job.settings.model_dump(mode="json", exclude=_FREE_SETTINGS, exclude_defaults=True),
         job.dataset.digest,
         job.grading and job.grading.model_dump(),
     ]
+    if job.data.has_episodes:
+        content += [job.tools and job.tools.hash(), job.data.episodes.model_dump()]
     return hash_bytes(json.dumps(content, sort_keys=True).encode())

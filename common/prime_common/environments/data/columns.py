@@ -13,10 +13,10 @@ from prime_common.environments.data.rows import Row
 def export_columns(row: Row) -> dict[str, Any]:
     """Every named column, under the file's own name for it."""
     named = zip(row.names, row.values.values(), strict=True)
-    return {name: _make_json_safe(value, 0) for name, value in named if name}
+    return {name: make_json_safe(value) for name, value in named if name}
 
 
-def _make_json_safe(value: Any, depth: int) -> Any:
+def make_json_safe(value: Any, depth: int = 0) -> Any:
     if depth > MAX_NESTING:
         raise ValueError(f"a cell is nested over {MAX_NESTING} levels deep")
     if value is None or isinstance(value, str | int):
@@ -24,9 +24,9 @@ def _make_json_safe(value: Any, depth: int) -> Any:
     if isinstance(value, float):
         return None if math.isnan(value) else value if math.isfinite(value) else str(value)
     if isinstance(value, dict):
-        return {name: _make_json_safe(field, depth + 1) for name, field in value.items()}
+        return {name: make_json_safe(field, depth + 1) for name, field in value.items()}
     if isinstance(value, list | tuple):
-        return [_make_json_safe(item, depth + 1) for item in value]
+        return [make_json_safe(item, depth + 1) for item in value]
     if isinstance(value, date | time):
         return value.isoformat()
     if isinstance(value, timedelta):

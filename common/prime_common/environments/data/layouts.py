@@ -26,6 +26,7 @@ _COLUMNS: dict[Role, tuple[str, ...]] = {
     ),
     "choices": ("choices", "options", "answer_choices", "endings"),
     "system": ("system", "system_prompt"),
+    "tools": ("tools",),
     "id": ("problem_id", "task_id", "id"),
     "task_type": ("task_type",),
     "verification_info": ("verification_info",),
@@ -142,7 +143,19 @@ class Layouts:
 
 def names_a_part(name: str) -> bool:
     """Whether a column of this name may well hold a part of the problem."""
-    return name in (*_READING_ORDER, *_COLUMNS["choices"], "a", "b", "c", "d", "hint", "image", "images", "figure")
+    return name in (
+        *_READING_ORDER,
+        *_COLUMNS["choices"],
+        "a",
+        "b",
+        "c",
+        "d",
+        "hint",
+        "tools",
+        "image",
+        "images",
+        "figure",
+    )
 
 
 def _present(wanted: Iterable[str], names: Collection[str]) -> list[str]:

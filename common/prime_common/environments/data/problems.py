@@ -13,7 +13,7 @@ import zstandard
 from blake3 import blake3
 
 from prime_common.environments.data.damage import AnswerChecks
-from prime_common.environments.data.prompts import Turn
+from prime_common.environments.data.prompts import TOOLS, Turn, list_turns, spell_turns
 from prime_common.environments.data.rows import Row, list_names, read_rows
 from prime_common.environments.data.schemas import Schema
 from prime_common.environments.data.selection import Selection
@@ -52,6 +52,7 @@ class Problems(Sequence[Problem]):
         self._hasher = blake3()
         self._compressor = zstandard.ZstdCompressor(1)
         self.task_types: Counter[str] = Counter()
+        self.tool_names: set[str] = set()  # that the rows list
         self._null_columns: dict[str, None] = {}  # every column that own rewards get
         self.unused_columns: list[str] = []
         self.warnings: list[str] = []
@@ -69,15 +70,17 @@ class Problems(Sequence[Problem]):
             check = bytes(memoryview(self._compressor.compress(check)))  # the copy frees the worst-case buffer
         self._records.append(_Record(problem_id, task_type, prompt, check))
         self.task_types[task_type] += 1
+        if messages and messages[0][0] == TOOLS:
+            self.tool_names.update(tool["name"] for tool in json.loads(messages[0][1]))
 
     def digest(self) -> str:
         """Covers the prompts, task types and answers as understood, in order. It leaves out ids and other columns."""
         return self._hasher.hexdigest()
 
     def prompt_keys(self) -> Iterator[bytes]:
-        """Equal for problems that differ only in system prompt, spacing or the case of ASCII letters."""
+        """Equal for problems that differ only in system prompt, tools, spacing or the case of ASCII letters."""
         for record in self._records:
-            contents = [content for role, content in record.turns() if role != b"system"]
+            contents = [content for role, content in record.turns() if role not in (b"system", b"tools")]
             yield b"\0".join(contents).lower().translate(None, b" \t\n\r")
 
     def describe_shared_prompts(self) -> str | None:
@@ -110,7 +113,7 @@ class Problems(Sequence[Problem]):
         return Problem.model_validate(
             {
                 "id": record.id,
-                "messages": [{"role": role.decode(), "content": text.decode()} for role, text in record.turns()],
+                **spell_turns((role.decode(), text.decode()) for role, text in record.turns()),
                 "task_type": record.task_type,
                 "verification_info": info,
             }
@@ -220,8 +223,7 @@ def summarize(problems: Iterable[Problem]) -> dict[str, Any]:
     if not isinstance(problems, Problems):
         listed, problems = problems, Problems()
         for problem in listed:
-            turns = [(message.role, message.content) for message in problem.messages]
-            problems.add(problem.id, turns, problem.task_type, problem.verification_info)
+            problems.add(problem.id, list_turns(problem), problem.task_type, problem.verification_info)
     return {
         "problems": len(problems),
         "task_types": dict(sorted(problems.task_types.items())),

@@ -2,13 +2,17 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from prime_common.environments.data.cells import clean_text, squeeze
 from prime_common.environments.data.layouts import CONTEXTS, QUESTIONS
 from prime_common.environments.data.rows import fold_name, parse_json
+from prime_common.environments.data.tools import read_calls
+from prime_common.protocol.group import Problem
 
-Turn = tuple[str, str]
+Turn = tuple[str, str]  # a role and its text, or one of these two kinds and JSON
+CALLS, TOOLS = "calls", "tools"  # an assistant's message that calls tools; the tools that the row lists
 
 _SPEAKERS = {
     "system": "system",
@@ -17,8 +21,9 @@ _SPEAKERS = {
     "human": "user",
     "assistant": "assistant",
     "gpt": "assistant",
+    **dict.fromkeys(("tool", "function", "ipython"), "tool"),
 }
-_JSON_MESSAGES = re.compile(r"""\s*\[\s*{\s*["'](?:role|content|from|value)["']""")
+_JSON_MESSAGES = re.compile(r"""\s*\[\s*{\s*["'](?:role|content|from|value|tool_calls)["']""")
 _NUMBERING = re.compile(r"(?:q|p|question|problem|no\.|#)? ?\d{1,6}(?:\.\d\d?)?[a-z]?[.)]?", re.IGNORECASE)
 _TOPIC = re.compile(r"[A-Za-z0-9_-]{1,30}")
 _NO_INPUT = re.compile(r"<no ?input>|n/a", re.IGNORECASE)
@@ -35,6 +40,29 @@ def read_chat(messages: Any) -> list[Turn]:
     if isinstance(messages, str):
         messages = parse_json(messages, "the list of messages")
     return [_read_turn(message) for message in messages]
+
+
+def spell_turns(turns: Iterable[Turn]) -> dict[str, Any]:
+    """A problem's `messages`, and its `tools` if it has any."""
+    fields: dict[str, Any] = {"messages": []}
+    for role, text in turns:
+        if role == TOOLS:
+            fields["tools"] = json.loads(text)
+        else:
+            fields["messages"].append(
+                {"role": "assistant", **json.loads(text)} if role == CALLS else {"role": role, "content": text}
+            )
+    return fields
+
+
+def list_turns(problem: Problem) -> list[Turn]:
+    turns: list[Turn] = [
+        (CALLS, json.dumps(each.model_dump(exclude={"role"}), ensure_ascii=False))
+        if each.tool_calls
+        else (each.role, each.content)
+        for each in problem.messages
+    ]
+    return [(TOOLS, json.dumps(problem.tools, ensure_ascii=False)), *turns] if problem.tools else turns
 
 
 def read_text(value: Any) -> str:
@@ -86,18 +114,29 @@ def _is_aside(name: str, value: Any, texts: dict[str, str]) -> bool:
     return name in QUESTIONS and bool(_NUMBERING.fullmatch(text)) and any(len(other) > len(text) for other in others)
 
 
+def _has_text_parts(content: Any) -> bool:
+    parts = content if isinstance(content, list) else []
+    return bool(parts) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts)
+
+
 def _read_turn(message: Any) -> Turn:
     if not isinstance(message, dict):
         raise ValueError("each message must have `role` and `content`")
     message = {fold_name(name): value for name, value in message.items()}
     speaker = str(message.get("role") or message.get("from")).strip().lower()
     if speaker not in _SPEAKERS:
-        raise ValueError(f"a message has the role {speaker[:30]!r}; use system, user or assistant")
+        raise ValueError(f"a message has the role {speaker[:30]!r}; use system, user, assistant or tool")
     content = message.get("content", message.get("value"))
+    if speaker in ("tool", "function", "ipython") and not _has_text_parts(content):
+        return "tool", clean_text(content if isinstance(content, str) else json.dumps(content, ensure_ascii=False))
     if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+        if content and not _has_text_parts(content):
             raise ValueError("a message has a part that is not text")
         content = "".join(part["text"] for part in content)
+    if _SPEAKERS[speaker] == "assistant" and (
+        calls := read_calls(message.get("tool_calls") or message.get("function_call"))
+    ):
+        return CALLS, json.dumps({"content": read_text(content or ""), "tool_calls": calls}, ensure_ascii=False)
     text = read_text(str(content) if type(content) in (int, float) else content)
     if not text and speaker != "system":
         raise ValueError(f"a {speaker} message is empty")

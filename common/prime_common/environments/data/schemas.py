@@ -1,5 +1,6 @@
 """Turns a row of any known layout into a conversation, a task type and what grades it."""
 
+import json
 import re
 import sys
 from collections.abc import Iterator
@@ -15,9 +16,10 @@ from prime_common.environments.data.columns import export_columns
 from prime_common.environments.data.damage import AnswerChecks
 from prime_common.environments.data.layouts import Layouts, RoleCells
 from prime_common.environments.data.limits import MAX_PROMPT_CHARACTERS
-from prime_common.environments.data.prompts import Turn
+from prime_common.environments.data.prompts import CALLS, TOOLS, Turn
 from prime_common.environments.data.rows import Row, list_names
 from prime_common.environments.data.source import Role, Source
+from prime_common.environments.data.tools import read_tools
 from prime_common.environments.data.usage import ColumnUsage
 from prime_common.environments.interface import CODE, MATHS, OWN_REWARDS, make_environment
 
@@ -67,13 +69,22 @@ class Schema:
         turns, is_chat, starter = self._read_prompt(cells, is_code)
         if turns[-1][0] == "assistant":
             values.setdefault("answer", turns.pop()[1])
-        if not turns or turns[-1][0] != "user":
-            raise ValueError("the messages must end with the user's question, or with one reply to it")
+        elif turns[-1][0] == CALLS and self._own_rewards:  # they find the expected call in the row's columns
+            turns.pop()
+        if all(role != "user" for role, _ in turns) or turns[-1][0] not in ("user", "tool"):
+            raise ValueError(
+                "the messages must end with the user's question or a tool's result, or with one reply to it"
+            )
         if len(turns[-1][1]) > MAX_PROMPT_CHARACTERS:
             raise ValueError(f"the prompt is over {MAX_PROMPT_CHARACTERS:,} characters")
         if "system" in values and turns[0][0] != "system":
             turns.insert(0, ("system", prompts.read_text(values["system"])))
-        is_choice = not is_code and cells.layout.may_have_choices and self._add_options(cells, turns)
+        if "tools" in values and (tools := read_tools(values["tools"])) is not None:
+            self._usage.use([cells.columns["tools"]])
+            turns[:0] = [(TOOLS, json.dumps(tools, ensure_ascii=False))] if tools else []
+        is_choice = (
+            turns[-1][0] == "user" and not is_code and cells.layout.may_have_choices and self._add_options(cells, turns)
+        )
         if not is_code:
             cells.guess_answer(cells.layout.loose_answers)
         task_type = str(values.get("task_type", "")).strip()
@@ -198,5 +209,5 @@ def _gather_columns(cells: RoleCells, turns: list[Turn], is_chat: bool, checks: 
         return info
     if isinstance(answer := cells.values.get("answer"), str):
         checks.check_cell(answer.strip(), turns[-1][1], cells.columns.get("answer", ""), cells.row)
-    prompt = [{"role": role, "content": content} for role, content in turns] if is_chat else turns[-1][1]
+    prompt = prompts.spell_turns(turns)["messages"] if is_chat else turns[-1][1]
     return {"prompt": prompt, "columns": export_columns(cells.row)}

@@ -13,6 +13,7 @@ Role = Literal[
     "choices",
     "answer",
     "system",
+    "tools",
     "id",
     "task_type",
     "verification_info",

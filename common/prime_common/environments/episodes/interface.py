@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from prime_common.environments.interface import GraderFault, Scores
 from prime_common.protocol.base import Hash
-from prime_common.protocol.group import Problem
+from prime_common.protocol.group import ChatMessage, Problem
 
 
 class SessionLost(GraderFault):
@@ -19,9 +19,10 @@ class Response(NamedTuple):
     tokens: tuple[int, ...] | None
     tool_calls: int = 0
     tool_errors: int = 0
+    messages: tuple[ChatMessage, ...] = ()  # the same as text, for people to read
 
 
-class Session(ABC):
+class EpisodeSession(ABC):
     """The environment's side of one episode. One thread uses it at a time."""
 
     prompt_tokens: tuple[int, ...]
@@ -41,11 +42,11 @@ class EpisodeEnvironment(ABC):
     """Thread-safe. It can be replayed if the same problem, seed and turns always give the same responses."""
 
     @abstractmethod
-    def start(self, problem: Problem, target_tokens: int | None, seed: Hash) -> Session:
+    def start(self, problem: Problem, target_tokens: int | None, seed: Hash) -> EpisodeSession:
         """A group's episodes all get one `seed`, and must all have the same prompt."""
 
     @abstractmethod
-    def score(self, problem: Problem, sessions: Sequence[Session]) -> Scores:
+    def score(self, problem: Problem, sessions: Sequence[EpisodeSession]) -> Scores:
         """The rewards of a group that has ended. A limit may have ended a session that wanted to go on."""
 
     def check_ready(self) -> None:

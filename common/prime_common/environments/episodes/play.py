@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 from typing import Self
 
-from prime_common.environments.episodes.interface import EpisodeEnvironment, Session, SessionLost
-from prime_common.environments.episodes.record import EndedBy, Episode, EpisodeGroup, EpisodeLimits, Turn
+from prime_common.environments.episodes.interface import EpisodeEnvironment, EpisodeSession, SessionLost
 from prime_common.environments.interface import GraderFault, Scores
 from prime_common.protocol.base import Hash
+from prime_common.protocol.episode import EndedBy, Episode, EpisodeGroup, EpisodeLimits, Turn
 from prime_common.protocol.group import Problem
 
 
@@ -29,7 +29,7 @@ class Play:
     ) -> None:
         self._environment, self._limits, self._stop_tokens = environment, limits, stop_tokens
         self._problem, self._target_tokens = problem, target_tokens
-        self._sessions: dict[int, Session] = {}
+        self._sessions: dict[int, EpisodeSession] = {}
 
     def begin(self, seed: Hash, size: int) -> Self:
         first = self._sessions[0] = self._environment.start(self._problem, self._target_tokens, seed)
@@ -87,7 +87,7 @@ class Play:
         if session := self._sessions.pop(index, None):
             session.close()
 
-    def _session(self, index: int) -> Session:
+    def _session(self, index: int) -> EpisodeSession:
         if index not in self._sessions:
             self._sessions[index] = self._environment.start(self._problem, self._target_tokens, self.group.seed)
             try:
@@ -97,7 +97,7 @@ class Play:
                 raise
         return self._sessions[index]
 
-    def _catch_up(self, session: Session, recorded: Episode) -> None:
+    def _catch_up(self, session: EpisodeSession, recorded: Episode) -> None:
         name = repr(self._problem.id[:80])
         if session.prompt_tokens != self.group.prompt_tokens:
             raise NotReplayed(f"The environment gave problem {name} two different prompts.")
@@ -108,7 +108,7 @@ class Play:
             if (episode.turns[-1], episode.ended_by) != (turn, ended_by):
                 raise NotReplayed(f"The environment gave turn {number} of problem {name} two different responses.")
 
-    def _step(self, session: Session, episode: Episode, sampled: Sequence[int]) -> Episode:
+    def _step(self, session: EpisodeSession, episode: Episode, sampled: Sequence[int]) -> Episode:
         cut = not sampled or sampled[-1] not in self._stop_tokens
         last = cut or len(episode.turns) + 1 >= self._limits.turns
         response = session.step(sampled, last)
@@ -127,5 +127,6 @@ class Play:
             response=() if ended_by else response.tokens or (),
             tool_calls=response.tool_calls,
             tool_errors=response.tool_errors,
+            messages=response.messages,
         )
         return Episode(turns=(*episode.turns, turn), ended_by=ended_by)

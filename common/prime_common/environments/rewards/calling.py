@@ -12,7 +12,7 @@ from prime_common.environments.interface import Reply, RewardError, Scores
 from prime_common.environments.rewards.code import RewardCode, RewardFunction
 from prime_common.environments.rewards.runner import LARGEST_REWARD
 from prime_common.environments.sandbox.process import Limits, Sandbox, memory_file
-from prime_common.protocol.group import Problem
+from prime_common.protocol.group import ChatMessage, Problem
 
 LIMITS = Limits(cpu_seconds=20, idle_seconds=10, memory_bytes=4 * 2**30, output_bytes=2**20)
 _RUNNER = Path(__file__).with_name("runner.py")
@@ -38,7 +38,11 @@ def check_functions(code: RewardCode) -> None:
 
 
 def call_functions(
-    code: RewardCode, problem: Problem, replies: Sequence[Reply], token_ids: Sequence[Sequence[int]]
+    code: RewardCode,
+    problem: Problem,
+    replies: Sequence[Reply],
+    token_ids: Sequence[Sequence[int]],
+    transcripts: Sequence[Sequence[ChatMessage]] = (),
 ) -> Scores:
     """A function that gives None has nothing to say about that completion, as in TRL."""
     prompt, count = problem.verification_info["prompt"], len(replies)
@@ -48,6 +52,9 @@ def call_functions(
         "completions": texts if isinstance(prompt, str) else [[{"role": "assistant", "content": t}] for t in texts],
         "completion_ids": [list(tokens) for tokens in token_ids],
     }
+    if transcripts:
+        arguments["transcripts"] = [[message.model_dump() for message in each] for each in transcripts]
+        arguments["completions"] = texts if isinstance(prompt, str) else arguments["transcripts"]
     parts = _run(code, arguments, f" on problem {problem.id[:80]!r}")
     rewards = tuple(
         math.fsum(function.weight * (parts[function.label][index] or 0) for function in code.functions)

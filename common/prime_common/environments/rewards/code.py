@@ -35,33 +35,39 @@ class RewardCode(Document):
 
 
 def read_reward_code(settings: Sequence[RewardSetting]) -> RewardCode | None:
-    """The named files, and the files beside them that they import."""
     if not settings:
         return None
+    return RewardCode(
+        modules=read_modules([setting.path for setting in settings], "reward"), functions=_label(settings)
+    )
+
+
+def read_modules(files: Sequence[Path], kind: str) -> dict[str, str]:
+    """The source of these files, and of the files beside them that they import."""
     paths: dict[str, Path] = {}
     modules: dict[str, str] = {}
-    waiting = [setting.path for setting in settings]
+    waiting = list(files)
     while waiting:
         path = waiting.pop()
         if not path.is_file():
-            raise PrimeError(f"The reward file {path} does not exist. Its path counts from the config file.")
+            raise PrimeError(f"The {kind} file {path} does not exist. Its path counts from the config file.")
         if not paths.setdefault(path.stem, path).samefile(path):
-            raise PrimeError(f"Two reward files are named {path.name}. Rename one.")
+            raise PrimeError(f"Two {kind} files are named {path.name}. Rename one.")
         if len(paths) > MAX_FILES:
-            raise PrimeError(f"The rewards are in more than {MAX_FILES} files. Join some, or make them a plug-in.")
+            raise PrimeError(f"The {kind}s are in more than {MAX_FILES} files. Join some, or make them a plug-in.")
         if path.stem not in modules:
-            modules[path.stem] = _read_source(path)
+            modules[path.stem] = _read_source(path, kind)
             waiting += _find_neighbours(path, modules[path.stem])
-    return RewardCode(modules=modules, functions=_label(settings))
+    return modules
 
 
-def _read_source(path: Path) -> str:
+def _read_source(path: Path, kind: str) -> str:
     if path.stat().st_size > MAX_FILE_BYTES:
-        raise PrimeError(f"The reward file {path} is over {MAX_FILE_BYTES >> 20} MiB. Put its data in the rows.")
+        raise PrimeError(f"The {kind} file {path} is over {MAX_FILE_BYTES >> 20} MiB. Put its data in the rows.")
     try:
         return decode_text(path.read_bytes()).replace("\r\n", "\n")
     except UnicodeError:
-        raise PrimeError(f"The reward file {path} is not text. Save it as UTF-8.") from None
+        raise PrimeError(f"The {kind} file {path} is not text. Save it as UTF-8.") from None
 
 
 def _find_neighbours(path: Path, source: str) -> list[Path]:

@@ -24,7 +24,7 @@ class Misuse(Exception):
 
 
 class OwnModules:
-    """Imports the reward files from their text. As beside a script, they come before any installed module."""
+    """Imports a run's own files from their text. As beside a script, they come before any installed module."""
 
     def __init__(self, sources: dict[str, str]) -> None:
         self._sources = sources
@@ -40,6 +40,12 @@ class OwnModules:
         module.__file__ = file
         linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
         exec(compile(source, file, "exec"), vars(module))
+
+
+def install_modules(sources: dict[str, str]) -> None:
+    sys.meta_path.insert(0, OwnModules(sources))
+    for name in sources:
+        sys.modules.pop(name, None)
 
 
 def find_function(module: str, name: str) -> Callable[..., Any]:
@@ -100,9 +106,7 @@ def describe(error: BaseException, files: Sequence[str], function: Callable[...,
 def main(job: dict[str, Any]) -> None:
     results = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what a function prints goes nowhere
-    sys.meta_path.insert(0, OwnModules(job["modules"]))
-    for name in job["modules"]:
-        sys.modules.pop(name, None)
+    install_modules(job["modules"])
     for entry in job["functions"]:
         function = None
         random.seed(job["arguments"])  # the same draws on every validator, and other ones for each group

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from prime_common.protocol.base import Count, Document, Hash
+from prime_common.protocol.group import ChatMessage
 
 # By the environment's choice, a turn that was cut at its token limit, or the episode's limit on turns or on tokens.
 EndedBy = Literal["environment", "cut", "turns", "tokens"]
@@ -19,6 +20,7 @@ class Turn(Document):
     response: tuple[Count, ...] = ()  # empty after the last turn
     tool_calls: Count = 0
     tool_errors: Count = 0
+    messages: tuple[ChatMessage, ...] = ()  # the response as text, for people to read
 
 
 class Episode(Document):
@@ -38,6 +40,13 @@ class Episode(Document):
     @property
     def sampled(self) -> tuple[int, ...]:
         return tuple(token for turn in self.turns for token in turn.sampled)
+
+    def count(self) -> dict[str, int]:
+        return {
+            "turns": len(self.turns),
+            "tool_calls": sum(turn.tool_calls for turn in self.turns),
+            "tool_errors": sum(turn.tool_errors for turn in self.turns),
+        }
 
 
 class EpisodeGroup(Document):
