@@ -8,10 +8,13 @@ import threading
 import pytest
 
 from prime_common.protocol.messages import Outlook
+from prime_common.shardcast import Unavailable
 from prime_contracts.records import Requirements
 from prime_contracts.units import TOKEN
+from prime_node.commands.pools import propose_pool
 from prime_node.market import survey
 from tests.node.test_cli import as_owner, cli  # noqa: F401
+from tests.support.chain import new_key
 from tests.support.scripted_pool import Worker, eventually, make_pool, pool, worker  # noqa: F401
 
 
@@ -121,6 +124,8 @@ def test_auto_proposes_the_best_pool_and_yes_agrees_only_to_the_first_stake(cli,
     slow = {"unmet_share": 0, "tokens_per_second": 1}
     dear = make_pool(price_per_token=2 * pool.rules.price_per_token).train(**slow)
     pool.train(**slow)
+    with pytest.raises(Unavailable, match="could pay is 100 SWARM, and the wallet holds 0 SWARM"):
+        propose_pool(pool.chain, worker.start().settings, worker.state, new_key().address)
     assert "Nothing was staked" in cli("start", *as_owner(worker), "--pool", "auto", fails=True)
     assert f"Pool {dear.pool.id} pays this machine best" in cli.output and not stakes()
     with worker.running({"pool": "auto"}):

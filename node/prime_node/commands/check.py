@@ -98,7 +98,8 @@ def run_checks(settings: WorkerSettings, network: str | None, owner: Address | N
         yield diagnose(
             "earning", prospect.may_earn or settings.wait, f"{prospect.state}. {prospect.detail}", WAIT_ADVICE
         )
-        yield _roots(chain, pool, folder or state)
+        if not pool.steward:  # a steward builds each root itself
+            yield _roots(chain, pool, folder or state)
         yield from _funds(chain, pool, nodes[folder] if folder else None, owner)
         yield from _run_checks(chain, pool, state, settings, gpus)
 

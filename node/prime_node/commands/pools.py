@@ -42,16 +42,19 @@ def propose_pool(
     chain: Chain, settings: WorkerSettings, home: StateFolder, owner: Address | None, held: Collection[int] = ()
 ) -> Offer:
     """The best pool that is training, fits this machine, and is held or within the owner's means."""
-    most = settings.max_auto_stake * TOKEN
-    most = min(most, chain.token_balance(owner)) if owner else most
-    for offer in make_offers(survey_pools(chain), settings, home):
-        pool = offer.listing.pool
-        earns = offer.fits and offer.listing.for_owner(owner).state is PoolState.TRAINING
-        if earns and (pool.id in held or pool.min_stake <= most):
+    most, bound = settings.max_auto_stake * TOKEN, "[worker] max_auto_stake is"
+    if owner and (balance := chain.token_balance(owner)) < most:
+        most, bound = balance, "the wallet holds"
+    offers = make_offers(survey_pools(chain), settings, home)
+    earning = [offer for offer in offers if offer.fits and offer.listing.for_owner(owner).state is PoolState.TRAINING]
+    for offer in earning:
+        if offer.listing.pool.id in held or offer.listing.pool.min_stake <= most:
             return offer
+    if not earning:
+        raise Unavailable("No pool is training and fits this machine. See why with: prime-worker pools")
+    least = format_tokens(min(offer.listing.pool.min_stake for offer in earning))
     raise Unavailable(
-        f"No pool is training, fits this machine and takes a stake of at most {format_tokens(most)} SWARM. "
-        "See why with: prime-worker pools"
+        f"The least stake of a pool that could pay is {least} SWARM, and {bound} {format_tokens(most)} SWARM."
     )
 
 
@@ -116,7 +119,7 @@ def _cells(row: Json) -> tuple[str, ...]:
     settled, pay = "never", row["pay_per_hour"]
     if row["epochs"]:
         ago = format_period(row["seconds_since_settling"])
-        settled = f"{_round(int(row['settled']))} in {row['epochs']} epochs, last {ago} ago"
+        settled = f"{_round(int(row['settled']))} by epoch {row['epochs']}, {ago} ago"
     rough = "~" if int(pay or 0) and row["speed_source"] != "measured" else ""
     cells = (
         f"{row['pool']}{'*' if row['staked'] else ''}",
