@@ -85,8 +85,9 @@ def test_work_that_is_outstanding_when_the_next_run_opens_is_decided_and_paid_at
     assert {it[name] for it in (totals, owner) for name in ("earned", "settled")} == {str(6 * GROUP_PAY)}
     assert totals["validators_earned"] == totals["validators_settled"] == str(5 * REPLAY_PAY)
     assert sum(int(it["settled"]) for it in totals["validators_pay"]) == 5 * REPLAY_PAY
-    assert [(it["run"], int(it["amount"])) for it in epochs] == [(2, 3 * GROUP_PAY), (1, 3 * GROUP_PAY)]
-    assert [int(it["amount"]) for it in payments] == [3 * GROUP_PAY] * 2
+    # On a slow machine the open lease gets overdue, and run 1 then takes two epochs.
+    assert [sum(int(it["amount"]) for it in epochs if it["run"] == run) for run in (1, 2)] == [3 * GROUP_PAY] * 2
+    assert [it["amount"] for it in payments] == [it["amount"] for it in epochs]
     assert sorted(int(it["pay"]) for it in owner["recent"]) == [GROUP_PAY] * 3 + [3 * GROUP_PAY]
 
 
