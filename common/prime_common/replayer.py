@@ -11,7 +11,7 @@ import torch
 from prime_common.levels import Level
 from prime_common.policy import Policy
 from prime_common.policy.control import measure_roundings, measure_staleness
-from prime_common.policy.replaying import GroupReplay, Turn, check_proofs, replay_turns
+from prime_common.policy.replaying import GroupReplay, TurnWork, check_proofs, replay_turns
 from prime_common.protocol.base import Hash
 from prime_common.protocol.group import Completion, Sampling
 from prime_common.protocol.judging import Judgement, is_typical, judge, summarise
@@ -102,7 +102,7 @@ class Replayer:
         """
         return self._examine([(sampling, dict(enumerate(own))) for sampling, own in turns], level, closely)
 
-    def _examine(self, turns: Sequence[Turn], level: Level | None, closely: bool) -> list[Examination]:
+    def _examine(self, turns: Sequence[TurnWork], level: Level | None, closely: bool) -> list[Examination]:
         assert self._policy
         policy, fixed = self._policy, self._rules.calibration
         for number, (_, completions) in enumerate(turns, 1):
@@ -122,7 +122,9 @@ class Replayer:
                 found[place] = examination
         return found
 
-    def _replay(self, policy: Policy, turns: Sequence[Turn], level: Level | None, closely: bool) -> list[Examination]:
+    def _replay(
+        self, policy: Policy, turns: Sequence[TurnWork], level: Level | None, closely: bool
+    ) -> list[Examination]:
         assert self._loaded
         rules, groups = self._rules, replay_turns(policy, turns, keep_states=True)
         figures = [summarise(max(map(len, group.sampling.contexts())), group.replays) for group in groups]

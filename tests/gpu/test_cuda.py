@@ -9,14 +9,15 @@ import torch
 
 from prime_common.engines import choose_engine
 from prime_common.policy import Policy, check_reference, generate, make_reference, replay
-from prime_common.policy.control import measure_rounding
+from prime_common.policy.control import measure_rounding, measure_roundings
 from prime_common.policy.decoding import Decoding
 from prime_common.policy.noise import add_noise, fuses_exactly, gumbel
-from prime_common.policy.replaying import replay_group
+from prime_common.policy.replaying import replay_group, replay_turns
 from prime_common.policy.stream import generate_all
 from prime_common.toploc import build_proofs_bytes
 from tests.support.models import random_model, random_sampling
 from tests.support.noise import DIGEST, keys, noise_digest
+from tests.support.turns import on, play
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two NVIDIA GPUs")
@@ -108,6 +109,26 @@ def test_an_engine_is_about_as_noisy_as_the_control_beside_an_exact_replay_of_bf
     assert replayed.replays[0].logprobs == pytest.approx(on_cpu[0].logprobs, abs=1e-3)
     error = fmean(proof.mant_err_mean for each in replayed.replays for proof in each.proofs)
     assert 0.4 < error / measure_rounding(exact, replayed).mantissa_error_mean < 1.5
+
+
+@pytest.mark.parametrize("gpus", [[0], pytest.param([1, 0], marks=two_gpus)])
+@pytest.mark.parametrize("name", ["torch", pytest.param("vllm", marks=with_vllm)])
+def test_turns_on_a_kept_cache_pass_one_replay_before_and_after_a_reload(folders, name, gpus):
+    first = random_sampling(4, prompt_length=100, group_size=8)
+    with closing(choose_engine(name, gpus, max_sequence_tokens=1600)) as engine:
+        for folder in folders:
+            engine.load(folder)
+            played = play(on(engine), first, 4, lambda rng: rng.choices(range(96), k=rng.choice([0, 5, 400])))
+            assert name == "vllm" or engine.decoding.kept.tokens > 0
+            exact = Policy(folder, [f"cuda:{gpu}" for gpu in gpus], torch.float32)
+            turns = replay_turns(exact, [(sampling, dict(enumerate(group))) for sampling, group in played], True)
+            for (sampling, group), turn, rounding in zip(played, turns, measure_roundings(exact, turns), strict=True):
+                for ours, alone in zip(turn.replays, replay(Policy(folder), sampling, group), strict=True):
+                    assert ours.logprobs == pytest.approx(alone.logprobs, abs=1e-3)
+                proofs = [proof for each in turn.replays for proof in each.proofs]
+                assert max(proof.exp_mismatches for proof in proofs) <= 38
+                assert fmean(proof.mant_err_mean for proof in proofs) < 2 * rounding.mantissa_error_mean
+                assert fmean(gap for each in turn.replays for gap in each.gaps) < 0.05
 
 
 def test_running_out_of_memory_preempts_rows_and_gives_the_memory_back(folders):

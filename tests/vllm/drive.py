@@ -12,6 +12,7 @@ from prime_common.engines.vllm_engine import VllmEngine
 from prime_common.errors import PrimeError
 from prime_common.policy import check_reference
 from prime_common.protocol.group import Reference, Sampling
+from tests.support.turns import on, play
 
 # So small that prompts are prefilled in chunks, and that requests wait, and are preempted.
 CPU_OPTIONS = {
@@ -73,19 +74,29 @@ def stream(engine, samplings, join_every, exhaust_memory_at):
     return [ended[ticket] for ticket in tickets]
 
 
-def run_step(engine, step):
+def encoded(group):
+    return [completion.encode().decode() for completion in group]
+
+
+def run_step(engine, step, results):
     if "load" in step:
         return engine.load(Path(step["load"]))
     if "touch" in step:
         return Path(step["touch"]).touch()
     if "reference" in step:
         return check_reference(Reference.decode(step["reference"]), engine.generate)
+    if "episode" in step:
+        played = play(on(engine), Sampling.decode(step["episode"]), step["turns"], leaving=0)
+        engine.release(played[0][0].episode)
+        return [(sampling.encode().decode(), encoded(group)) for sampling, group in played]
+    if "last_turn_of" in step:
+        step = {"samplings": [results[step["last_turn_of"]]["value"][-1][0]]}
     samplings = [Sampling.decode(sampling) for sampling in step["samplings"]]
     if "join_every" in step:
         groups = stream(engine, samplings, step["join_every"], step.get("exhaust_memory_at"))
     else:
         groups = engine.generate(samplings, CancelLater(step["cancel_after"]) if "cancel_after" in step else None)
-    return [[completion.encode().decode() for completion in group] for group in groups]
+    return [encoded(group) for group in groups]
 
 
 def main(plan_path, results_path, ranks):
@@ -93,7 +104,7 @@ def main(plan_path, results_path, ranks):
     counts = dict.fromkeys(("preempted", "prefix_hits", "chunked"), 0)
     for name, step in json.loads(plan_path.read_text()).items():
         try:
-            results[name] = {"value": run_step(engine, step)}
+            results[name] = {"value": run_step(engine, step, results)}
         except PrimeError as error:
             results[name] = {"error": type(error).__name__, "message": str(error)}
         if engine._engine and watched is None:

@@ -84,10 +84,13 @@ def results(request, versions, samplings, short, tmp_path_factory):
         "damage": {"touch": str(versions[1] / "model.safetensors")},
         "damaged": generating(short, join_every=1, exhaust_memory_at=1),
     }
-    scratch = tmp_path_factory.mktemp("vllm")
+    return drive(plan, tmp_path_factory.mktemp("vllm"), request.param)
+
+
+def drive(plan, scratch, ranks=1):
     (scratch / "plan.json").write_text(json.dumps(plan))
     environment = ENVIRONMENT | {"VLLM_CACHE_ROOT": str(scratch / "cache")}
-    command = [PYTHON, "-m", "tests.vllm.drive", scratch / "plan.json", scratch / "results.json", str(request.param)]
+    command = [PYTHON, "-m", "tests.vllm.drive", scratch / "plan.json", scratch / "results.json", str(ranks)]
     subprocess.run(command, env=environment, cwd=ROOT, check=True)
     return json.loads((scratch / "results.json").read_text())
 

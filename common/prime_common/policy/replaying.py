@@ -23,7 +23,7 @@ MEMORY_FIX = "Free some memory, or spread the model over more GPUs."
 
 T = TypeVar("T")
 # A sampling, and those of its completions that are replayed, by their place in the group.
-Turn = tuple[Sampling, Mapping[int, Completion]]
+TurnWork = tuple[Sampling, Mapping[int, Completion]]
 
 
 class Span(NamedTuple):
@@ -69,7 +69,7 @@ def replay_group(
 
 
 @torch.inference_mode()
-def replay_turns(policy: Policy, turns: Sequence[Turn], keep_states: bool = False) -> list[GroupReplay]:
+def replay_turns(policy: Policy, turns: Sequence[TurnWork], keep_states: bool = False) -> list[GroupReplay]:
     """What `replay_group` gives for each. Tokens that they share are computed once."""
     spans = list_spans(turns)
     for span in spans:
@@ -110,7 +110,7 @@ def prove(
     return [Completion(tokens=tuple(tokens), proofs=own) for tokens, own in zip(completions, proofs, strict=True)]
 
 
-def list_spans(turns: Iterable[Turn]) -> list[Span]:
+def list_spans(turns: Iterable[TurnWork]) -> list[Span]:
     return [Span(sampling, *item) for sampling, completions in turns for item in completions.items()]
 
 
