@@ -9,7 +9,7 @@ TORCH = $(if $(findstring vllm,$(EXTRAS))$(wildcard $(VENV)/lib/*/site-packages/
 FORGE := contracts/tools/foundry forge
 BENCHMARKS ?= toploc replay verification_cost engine streaming turns training_step plan_memory plan_ranks load_problems shardcast_speed shardcast_relays updates worker_memory learning api scale real_size default_run
 
-.PHONY: devnet install test lint test-solidity test-python test-slow test-gpu gpu-report test-vllm bench
+.PHONY: devnet install test lint test-solidity test-python test-slow test-gpu gpu-report test-vllm test-verifiers bench
 
 # ARGS="--model tiny" passes flags on. With exec, make waits while Ctrl-C stops the network.
 devnet: install
@@ -49,6 +49,9 @@ gpu-report:
 
 test-vllm: install
 	tests/vllm/run.sh
+
+test-verifiers: $(VENV)/.dev-installed
+	tests/bridge/run.sh
 
 # One at a time, and all of them even if one misses its target.
 bench: $(VENV)/.dev-installed

@@ -6,6 +6,7 @@ from functools import cached_property
 import structlog
 
 from prime_common.environments import Dataset, DataSettings, Reply, RewardError
+from prime_common.environments.bridge.installation import read_pin
 from prime_common.environments.interface import Scores
 from prime_common.environments.pinning import pin_grading
 from prime_common.environments.rewards.calling import call_functions
@@ -60,7 +61,8 @@ class Job:
 
     @cached_property
     def grading(self) -> Grading | None:
-        return pin_grading(self.rewards, self.dataset.task_types)
+        sidecars = {each.task_type: read_pin(each) for each in self.data.sidecars}
+        return pin_grading(self.rewards, self.dataset.task_types, sidecars)
 
     @cached_property
     def rules(self) -> Rules:

@@ -22,7 +22,7 @@ def train_locally(job: Job, stop: threading.Event) -> Ending | None:
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise PrimeError("A local run is one process. Start it without torchrun.")
     with Grader(job.rewards) as grader, own_folder(job.run.dir / "trainer"):
-        grader.check_ready(job.dataset.task_types)
+        grader.check_ready(() if job.data.sidecars else job.dataset.task_types)
         job.try_rewards()
         if job.tools:  # before a fault in them could set the last run aside
             check_tool_names(job.dataset.tool_names, describe_tools(job.tools))

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import structlog
 
 from prime_common.environments import GraderFault, Prompter, RewardError
+from prime_common.environments.bridge.environment import Bridge
 from prime_common.environments.episodes.interface import EpisodeEnvironment
 from prime_common.environments.episodes.play import Play
 from prime_common.environments.interface import Scores
@@ -38,11 +39,12 @@ class SampledTurn(NamedTuple):
 
 @dataclass
 class Game:
-    """One group. Once it has been played, it has `scores`, unless the environment failed."""
+    """One group. Once it has been played, it has `scores`, or else the environment's `fault`."""
 
     play: Play
     turns: list[SampledTurn] = field(default_factory=list)
     scores: Scores | None = None
+    fault: GraderFault | None = None
 
     @property
     def episodes(self) -> tuple[Episode, ...]:
@@ -51,6 +53,8 @@ class Game:
 
 def open_environment(job: Job, folder: Path) -> EpisodeEnvironment:
     """The run's own, for the model in `folder`."""
+    if job.data.sidecars:
+        return Bridge(job.data.sidecars, Prompter.for_data(folder, job.data), read_stop_tokens(folder))
     assert job.tools
     prompter = Prompter.for_data(folder, job.data)
     return ToolEnvironment(job.tools, job.data.episodes, job.rewards, prompter, read_stop_tokens(folder))
@@ -119,6 +123,7 @@ def _respond(game: Game) -> bool:
         game.scores = game.play.score()
     except GraderFault as fault:
         leave_out(fault)
+        game.fault = fault
     game.play.close()
     return False
 

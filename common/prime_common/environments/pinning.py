@@ -1,6 +1,6 @@
 """Names the code that grades a run by its hash, so that every validator gives the same rewards."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,9 +12,12 @@ from prime_common.protocol.rules import Grading
 from prime_common.protocol.signing import hash_bytes
 
 
-def pin_grading(rewards: RewardCode | None, task_types: Iterable[str]) -> Grading | None:
-    """None if only the project's own graders are used."""
+def pin_grading(
+    rewards: RewardCode | None, task_types: Iterable[str], sidecars: Mapping[str, Hash] | None = None
+) -> Grading | None:
+    """None if only the project's own graders are used. `sidecars` has the pin of each verifiers environment."""
     plug_ins = {name: digest for name in sorted(task_types) if (digest := _hash_plug_in(name))}
+    plug_ins |= sidecars or {}
     return Grading(rewards=rewards.hash() if rewards else None, plug_ins=plug_ins) if rewards or plug_ins else None
 
 
@@ -33,10 +36,15 @@ def _hash_plug_in(task_type: str) -> Hash | None:
     point = find_plug_in(task_type)
     if point is None or (spec := find_spec(point.module.partition(".")[0])) is None:
         return None
-    folders = map(Path, spec.submodule_search_locations or ())
-    files = {file.relative_to(folder).as_posix(): file for folder in folders for file in folder.rglob("[!.]*.py")}
-    hashes = [
-        name + hash_bytes(file.read_bytes().replace(b"\r\n", b"\n"))
-        for name, file in sorted((files or {"": Path(spec.origin or "")}).items())
-    ]
-    return hash_bytes("\n".join([point.value, *hashes]).encode())
+    return hash_package(point.value, map(Path, spec.submodule_search_locations or [spec.origin or ""]))
+
+
+def hash_package(heading: str, places: Iterable[Path]) -> Hash:
+    """`places` are a package's folders, or a module's file."""
+    files = {
+        "" if file == place else file.relative_to(place).as_posix(): file
+        for place in places
+        for file in (place.rglob("[!.]*.py") if place.is_dir() else [place])
+    }
+    hashes = [name + hash_bytes(file.read_bytes().replace(b"\r\n", b"\n")) for name, file in sorted(files.items())]
+    return hash_bytes("\n".join([heading, *hashes]).encode())

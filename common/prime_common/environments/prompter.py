@@ -14,6 +14,7 @@ import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
+from prime_common.environments.bridge.settings import TASK_PREFIX
 from prime_common.environments.interface import Reply, make_environment
 from prime_common.environments.settings import BUDGET_PROMPT, DataSettings
 from prime_common.environments.tools.forms import Chat, JsonForm, PlainForm, Schema, find_form
@@ -34,6 +35,8 @@ def conversation(
     """What the model sees: the problem, then its task's instruction and the budget."""
     place = find_question(problem.messages)
     earlier, (last, *later) = problem.messages[:place], problem.messages[place:]
+    if problem.task_type.startswith(TASK_PREFIX):  # the environment makes the prompt, and this is only its outline
+        return list(problem.messages)
     parts = [last.content, _shared_environment(problem.task_type).instruction(problem)]
     if target_tokens is not None:
         parts.append(budget_prompt.replace("{tokens}", str(target_tokens)))
@@ -90,7 +93,10 @@ class Prompter:
         return find_form(self._render)
 
     def encode(self, problem: Problem, target_tokens: int | None = None) -> tuple[int, ...]:
-        return self._encode_pieces(*self._render_safely(self.messages(problem, target_tokens), problem.tools or ()))
+        return self.encode_chat(self.messages(problem, target_tokens), problem.tools or ())
+
+    def encode_chat(self, messages: Sequence[ChatMessage], tools: Sequence[Schema]) -> tuple[int, ...]:
+        return self._encode_pieces(*self._render_safely(messages, tools))
 
     def encode_results(
         self,
@@ -99,13 +105,15 @@ class Prompter:
         tools: Sequence[Schema],
         stop_tokens: Collection[int],
     ) -> tuple[int, ...]:
-        """From the end of a turn that called these tools to the start of the next. The turn itself is not rendered."""
+        """From the end of a turn that called these tools, if any, to the next. The turn itself is not rendered."""
         stops = "|".join(re.escape(self._tokenizer.id_to_token(token) or "\ufdd0") for token in stop_tokens)
 
         def encode(names: Sequence[str], results: Sequence[ChatMessage]) -> tuple[int, ...]:
             calls = [ToolCall(name=name, arguments={}) for name in names[:-1]]
-            calls.append(ToolCall(name=names[-1], arguments={"text": _END_OF_CALLS}))
-            turn = ChatMessage(role="assistant", content="", tool_calls=tuple(calls))
+            calls += [ToolCall(name=name, arguments={"text": _END_OF_CALLS}) for name in names[-1:]]
+            turn = ChatMessage(
+                role="assistant", content="" if calls else _END_OF_CALLS, tool_calls=tuple(calls) or None
+            )
             text, cut = self._render_safely([ChatMessage(role="user", content="?"), turn, *results], tools)
             if not (end := re.search(f"{_END_OF_CALLS}.*?(?:{stops})", text, re.DOTALL)):
                 raise PrimeError(
@@ -113,7 +121,7 @@ class Prompter:
                 )
             return self._encode_pieces(text[end.end() :], cut)
 
-        hidden = [ChatMessage(role="tool", content="Error: the result cannot be shown.")] * len(results)
+        hidden = [ChatMessage(role=each.role, content="Error: the result cannot be shown.") for each in results]
         try:
             frame = encode(names, hidden)
         except PrimeError:  # some templates refuse a turn of several calls

@@ -1,10 +1,11 @@
 """The `[data]` section."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
 
+from prime_common.environments.bridge.settings import VerifiersSettings
 from prime_common.environments.data.source import Source
 from prime_common.protocol.group import ChatMessage, Problem, ToolCall
 from prime_common.protocol.verdict import MAX_REWARD_FUNCTIONS
@@ -105,7 +106,22 @@ class DataSettings(Settings):
 
     @property
     def has_episodes(self) -> bool:
-        return bool(self.tools)
+        return bool(self.tools or self.sidecars)
+
+    @model_validator(mode="after")
+    def _check_sidecars(self) -> Self:
+        if not self.sidecars:
+            return self
+        if len({each.name for each in self.sidecars}) < len(self.sources):
+            raise ValueError("if one source is a `verifiers` environment, all must be, each with its own name")
+        for name in ("system_prompt", "examples", "rewards", "budgets", "tools"):
+            if getattr(self, name):
+                raise ValueError(f"a `verifiers` environment makes its own prompts and rewards, so remove `{name}`")
+        return self
+
+    @property
+    def sidecars(self) -> list[VerifiersSettings]:
+        return [source.verifiers for source in self.sources if source.verifiers]
 
     def frame(self, problem: Problem) -> Problem:
         """A file's problem, with the system prompt and the examples before it."""

@@ -22,6 +22,7 @@ from prime_common.runtime.cli import (
 from prime_common.runtime.config import load_section
 from prime_common.runtime.run import RunSettings
 from prime_trainer.cli.data import data_app
+from prime_trainer.cli.env import env_app
 from prime_trainer.cli.options import (
     Config,
     ModelFolder,
@@ -39,6 +40,7 @@ from prime_trainer.records.exporting import check_output, export_records
 
 app = make_app("Train a pool's model with GRPO on the rollouts that validators accepted.")
 app.add_typer(data_app, name="data")
+app.add_typer(env_app, name="env")
 app.command()(plan)
 app.command()(rollouts)
 
@@ -123,7 +125,7 @@ def local(
         return
     if ending.stop_reason:
         print(f"Stopped early. {ending.stop_reason}")
-    measure = "reward" if job.rewards else "accuracy"
+    measure = "reward" if job.rewards or job.data.sidecars else "accuracy"
     print(f"{ending.steps} steps")
     print(f"Held-out {measure}, {after.problems} problems: {before.accuracy:.2f} -> {after.accuracy:.2f}")
     for name, value in (after.reward_parts or {}).items():
@@ -176,7 +178,7 @@ def evaluate(
     for name, part in [("all", summary), *((f"budget {part['target_tokens']}", part) for part in summary["budgets"])]:
         passes = "".join(f"  pass@{k} {value:.3f}" for k, value in part["pass_at"].items())
         accuracies = f"accuracy {part['accuracy']:.3f}  lenient {part['lenient_accuracy']:.3f}"
-        if data.rewards:
+        if data.rewards or data.sidecars:
             own = "".join(f"  {label} {value:.3f}" for label, value in part.get("reward_parts", {}).items())
             accuracies = f"reward {part['accuracy']:.3f}{own}"
         print(f"{name:13}{accuracies}{passes}  mean tokens {part['mean_tokens']:.1f}")

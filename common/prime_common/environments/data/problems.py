@@ -126,6 +126,13 @@ def read_problems(source: Source | Path | str, own_rewards: bool = False) -> Pro
     With `own_rewards`, a row needs no answer, and its `verification_info` holds its `prompt` and all its `columns`.
     """
     source = as_source(source)
+    if source.verifiers:
+        from prime_common.environments.bridge.installation import list_problems
+
+        problems = Problems()
+        for number, (text, info) in enumerate(list_problems(source.verifiers)):
+            problems.add(f"{source.name}:{number}", [("user", text)], source.verifiers.task_type, info)
+        return problems
     try:
         return _SourceReader(source, own_rewards).read()
     except MemoryError:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, PositiveFloat, Tag, field_validator, model_validator
 
+from prime_common.environments.bridge.settings import VerifiersSettings
 from prime_common.runtime.config import ConfigPath, Settings
 
 Role = Literal[
@@ -52,10 +53,11 @@ _Condition = Annotated[
 
 
 class Source(Settings):
-    """A file of problems, or a dataset on the Hugging Face Hub."""
+    """A file of problems, a dataset on the Hugging Face Hub, or an environment of the verifiers library."""
 
     path: ConfigPath | None = None
     dataset: str | None = None
+    verifiers: VerifiersSettings | None = None
     subset: str | None = None
     split: str = "train"
     revision: str | None = None
@@ -75,7 +77,10 @@ class Source(Settings):
 
     @model_validator(mode="after")
     def _check_origin(self) -> Self:
-        if (self.path is None) == (self.dataset is None):
+        if self.verifiers:
+            if self.model_dump(exclude_defaults=True).keys() - {"verifiers", "weight"}:
+                raise ValueError("`verifiers` goes with no other setting but `weight`")
+        elif (self.path is None) == (self.dataset is None):
             raise ValueError("give either `path` or `dataset`")
         if self.path and (self.subset or self.revision or self.split != "train"):
             raise ValueError("`subset`, `split` and `revision` belong to a `dataset`, not to a `path`")
@@ -92,4 +97,4 @@ class Source(Settings):
 
     @property
     def name(self) -> str:
-        return str(self.path or self.dataset)
+        return self.verifiers.name if self.verifiers else str(self.path or self.dataset)

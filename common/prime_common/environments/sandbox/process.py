@@ -22,7 +22,7 @@ from prime_common.environments.sandbox.seccomp import MACHINES, build_filter
 
 _POLL_SECONDS = 0.05
 _WALL_SECONDS = 180
-_ENVIRONMENT = {
+VARIABLES = {
     "PYTHONHASHSEED": "0",
     "PYTHONUTF8": "1",
     # Each arena and each pool of threads reserves address space, which counts toward the limit on memory.
@@ -58,6 +58,12 @@ def find_bubblewrap() -> str:
     return path
 
 
+def start_command() -> list[str]:
+    """bubblewrap with every namespace its own, no privileges, and as yet no files."""
+    command = [find_bubblewrap(), "--unshare-all", "--unshare-user", "--uid", "65534", "--gid", "65534"]
+    return [*command, "--cap-drop", "ALL", "--die-with-parent", "--new-session", "--hostname", "sandbox"]
+
+
 class Sandbox:
     """One run of the script `program`, which finds `job` in its global `JOB`. Leaving the `with` block ends it.
 
@@ -87,7 +93,7 @@ class Sandbox:
                 stdout=stdout,
                 stderr=subprocess.PIPE,
                 pass_fds=(job_file.fileno(), filter_file.fileno()),
-                env=_ENVIRONMENT,
+                env=VARIABLES,
                 cwd="/",
                 start_new_session=True,
             )
@@ -164,8 +170,7 @@ def _build_command(
     if sys.prefix != sys.base_prefix and python.is_relative_to(sys.prefix):  # a venv made with --copies
         python = Path(getattr(sys, "_base_executable", python)).resolve()
     libraries = Path(sysconfig.get_path("stdlib")).parent
-    command = [find_bubblewrap(), "--unshare-all", "--unshare-user", "--uid", "65534", "--gid", "65534"]
-    command += ["--cap-drop", "ALL", "--die-with-parent", "--new-session", "--hostname", "sandbox"]
+    command = start_command()
     system = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")
     import_paths = site.getsitepackages() if packages else []
     for path in dict.fromkeys(map(str, (*system, libraries, libraries.resolve(), python, *import_paths))):

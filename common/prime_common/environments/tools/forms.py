@@ -54,6 +54,9 @@ class JsonForm:
             return [call for call in calls if isinstance(call, ToolCall)]  # anything else is the model's answer
         return [call for part in text.split(self._tag)[1:] for call in _read_json_calls(part.lstrip())]
 
+    def before_calls(self, text: str, tools: Sequence[Schema]) -> str:
+        return text.partition(self._tag)[0] if self._tag else ""
+
 
 class PlainForm:
     """A line that starts with a call, as in `lookup(city="Oslo")`. A tool of one text takes it bare: `calc(2 + 3)`."""
@@ -78,7 +81,7 @@ class PlainForm:
 
     def read(self, text: str, tools: Sequence[Schema]) -> list[Attempt]:
         named = {tool["name"]: tool for tool in tools}
-        start = re.compile(rf"^ *({'|'.join(map(re.escape, named)) or '(?!)'}) ?(?=\()", re.MULTILINE)
+        start = _match_plain_call(tools)
         attempts: list[Attempt] = []
         position = 0
         while match := start.search(text, position):
@@ -86,6 +89,9 @@ class PlainForm:
             attempts.append(attempt)
             position = match.end() + length
         return attempts
+
+    def before_calls(self, text: str, tools: Sequence[Schema]) -> str:
+        return _match_plain_call(tools).split(text, 1)[0]
 
 
 def find_form(render: Render) -> JsonForm | PlainForm:
@@ -115,6 +121,11 @@ def find_form(render: Render) -> JsonForm | PlainForm:
     is_chatml = "<|im_start|>tool\nprobe_result" in attempt([*chat, {"role": "tool", "content": "probe_result"}])
     has_system = "probe_text" in attempt([{"role": "system", "content": "probe_text"}, chat[0]])
     return PlainForm("tool" if is_chatml else "user", "system" if has_system else "user")
+
+
+def _match_plain_call(tools: Sequence[Schema]) -> re.Pattern[str]:
+    names = "|".join(re.escape(tool["name"]) for tool in tools)
+    return re.compile(rf"^ *({names or '(?!)'}) ?(?=\()", re.MULTILINE)
 
 
 def _read_json_calls(text: str) -> list[Attempt]:

@@ -1,0 +1,1 @@
+"""Runs an environment that was written for the verifiers library, unmodified, in a sandboxed sidecar."""

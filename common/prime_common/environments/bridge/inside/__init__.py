@@ -1,0 +1,1 @@
+"""What runs inside the sidecar. Its venv has verifiers and not this project, so imports here are relative."""
