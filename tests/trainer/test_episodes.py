@@ -29,7 +29,7 @@ def configure(folder, **sections):
 
 
 def test_the_tiny_model_learns_to_call_the_tool_and_use_its_result(tmp_path):
-    config = configure(tmp_path, run={"steps": 8, "groups_per_step": 4})
+    config = configure(tmp_path, run={"steps": 11, "groups_per_step": 4})
     result = run("local", "--config", config, "--json")
     assert result["eval"]["after"] - result["eval"]["before"] > 0.25
     steps, rows = read_lines(tmp_path / "run/metrics.jsonl"), run("rollouts", "--config", config, "--json")
