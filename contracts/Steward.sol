@@ -61,7 +61,8 @@ contract Steward is ISteward {
         account.orchestrator = orchestrator;
         account.appointed[orchestrator] = true;
         account.signedOff = false;
-        account.appointments.push(Appointment(orchestrator, uint40(block.timestamp), uint48(rewards.epochCount(poolId))));
+        uint48 epochs = uint48(rewards.epochCount(poolId));
+        account.appointments.push(Appointment(orchestrator, uint40(block.timestamp), epochs));
 
         emit OrchestratorSet(poolId, orchestrator);
     }
