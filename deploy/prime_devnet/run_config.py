@@ -61,7 +61,6 @@ def choose_sections(layout: Layout) -> Sections:
         check_section(chosen, "data", DataSettings, path),
         check_section(chosen, "trainer", TrainerSettings, path),
     )
-    job.refuse_episodes()
     with Grader(job.rewards) as grader:
         grader.check_ready(job.dataset.task_types)
     job.try_rewards()

@@ -25,5 +25,5 @@ def test_the_page_goes_from_a_function_to_a_trained_agent(tmp_path):
     for job in map(read_job, [tmp_path / "whole.toml", ROOT / "examples/calculator/run.toml"]):
         assert job.dataset.held_out
         for call in (call for example in job.data.examples for call in example.calls):
-            result = call_tool(job.tools, ToolCall(name=call.name, arguments=call.arguments), "", job.data.episodes)
+            result = call_tool(job.tools, ToolCall(name=call.name, arguments=call.arguments), "", job.episode_rules)
             assert result.text == call.result

@@ -12,8 +12,8 @@ from prime_common.environments.pinning import pin_grading
 from prime_common.environments.rewards.calling import call_functions
 from prime_common.environments.rewards.code import RewardCode, read_reward_code
 from prime_common.environments.tools.code import ToolCode, read_tool_code
-from prime_common.errors import FatalError, PrimeError
-from prime_common.protocol.episode import EpisodeLimits
+from prime_common.errors import FatalError
+from prime_common.protocol.episode import EpisodeLimits, EpisodeRules
 from prime_common.protocol.filtering import DEFAULT_GIVE_UP_FACTOR
 from prime_common.protocol.group import ChatMessage
 from prime_common.protocol.rules import Grading, Rules
@@ -45,24 +45,18 @@ class Job:
         return read_tool_code(self.data.tools)
 
     @cached_property
-    def episode_limits(self) -> EpisodeLimits:
-        turns, tokens, turn_tokens = self.data.episodes.max_turns, self.data.episodes.max_tokens, self.run.max_tokens
-        if tokens and tokens < turn_tokens:
-            raise PrimeError(
-                f"[data.episodes] max_tokens is below [run] max_tokens. Raise it to {turn_tokens} or more."
-            )
-        # A character is rarely more than a token, and a template's markers around a result rarely more than 32.
-        usual = turns * turn_tokens + (turns - 1) * (self.data.episodes.tool_output_characters + 32)
-        return EpisodeLimits(turns=turns, turn_tokens=turn_tokens, tokens=tokens or usual)
+    def episode_rules(self) -> EpisodeRules:
+        return self.data.episode_rules(self.run.max_tokens)
 
-    def refuse_episodes(self) -> None:
-        if self.data.has_episodes:
-            raise PrimeError("A pool cannot run episodes of several turns yet, so train with `prime-trainer local`.")
+    @cached_property
+    def episode_limits(self) -> EpisodeLimits:
+        rules = self.episode_rules
+        return EpisodeLimits(turns=rules.max_turns, turn_tokens=self.run.max_tokens, tokens=rules.max_tokens)
 
     @cached_property
     def grading(self) -> Grading | None:
         sidecars = {each.task_type: read_pin(each) for each in self.data.sidecars}
-        return pin_grading(self.rewards, self.dataset.task_types, sidecars)
+        return pin_grading(self.rewards, self.dataset.task_types, sidecars, self.tools)
 
     @cached_property
     def rules(self) -> Rules:

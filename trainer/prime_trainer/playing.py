@@ -13,12 +13,11 @@ from typing import NamedTuple
 
 import structlog
 
-from prime_common.environments import GraderFault, Prompter, RewardError
-from prime_common.environments.bridge.environment import Bridge
+from prime_common.environments import GraderFault, RewardError
+from prime_common.environments.episodes import opening
 from prime_common.environments.episodes.interface import EpisodeEnvironment
 from prime_common.environments.episodes.play import Play
 from prime_common.environments.interface import Scores
-from prime_common.environments.tools.environment import ToolEnvironment
 from prime_common.policy.base_model import read_stop_tokens
 from prime_common.policy.stream import Stream, generate_all
 from prime_common.protocol.episode import Episode
@@ -53,11 +52,8 @@ class Game:
 
 def open_environment(job: Job, folder: Path) -> EpisodeEnvironment:
     """The run's own, for the model in `folder`."""
-    if job.data.sidecars:
-        return Bridge(job.data.sidecars, Prompter.for_data(folder, job.data), read_stop_tokens(folder))
-    assert job.tools
-    prompter = Prompter.for_data(folder, job.data)
-    return ToolEnvironment(job.tools, job.data.episodes, job.rewards, prompter, read_stop_tokens(folder))
+    code = opening.EnvironmentCode(job.tools, job.rewards, job.data.sidecars)
+    return opening.open_environment(code, job.episode_rules, folder, read_stop_tokens(folder))
 
 
 class Player:

@@ -8,6 +8,7 @@ from prime_common.errors import PrimeError
 from prime_common.policy.base_model import read_stop_tokens
 from prime_common.policy.folder import read_config, read_weights
 from prime_common.protocol.base import Hash
+from prime_common.protocol.episode import EpisodeRules
 from prime_common.protocol.judging import check_rules
 from prime_common.protocol.rules import Grading, ModelFacts, Rules
 from prime_common.protocol.signing import Key
@@ -19,11 +20,12 @@ from prime_trainer.job import Job
 from prime_trainer.supply.local_folder import set_local_run_aside
 from prime_trainer.terms import changed_terms, choose_terms
 
+_SPOKEN = {"grading": "tool, reward file or plug-in", "episodes": "[data.episodes] or template option"}
+
 
 def prepare_run(job: Job, key: Key) -> Rules:
     """Does only what is still to do, so it is safe to repeat and to interrupt."""
     run = job.run
-    job.refuse_episodes()
     with own_folder(run.dir / "trainer"):
         job.try_rewards()
         set_local_run_aside(job)
@@ -34,6 +36,7 @@ def prepare_run(job: Job, key: Key) -> Rules:
             publisher=key.address,
             grading=_expected_grading(job),
             salt=_choose_salt(run, terms),
+            episodes=_expected_episodes(job),
             **terms,
         )
         check_rules(rules)
@@ -45,8 +48,8 @@ def prepare_run(job: Job, key: Key) -> Rules:
             store.publish(run.base_model_path, key)
         elif newest.signer() != key.address or (newest.version == 0 and newest.content_hash != rules.model.hash):
             raise PrimeError(f"{run.store_path} holds another model or wallet's versions. Choose a new [run] dir.")
-        if job.rewards:
-            store.put_document(job.rewards.encode())
+        for code in filter(None, (job.rewards, job.tools)):
+            store.put_document(code.encode())
         write_atomically(run.rules_path, rules.encode())
     return rules
 
@@ -58,6 +61,7 @@ def read_prepared_rules(job: Job, key: Key) -> Rules:
         raise PrimeError(f"The run's publisher is {rules.publisher}, not {key.address}. Pass the wallet of `prepare`.")
     _refuse_changes(run, changed_terms(run, rules))
     _refuse_changes(run, [] if _expected_grading(job) == rules.grading else ["grading"])
+    _refuse_changes(run, [] if _expected_episodes(job) == rules.episodes else ["episodes"])
     if content_hash(run.base_model_path) != rules.model.hash:
         raise PrimeError(f"{run.base_model_path} has changed. Delete it and run prime-trainer prepare again.")
     return rules
@@ -72,11 +76,16 @@ def _choose_salt(run: RunSettings, terms: dict[str, Any]) -> Hash | None:
 
 def _expected_grading(job: Job) -> Grading | None:
     """Rules that were written before plug-ins were pinned stay as they are."""
-    return None if job.run.rules_path.exists() and not job.rules.grading and not job.rewards else job.grading
+    unpinned = job.run.rules_path.exists() and not (job.rules.grading or job.rewards or job.data.has_episodes)
+    return None if unpinned else job.grading
+
+
+def _expected_episodes(job: Job) -> EpisodeRules | None:
+    return job.episode_rules if job.data.has_episodes else None
 
 
 def _refuse_changes(run: RunSettings, names: list[str]) -> None:
-    if names := ["reward file or plug-in" if name == "grading" else name for name in names]:
+    if names := [_SPOKEN.get(name, name) for name in names]:
         raise PrimeError(
             f"{run.rules_path} has another {', '.join(names)}, and a run's rules never change. "
             "Restore the settings, or choose a new [run] dir for a new run."

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
+from prime_common.environments.bridge.settings import TASK_PREFIX
 from prime_common.environments.interface import find_plug_in
 from prime_common.environments.rewards.code import RewardCode
+from prime_common.environments.tools.code import ToolCode
 from prime_common.errors import FatalError
 from prime_common.protocol.base import Hash
 from prime_common.protocol.rules import Grading
@@ -13,16 +15,29 @@ from prime_common.protocol.signing import hash_bytes
 
 
 def pin_grading(
-    rewards: RewardCode | None, task_types: Iterable[str], sidecars: Mapping[str, Hash] | None = None
+    rewards: RewardCode | None,
+    task_types: Iterable[str],
+    sidecars: Mapping[str, Hash] | None = None,
+    tools: ToolCode | None = None,
 ) -> Grading | None:
     """None if only the project's own graders are used. `sidecars` has the pin of each verifiers environment."""
     plug_ins = {name: digest for name in sorted(task_types) if (digest := _hash_plug_in(name))}
     plug_ins |= sidecars or {}
-    return Grading(rewards=rewards.hash() if rewards else None, plug_ins=plug_ins) if rewards or plug_ins else None
+    if not (rewards or plug_ins or tools):
+        return None
+    return Grading(
+        rewards=rewards.hash() if rewards else None, plug_ins=plug_ins, tools=tools.hash() if tools else None
+    )
+
+
+def list_plug_ins(grading: Grading | None) -> dict[str, Hash]:
+    """Without the verifiers environments, which are not installed beside this program."""
+    pins = grading.plug_ins if grading else {}
+    return {name: pin for name, pin in pins.items() if not name.startswith(TASK_PREFIX)}
 
 
 def check_plug_ins(grading: Grading | None) -> None:
-    for name, pinned in (grading.plug_ins if grading else {}).items():
+    for name, pinned in list_plug_ins(grading).items():
         if (digest := _hash_plug_in(name)) != pinned:
             found = f"is another version (hash {digest[:12]})" if digest else "is not installed"
             raise FatalError(

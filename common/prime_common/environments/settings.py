@@ -7,6 +7,8 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, ValidationIn
 
 from prime_common.environments.bridge.settings import VerifiersSettings
 from prime_common.environments.data.source import Source
+from prime_common.errors import PrimeError
+from prime_common.protocol.episode import EpisodeRules
 from prime_common.protocol.group import ChatMessage, Problem, ToolCall
 from prime_common.protocol.verdict import MAX_REWARD_FUNCTIONS
 from prime_common.runtime.config import Settings
@@ -78,6 +80,7 @@ class EpisodeSettings(Settings):
     max_tokens: PositiveInt | None = None  # after the prompt; by default, room for every turn and one result after each
     tool_seconds: Annotated[int, Field(ge=1, le=60)] = 5
     tool_output_characters: Annotated[int, Field(ge=16, le=100_000)] = 1000
+    replayed: bool = True  # in a pool, validators run the environment again. If not, they take the operator's rewards.
 
 
 class DataSettings(Settings):
@@ -122,6 +125,20 @@ class DataSettings(Settings):
     @property
     def sidecars(self) -> list[VerifiersSettings]:
         return [source.verifiers for source in self.sources if source.verifiers]
+
+    def episode_rules(self, turn_tokens: int) -> EpisodeRules:
+        own = self.episodes
+        if own.max_tokens and own.max_tokens < turn_tokens:
+            raise PrimeError(
+                f"[data.episodes] max_tokens is below [run] max_tokens. Raise it to {turn_tokens} or more."
+            )
+        # A character is rarely more than a token, and a template's markers around a result rarely more than 32.
+        usual = own.max_turns * turn_tokens + (own.max_turns - 1) * (own.tool_output_characters + 32)
+        return EpisodeRules(
+            **own.model_dump() | {"max_tokens": own.max_tokens or usual},
+            template_options=self.template_options,
+            budget_prompt=self.budget_prompt if self.budgets else None,
+        )
 
     def frame(self, problem: Problem) -> Problem:
         """A file's problem, with the system prompt and the examples before it."""

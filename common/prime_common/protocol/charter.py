@@ -5,18 +5,18 @@ from typing import Annotated, Literal, Self
 from pydantic import Field
 
 from prime_common.errors import PrimeError
-from prime_common.protocol.base import Amount, Count, Document, Hash
+from prime_common.protocol.base import Amount, Count, Hash
 from prime_common.protocol.judging import check_rules, figures_at_least, run_ratios
 from prime_common.protocol.relative import Ratios, name_platforms
 from prime_common.protocol.rules import MAX_GROUP_SIZE, Rules
-from prime_common.protocol.signing import hash_bytes
+from prime_common.protocol.signing import HashedDocument
 from prime_common.text import printable
 
 _GROWTH = 4
 _LEAST_MAX_LAG = 4
 
 
-class Charter(Document):
+class Charter(HashedDocument):
     """Its hash, its least price and its slash share are the pool's terms on chain."""
 
     format: Literal[1] = 1
@@ -27,7 +27,7 @@ class Charter(Document):
     min_ratios: Ratios | None = None  # without them, a run may have fixed limits, and only the protocol's floors hold
     max_parameters: Count
     max_group_size: Count
-    max_prompt_tokens: Count
+    max_prompt_tokens: Count  # with an episode's earlier turns
     max_tokens: Count
     max_lag: Count  # a node keeps that many more versions on its disk
     salt: Hash | None = None  # tells apart two pools with the same terms
@@ -43,18 +43,16 @@ class Charter(Document):
             min_ratios=rules.limits.ratios if rules.limits else None,
             max_parameters=_GROWTH * rules.model.parameters,
             max_group_size=min(_GROWTH * rules.group_size, MAX_GROUP_SIZE),
-            max_prompt_tokens=_GROWTH * rules.max_prompt_tokens,
+            max_prompt_tokens=_GROWTH * rules.max_context_tokens,
             max_tokens=_GROWTH * rules.max_tokens,
             max_lag=max(rules.max_lag, _LEAST_MAX_LAG),
             salt=rules.hash(),
         )
 
-    def hash(self) -> Hash:
-        return hash_bytes(self.encode())
-
 
 def charter_faults(rules: Rules, charter: Charter) -> list[str]:
     """Why the pool may not host this run. Empty if it may."""
+    context = "longest prompt with an episode's earlier turns" if rules.episodes else "max_prompt_tokens"
     floors = (
         ("price_per_token", rules.price_per_token, charter.min_price_per_token),
         ("validator_price_per_token", rules.wage(1), charter.min_validator_price_per_token),
@@ -62,7 +60,7 @@ def charter_faults(rules: Rules, charter: Charter) -> list[str]:
     ceilings = (
         ("number of parameters", rules.model.parameters, charter.max_parameters),
         ("group_size", rules.group_size, charter.max_group_size),
-        ("max_prompt_tokens", rules.max_prompt_tokens, charter.max_prompt_tokens),
+        (context, rules.max_context_tokens, charter.max_prompt_tokens),
         ("max_tokens", rules.max_tokens, charter.max_tokens),
         ("max_lag", rules.max_lag, charter.max_lag),
     )

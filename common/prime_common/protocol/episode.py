@@ -1,12 +1,26 @@
 """All that has happened in a group of episodes. It is enough to go on from, and to check the environment against."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
 
 from prime_common.protocol.base import Count, Document, Hash
 from prime_common.protocol.group import ChatMessage
 
 # By the environment's choice, a turn that was cut at its token limit, or the episode's limit on turns or on tokens.
 EndedBy = Literal["environment", "cut", "turns", "tokens"]
+
+
+class EpisodeRules(Document):
+    """With the code that the rules pin, all that shapes an environment's responses."""
+
+    max_turns: Annotated[int, Field(ge=1, le=256)]
+    max_tokens: Count  # after the prompt, the environment's included
+    replayed: bool = True  # validators run the environment again. If not, they take the operator's rewards.
+    tool_seconds: Annotated[int, Field(ge=1, le=60)] = 5
+    tool_output_characters: Annotated[int, Field(ge=16, le=100_000)] = 1000
+    template_options: dict[str, bool | int | float | str] = Field(default_factory=dict)
+    budget_prompt: str | None = None  # only in a run with thinking budgets
 
 
 class EpisodeLimits(Document):
@@ -58,3 +72,25 @@ class EpisodeGroup(Document):
     def running(self) -> list[int]:
         """The episodes that the next turn's rows belong to, in order."""
         return [index for index, episode in enumerate(self.episodes) if not episode.ended_by]
+
+
+class GroupScores(Document):
+    """One for each episode."""
+
+    rewards: tuple[float, ...]
+    parts: dict[str, tuple[float | None, ...]] = Field(default_factory=dict)
+
+
+class TurnOf(Document):
+    """The orchestrator's word on where a turn stands. It can change a verdict's rewards, and never its outcome."""
+
+    number: Count  # from 0
+    grades: bool = False  # it is the last turn of a group that ended, and its accept has the whole group's rewards
+    group: EpisodeGroup | None = None  # only a turn that grades needs it
+    scores: GroupScores | None = None  # the operator's own, where the environment is not replayed
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.grades and not self.group:
+            raise ValueError("a turn that grades needs its group's record")
+        return self

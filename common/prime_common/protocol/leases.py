@@ -68,12 +68,15 @@ class LeaseFault(StrEnum):
     CHARTER = "its rules are outside the pool's charter"
     BASE_MODEL = "its policy version 0 is not the run's model"
     EPISODE = "it is a turn of an episode, and the run has none"
+    NO_EPISODE = "it names no episode, and the run has only episodes"
     GROUP_SIZE = "its group size is not the run's"
     TEMPERATURE = "its temperature is not the run's"
     TOKEN_LIMIT = "its token limit is above the run's"
     STOP_TOKENS = "its stop tokens are not the model's"
     PROMPT_LENGTH = "its prompt is longer than the run allows"
     PROMPT_TOKENS = "its prompt has a token that the model lacks"
+    PREFIX_LENGTH = "its episode is longer than the run allows"
+    PREFIX_TOKENS = "its episode has a token that the model lacks"
     NODE = "it is for another node"
     POSTDATED = "it is dated ahead of this machine's clock"
     EXPIRED = "its deadline has passed by this machine's clock"
@@ -82,19 +85,24 @@ class LeaseFault(StrEnum):
 def check_assignment(lease: SignedAssignment, terms: Terms) -> LeaseFault | None:
     """Limits are measured only within the rules, so a lease outside them could make honest work look like fraud."""
     assignment, sampling, rules = lease.assignment, lease.assignment.sampling, terms.rules
+    prefixes = [prefix for prefix in sampling.prefixes or () if prefix]
+    least_rows = 1 if prefixes else rules.group_size  # episodes end at different turns
     holds = {
         LeaseFault.SIGNATURE: terms.is_orchestrator(lease.signer(terms.domain), assignment.issued_at),
         LeaseFault.POOL: assignment.pool_id == terms.pool_id,
         LeaseFault.RUN: (assignment.run_hash, assignment.rules_hash) == (terms.run_hash, terms.rules_hash),
         LeaseFault.CHARTER: not (terms.charter and charter_faults(rules, terms.charter)),
         LeaseFault.BASE_MODEL: assignment.policy_version > 0 or assignment.policy_hash == rules.model.hash,
-        LeaseFault.EPISODE: sampling.prefixes is None and sampling.episode is None,
-        LeaseFault.GROUP_SIZE: sampling.group_size == rules.group_size,
+        LeaseFault.EPISODE: bool(rules.episodes) or (sampling.prefixes is None and sampling.episode is None),
+        LeaseFault.NO_EPISODE: not rules.episodes or sampling.episode is not None,
+        LeaseFault.GROUP_SIZE: least_rows <= sampling.group_size <= rules.group_size,
         LeaseFault.TEMPERATURE: sampling.temperature == rules.temperature,
         LeaseFault.TOKEN_LIMIT: sampling.max_tokens <= rules.max_tokens,
         LeaseFault.STOP_TOKENS: set(sampling.stop_tokens) == set(rules.model.stop_tokens),
         LeaseFault.PROMPT_LENGTH: len(sampling.prompt_tokens) <= rules.max_prompt_tokens,
         LeaseFault.PROMPT_TOKENS: max(sampling.prompt_tokens) < rules.model.vocabulary_size,
+        LeaseFault.PREFIX_LENGTH: all(len(prefix) <= rules.max_prefix_tokens for prefix in prefixes),
+        LeaseFault.PREFIX_TOKENS: all(max(prefix) < rules.model.vocabulary_size for prefix in prefixes),
     }
     return next((fault for fault, held in holds.items() if not held), None)
 

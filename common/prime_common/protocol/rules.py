@@ -6,8 +6,9 @@ from pydantic import Field, model_validator
 
 from prime_common.protocol.base import Address, Amount, Count, Document, Hash, added_field
 from prime_common.protocol.calibration import Calibration
+from prime_common.protocol.episode import EpisodeLimits, EpisodeRules
 from prime_common.protocol.relative import RelativeLimits
-from prime_common.protocol.signing import hash_bytes
+from prime_common.protocol.signing import HashedDocument
 
 MAX_GROUP_SIZE = 256
 
@@ -28,9 +29,10 @@ class Grading(Document):
 
     rewards: Hash | None = None  # of the reward functions, which the relays serve as a document
     plug_ins: dict[str, Hash]  # of each plug-in's source, by task type
+    tools: Hash | None = added_field()  # of the tools' code, served in the same way
 
 
-class Rules(Document):
+class Rules(HashedDocument):
     format: Literal[1] = 1
     model: ModelFacts
     publisher: Address  # the trainer's key, which signs every manifest
@@ -49,12 +51,31 @@ class Rules(Document):
     grading: Grading | None = added_field()
     validator_price_per_token: Amount | None = added_field()  # for each token replayed
     salt: Hash | None = added_field()  # tells apart two runs that differ only in what the rules do not pin
+    episodes: EpisodeRules | None = added_field()  # every lease is then a turn, and `max_tokens` limits one turn
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (self.calibration is None) == (self.limits is None):
             raise ValueError("rules have either `limits` or a `calibration`")
+        if self.episodes and self.episodes.max_tokens < self.max_tokens:
+            raise ValueError("an episode must have room for one turn")
         return self
+
+    @property
+    def episode_limits(self) -> EpisodeLimits:
+        """A run without episodes has one turn."""
+        turns, tokens = (self.episodes.max_turns, self.episodes.max_tokens) if self.episodes else (1, self.max_tokens)
+        return EpisodeLimits(turns=turns, turn_tokens=self.max_tokens, tokens=tokens)
+
+    @property
+    def max_prefix_tokens(self) -> int:
+        """An episode ends once a whole turn no longer fits."""
+        return self.episodes.max_tokens - self.max_tokens if self.episodes else 0
+
+    @property
+    def max_context_tokens(self) -> int:
+        """The most that precedes a completion."""
+        return self.max_prompt_tokens + self.max_prefix_tokens
 
     def pay(self, tokens: int | None) -> int:
         """`tokens` may be a sum from PostgreSQL: a Decimal, which would round the product."""
@@ -63,6 +84,3 @@ class Rules(Document):
     def wage(self, tokens: int | None) -> int:
         """A validator's pay for replaying them."""
         return int(tokens or 0) * (self.validator_price_per_token or 0)
-
-    def hash(self) -> Hash:
-        return hash_bytes(self.encode())

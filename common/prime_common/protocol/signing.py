@@ -6,7 +6,7 @@ from functools import cached_property
 import coincurve
 from eth_hash.auto import keccak
 
-from prime_common.protocol.base import Address, Hash, Signature
+from prime_common.protocol.base import Address, Document, Hash, Signature
 
 _CURVE_ORDER = 0xFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFEBAAEDCE6AF48A03BBFD25E8CD0364141
 _DOMAIN_TYPE = "EIP712Domain(string name,string version,uint256 chainId,address verifyingContract)"
@@ -89,3 +89,10 @@ class Domain:
     def digest(self, type_string: str, *values: int | str) -> Hash:
         """The digest of a flat struct. Values are unsigned integers or hex; pass a string member as its hash."""
         return hash_bytes(b"\x19\x01" + self._separator + _hash_struct(type_string, *values))
+
+
+class HashedDocument(Document):
+    """Other documents name it by its hash."""
+
+    def hash(self) -> Hash:
+        return hash_bytes(self.encode())

@@ -22,6 +22,8 @@ _Parts = Annotated[dict[_Label, tuple[float | None, ...]], Field(max_length=MAX_
 class Verdict(Document):
     """Only an accept carries `tokens`, the rewards (one per completion) and `logprobs_hash`.
 
+    Of a group of episodes, only the turn that grades has rewards: one for each episode of the whole group.
+
     The log-probabilities travel beside the verdict, as little-endian float32, one per completion token, in order.
     They are of the logits divided by the temperature, and NaN for a completion that was not replayed.
     """
@@ -45,6 +47,13 @@ class Verdict(Document):
     reward_parts: _Parts | None = added_field()  # of each function, before its weight
     # Where the run's own reward failed. The work is paid, but its rewards are all 0, so it is never trained on.
     reward_error: Annotated[str, Field(max_length=300)] | None = added_field()
+    # The same for a group of episodes, where the environment did not do what the orchestrator recorded.
+    environment_error: Annotated[str, Field(max_length=300)] | None = added_field()
+
+    @property
+    def grading_error(self) -> str | None:
+        """Why its rewards are all 0, whatever the work."""
+        return self.environment_error if self.reward_error is None else self.reward_error
 
     def details_hash(self) -> Hash:
         return hash_bytes(self.encode())

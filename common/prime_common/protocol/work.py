@@ -5,7 +5,7 @@ from typing import Literal
 from prime_common.protocol.base import Address, Count, Document, Hash, Signature, added_field
 from prime_common.protocol.group import Sampling
 from prime_common.protocol.reasons import Reason
-from prime_common.protocol.signing import Domain, Key, hash_bytes, recover
+from prime_common.protocol.signing import Domain, HashedDocument, Key, hash_bytes, recover
 
 _ASSIGNMENT_TYPE = "Assignment(bytes32 assignmentHash)"
 _SUBMISSION_TYPE = (
@@ -14,7 +14,7 @@ _SUBMISSION_TYPE = (
 _RECEIPT_TYPE = "Receipt(bytes32 submissionHash,uint64 receivedAt)"
 
 
-class Assignment(Document):
+class Assignment(HashedDocument):
     """Times are Unix seconds."""
 
     format: Literal[1] = 1
@@ -28,9 +28,6 @@ class Assignment(Document):
     deadline: Count
     rules_hash: Hash | None = added_field()  # names the run, in a pool with a charter
     seal: Hash | None = added_field()  # in such a pool, the issuing database's mark, which only it can check
-
-    def hash(self) -> Hash:
-        return hash_bytes(self.encode())
 
 
 class SignedAssignment(Document):

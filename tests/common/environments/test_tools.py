@@ -85,7 +85,7 @@ class Scripted:
         data = DataSettings.model_validate(fields, context={"folder": folder})
         self.stop, self.prompter = [tokenizer.token_to_id("<|im_end|>")], Prompter(folder)
         code, own_rewards = read_tool_code(data.tools), read_reward_code(data.rewards)
-        self.environment = ToolEnvironment(code, data.episodes, own_rewards, self.prompter, self.stop)
+        self.environment = ToolEnvironment(code, data.episode_rules(1), own_rewards, self.prompter, self.stop)
 
     def make_play(self, problem=PROBLEM, turns=4, tokens=10_000):
         return Play(self.environment, EpisodeLimits(turns=turns, turn_tokens=20, tokens=tokens), self.stop, problem)

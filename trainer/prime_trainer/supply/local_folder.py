@@ -108,5 +108,5 @@ def _name_run(job: Job) -> Hash:
         job.grading and job.grading.model_dump(),
     ]
     if job.data.has_episodes:
-        content += [job.tools and job.tools.hash(), job.data.episodes.model_dump()]
+        content += [job.tools and job.tools.hash(), job.data.episodes.model_dump(exclude={"replayed"})]
     return hash_bytes(json.dumps(content, sort_keys=True).encode())

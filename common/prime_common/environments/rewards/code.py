@@ -8,8 +8,8 @@ from typing import Literal
 
 from prime_common.environments.settings import RewardSetting
 from prime_common.errors import PrimeError
-from prime_common.protocol.base import Document, Hash
-from prime_common.protocol.signing import hash_bytes
+from prime_common.protocol.base import Document
+from prime_common.protocol.signing import HashedDocument
 from prime_common.runtime.config import decode_text
 
 MAX_FILE_BYTES = 2**20
@@ -23,15 +23,15 @@ class RewardFunction(Document):
     label: str  # in logs and rollouts
 
 
-class RewardCode(Document):
+class PinnedCode(HashedDocument):
     """It is public, so it holds no path of the machine that it came from."""
 
     format: Literal[1] = 1
     modules: dict[str, str]  # each file's source, by its name without `.py`
-    functions: tuple[RewardFunction, ...]
 
-    def hash(self) -> Hash:
-        return hash_bytes(self.encode())
+
+class RewardCode(PinnedCode):
+    functions: tuple[RewardFunction, ...]
 
 
 def read_reward_code(settings: Sequence[RewardSetting]) -> RewardCode | None:

@@ -7,9 +7,9 @@ from pydantic import BaseModel, ValidationError
 
 from prime_common.environments.rewards import calling as rewards
 from prime_common.environments.sandbox.process import Limits, Sandbox, memory_file
-from prime_common.environments.settings import EpisodeSettings
 from prime_common.environments.tools.code import ToolCode
 from prime_common.errors import FatalError
+from prime_common.protocol.episode import EpisodeRules
 from prime_common.protocol.group import ToolCall
 from prime_common.text import printable
 
@@ -50,9 +50,9 @@ def describe_tools(code: ToolCode) -> dict[str, dict[str, Any]]:
     return {function.name: schema for function, schema in zip(code.functions, found.schemas, strict=True)}
 
 
-def call_tool(code: ToolCode, call: ToolCall, seed: str, settings: EpisodeSettings) -> ToolResult:
+def call_tool(code: ToolCode, call: ToolCall, seed: str, rules: EpisodeRules) -> ToolResult:
     """Whatever the tool does is a result. Raises GraderFault only if this machine cannot run the sandbox."""
-    seconds, characters = settings.tool_seconds, settings.tool_output_characters
+    seconds, characters = rules.tool_seconds, rules.tool_output_characters
     job = {
         "modules": code.modules,
         "functions": [function.model_dump() for function in code.functions if function.name == call.name],

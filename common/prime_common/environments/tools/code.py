@@ -2,13 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
 
-from prime_common.environments.rewards.code import read_modules
+from prime_common.environments.rewards.code import PinnedCode, read_modules
 from prime_common.environments.settings import ToolSetting
 from prime_common.errors import PrimeError
-from prime_common.protocol.base import Document, Hash
-from prime_common.protocol.signing import hash_bytes
+from prime_common.protocol.base import Document
 
 
 class ToolFunction(Document):
@@ -16,13 +14,8 @@ class ToolFunction(Document):
     name: str
 
 
-class ToolCode(Document):
-    format: Literal[1] = 1
-    modules: dict[str, str]  # each file's source, by its name without `.py`
+class ToolCode(PinnedCode):
     functions: tuple[ToolFunction, ...]
-
-    def hash(self) -> Hash:
-        return hash_bytes(self.encode())
 
 
 def read_tool_code(settings: Sequence[ToolSetting]) -> ToolCode | None:

@@ -11,12 +11,12 @@ from prime_common.environments.interface import OWN_REWARDS, Reply, Scores
 from prime_common.environments.prompter import Prompter
 from prime_common.environments.rewards.calling import call_functions
 from prime_common.environments.rewards.code import RewardCode
-from prime_common.environments.settings import EpisodeSettings
 from prime_common.environments.tools.calling import ToolResult, call_tool, describe_tools, fail
 from prime_common.environments.tools.code import ToolCode
 from prime_common.environments.tools.forms import Attempt, Schema
 from prime_common.errors import FatalError
 from prime_common.protocol.base import Hash
+from prime_common.protocol.episode import EpisodeRules
 from prime_common.protocol.group import ChatMessage, Problem, ToolCall
 
 MAX_CALLS = 8  # in one turn
@@ -40,9 +40,9 @@ def offer_tools(problem: Problem, schemas: dict[str, Schema]) -> Problem:
 class _Toolbox:
     """One group's. Its episodes often make the same call, which then runs once."""
 
-    def __init__(self, code: ToolCode, settings: EpisodeSettings, tools: Sequence[Schema], seed: Hash) -> None:
+    def __init__(self, code: ToolCode, rules: EpisodeRules, tools: Sequence[Schema], seed: Hash) -> None:
         self.tools = tools
-        self._code, self._settings, self._seed = code, settings, seed
+        self._code, self._rules, self._seed = code, rules, seed
         self._results: dict[str, ToolResult] = {}
 
     def call(self, attempt: Attempt, place: str) -> ToolResult:
@@ -51,7 +51,7 @@ class _Toolbox:
         if attempt.name not in (names := [tool["name"] for tool in self.tools]):
             return fail(f"the tools are {', '.join(names)}.")
         if (key := f"{self._seed}/{place}/{attempt.model_dump_json()}") not in self._results:
-            self._results[key] = call_tool(self._code, attempt, key, self._settings)
+            self._results[key] = call_tool(self._code, attempt, key, self._rules)
         return self._results[key]
 
 
@@ -95,12 +95,12 @@ class ToolEnvironment(EpisodeEnvironment):
     def __init__(
         self,
         code: ToolCode,
-        settings: EpisodeSettings,
+        rules: EpisodeRules,
         rewards: RewardCode | None,
         prompter: Prompter,
         stop_tokens: Collection[int],
     ) -> None:
-        self._code, self._settings, self._rewards = code, settings, rewards
+        self._code, self._rules, self._rewards = code, rules, rewards
         self._prompter, self._stop_tokens = prompter, stop_tokens
         self._grader = Grader()
         self._toolboxes: WeakValueDictionary[tuple[Hash, str], _Toolbox] = WeakValueDictionary()
@@ -115,7 +115,7 @@ class ToolEnvironment(EpisodeEnvironment):
 
     def start(self, problem: Problem, target_tokens: int | None, seed: Hash) -> EpisodeSession:
         problem = offer_tools(problem, self._schemas)
-        toolbox = _Toolbox(self._code, self._settings, problem.tools or (), seed)
+        toolbox = _Toolbox(self._code, self._rules, problem.tools or (), seed)
         toolbox = self._toolboxes.setdefault((seed, problem.id), toolbox)
         return _ToolSession(self._prompter, self._stop_tokens, toolbox, self._prompter.encode(problem, target_tokens))
 
