@@ -71,6 +71,9 @@ class Work(Message):
     idle_reason: str = ""
     retry_seconds: float = 0
     rules_hash: Hash | None = added_field()  # the run that `policy` is of
+    # In a run with episodes: the groups that may still give this node a turn, and older versions that `leases` name.
+    episodes: Annotated[tuple[Hash, ...], Field(max_length=4096)] | None = added_field()
+    older: Annotated[tuple[PolicyVersion, ...], Field(max_length=16)] | None = added_field()
 
 
 class RequestWork(Request[Work]):
@@ -78,6 +81,7 @@ class RequestWork(Request[Work]):
 
     capacity: Annotated[int, Field(ge=1, le=1024)]
     held: Annotated[tuple[Hash, ...], Field(max_length=4096)] = ()  # assignment hashes in progress or in the outbox
+    only_turns: bool | None = added_field()  # it wants the next turns of its own groups of episodes, and no other work
 
 
 class Submitted(Message):
