@@ -124,3 +124,16 @@ def test_prepare_only_warns_if_no_hardware_is_named(short_config, tmp_path, monk
     monkeypatch.setattr(planning, "memory_bytes", lambda: 2**20)
     result = invoke("prepare", "--config", short_config(tmp_path), "--wallet", tmp_path / "wallet")
     assert "does not fit" in result.stderr and (tmp_path / "run/rules.json").exists()
+
+
+def test_an_episode_takes_the_memory_of_one_long_reply_and_only_its_turns_are_paid():
+    def episodes(gib=H100_GIB, **limits):
+        variables = {"data_tools": '["calculator"]', "data_episodes": json.dumps(limits), "run_max_tokens": 256}
+        return plan(ONE_GPU, gib=gib, **variables)
+
+    found, long = episodes(max_turns=3, max_tokens=4096), plan(ONE_GPU)
+    assert all(found[name] == long[name] for name in ("worker_gib", "validator_gib", "trainer_gib_per_rank"))
+    assert found["escrow"] == plan(ONE_GPU, run_max_tokens=3 * 256)["escrow"]
+    assert episodes(max_turns=3, max_tokens=512)["escrow"] == plan(ONE_GPU, run_max_tokens=512)["escrow"]
+    assert found["disk_gib"] > plan(ONE_GPU, run_max_tokens=3 * 256)["disk_gib"]
+    assert any(line.startswith("Set [data.episodes] max_tokens") for line in episodes(max_tokens=2**20)["advice"])

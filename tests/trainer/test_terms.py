@@ -1,9 +1,12 @@
 import pytest
 
+from prime_common.environments.tools.code import ToolCode
 from prime_common.errors import PrimeError
 from prime_common.protocol.judging import may_slash
 from prime_common.protocol.relative import SHIPPED_LIMITS
 from prime_common.runtime.config import read_toml
+from prime_common.shardcast import fetch_document, serve
+from prime_trainer.cli.options import read_job
 from prime_trainer.preparing import read_prepared_rules
 from tests.support.calibration import make_calibration
 from tests.support.tiny import tiny_model  # noqa: F401
@@ -12,8 +15,8 @@ from tests.support.training import PUBLISHER, prepare_job, write_config
 
 @pytest.fixture
 def prepare(tiny_model, tmp_path):  # noqa: F811
-    def prepare(calibration=None, **run):
-        config = write_config(tmp_path, tiny_model, run=run)
+    def prepare(calibration=None, data=None, **run):
+        config = write_config(tmp_path, tiny_model, run=run, data=data or {})
         if calibration:
             (tmp_path / "calibration.json").write_bytes(calibration.encode())
         else:
@@ -41,3 +44,21 @@ def test_a_calibration_of_another_model_gives_its_ratios(prepare):
     limits = SHIPPED_LIMITS.model_copy(update={"platforms": ("torch/cpu", "torch/cuda")})
     rules = prepare(make_calibration(relative=limits), device_classes=["cpu", "cuda"])
     assert (rules.limits, rules.calibration, rules.slash_bps) == (limits, None, 5000)
+
+
+def test_the_rules_pin_the_limits_and_tools_of_episodes_and_the_store_serves_the_code(prepare, tmp_path):
+    data = {"tools": ["calculator"], "episodes": {"max_turns": 2, "max_tokens": 40}}
+    with pytest.raises(PrimeError, match="never measured on turns"):
+        prepare(make_calibration(), data)
+    rules = prepare(data=data, max_tokens=16, max_prompt_tokens=30)
+    assert (rules.episodes.max_turns, rules.episodes.replayed, rules.max_context_tokens) == (2, True, 54)
+    assert may_slash(rules) and prepare(data=data, max_tokens=16, max_prompt_tokens=30) == rules
+    with serve(read_job(tmp_path / "run.toml").run.store_path) as origin:
+        assert ToolCode.decode(fetch_document([origin.url], rules.grading.tools)).functions[0].name == "calc"
+    for changes, words in (
+        ({"tools": ["python"]}, "another tool"),
+        ({"tools": []}, "another tool"),
+        ({"episodes": data["episodes"] | {"replayed": False}}, r"another \[data.episodes]"),
+    ):
+        with pytest.raises(PrimeError, match=words):
+            prepare(data=data | changes, max_tokens=16, max_prompt_tokens=30)

@@ -72,7 +72,7 @@ class Scene:
             "policy_version": 0,
             "policy_hash": self.terms.rules.model.hash,
             "node": self.node.address,
-            "sampling": self.sampling(seed),
+            "sampling": changes.get("sampling") or self.sampling(seed),
             "issued_at": now,
             "deadline": now + 60,
         }

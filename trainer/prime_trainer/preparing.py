@@ -39,6 +39,11 @@ def prepare_run(job: Job, key: Key) -> Rules:
             episodes=_expected_episodes(job),
             **terms,
         )
+        if rules.episodes and rules.calibration:
+            raise PrimeError(
+                f"{run.calibration} has only fixed limits, which were never measured on turns of episodes. "
+                "Make it again with prime-validator calibrate, or leave out [run] calibration."
+            )
         check_rules(rules)
         if run.rules_path.exists():
             fixed = run.read_rules()

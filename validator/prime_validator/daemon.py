@@ -13,10 +13,14 @@ from pathlib import Path
 import structlog
 
 from prime_common.environments import Grader
-from prime_common.environments.pinning import check_plug_ins
+from prime_common.environments.episodes.opening import EnvironmentCode
+from prime_common.environments.pinning import check_plug_ins, list_plug_ins
 from prime_common.environments.rewards.code import RewardCode
+from prime_common.environments.tools.calling import describe_tools
+from prime_common.environments.tools.code import ToolCode
 from prime_common.errors import Cancelled, PrimeError, TooNew
 from prime_common.p2p.client import Link, Refused
+from prime_common.protocol.base import Hash
 from prime_common.protocol.group import PolicyVersion
 from prime_common.protocol.judging import slashing_faults
 from prime_common.protocol.leases import MAX_PACE_SECONDS, Terms
@@ -106,13 +110,17 @@ class _Validator:
             return terms.weight_relays(self.latest().relays)
 
         with ExitStack() as stack:
-            grader = stack.enter_context(_make_grader(rules.grading, relays, stop))
+            # Where the environment is not replayed, the rewards are the operator's, and none of its code runs here.
+            grading = None if rules.episodes and not rules.episodes.replayed else rules.grading
+            code = _fetch_code(grading, relays, stop)
+            grader = stack.enter_context(Grader(code.rewards))
+            grader.check_ready(list_plug_ins(grading))
             ahead = stack.enter_context(ThreadPoolExecutor(1, "fetch-ahead"))
             # Closing it ends a download, which the executor would otherwise wait for.
             weights = Follower(self._clear_cache(terms), relays, rules.publisher, rules.max_lag + 2, stop)
             stack.enter_context(weights)
             store = EvidenceStore(self.state_dir / "evidence")
-            checker = Checker(self.key, terms, weights, Replayer(rules, self.devices), grader, store, self.shadow)
+            checker = Checker(self.key, terms, weights, Replayer(rules, self.devices), grader, store, self.shadow, code)
             stack.callback(checker.close)
             stack.enter_context(pulse(self.link))
             setup = {"address": self.key.address, "devices": list(self.devices), "shadow": self.shadow}
@@ -129,18 +137,24 @@ class _Validator:
         return folder
 
 
-def _make_grader(grading: Grading | None, relays: Callable[[], Sequence[str]], stop: threading.Event) -> Grader:
-    """A grader that gives exactly the rewards that the rules name."""
+def _fetch_code(grading: Grading | None, relays: Callable[[], Sequence[str]], stop: threading.Event) -> EnvironmentCode:
+    """Exactly the code that the rules name."""
     if grading is None:
-        return Grader()
+        return EnvironmentCode()
     check_plug_ins(grading)
-    code = None
-    if name := grading.rewards:
-        document = wait_for("the reward functions", lambda: fetch_document(relays(), name), Unavailable, stop)
-        code = RewardCode.decode(document, "The pool's reward code")
-    grader = Grader(code)
-    grader.check_ready(grading.plug_ins)
-    return grader
+
+    def fetch(what: str, name: Hash) -> bytes:
+        return wait_for(what, lambda: fetch_document(relays(), name), Unavailable, stop)
+
+    tools = rewards = None
+    if grading.rewards:
+        rewards = RewardCode.decode(fetch("the reward functions", grading.rewards), "The pool's reward code")
+    if grading.tools:
+        tools = ToolCode.decode(fetch("the tools", grading.tools), "The pool's tool code")
+        describe_tools(tools)  # a missing sandbox or package shows now, and not at every check
+    code = EnvironmentCode(tools, rewards)
+    code.check(grading)
+    return code
 
 
 def _admitted_pool(chain: Chain, key: Key, pool_id: int | None) -> Pool:

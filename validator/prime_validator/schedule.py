@@ -5,10 +5,11 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 
 from prime_common.environments.interface import Scores
+from prime_common.protocol.base import Hash
 from prime_common.protocol.group import Completion
 from prime_common.protocol.messages import Check
 from prime_common.protocol.reasons import Outcome
-from prime_common.protocol.spot_checks import draw_completions
+from prime_common.protocol.spot_checks import SpotCheck, draw_completions
 from prime_common.replayer import Examination
 
 # A quick grader is worth this wait: a sample is wasted if the rewards then call for a whole replay.
@@ -17,12 +18,32 @@ _GRADER_PATIENCE_SECONDS = 0.1
 
 @dataclass(eq=False)
 class OpenGroup:
-    """A well-formed submission on its way to a verdict."""
+    """A well-formed submission, of a group or of a turn, on its way to a verdict."""
 
     check: Check
     completions: tuple[Completion, ...]
     scores: Future[Scores]
     finding: Examination | None = None  # of its latest replay
+    alone: bool = False  # it has been replayed with other turns, and any further replay is of it alone
+
+    @property
+    def episode(self) -> tuple[Hash, int, Hash] | None:
+        """What the turns that can share a prefill have in common."""
+        assignment = self.check.submission.assignment
+        name = assignment.sampling.episode
+        return (name, assignment.policy_version, assignment.policy_hash) if name else None
+
+    @property
+    def spot(self) -> SpotCheck | None:
+        return None if self.episode else self.check.spot
+
+    @property
+    def rewarded(self) -> list[tuple[int, ...]]:
+        """The sampled tokens that each of its rewards is for."""
+        if not self.episode:
+            return [completion.tokens for completion in self.completions]
+        turn = self.check.turn
+        return [each.sampled for each in turn.group.episodes] if turn and turn.grades and turn.group else []
 
     @property
     def sample(self) -> tuple[int, ...] | None:
@@ -38,11 +59,11 @@ class OpenGroup:
     def waits_for_grade(self) -> bool:
         if self.scores.done() or self.refused:
             return False
-        return self.finding is not None or not (self.check.spot is None or self.check.spot.any_rewards)
+        return self.finding is not None or not (self.spot is None or self.spot.any_rewards)
 
     def next_replay(self) -> Sequence[int] | None:
         """The places of the completions to replay now, or None if it needs no more."""
-        spot = self.check.spot
+        spot = self.spot
         if spot is None or self.refused or self._grade_needs_whole():
             return range(len(self.completions)) if self.finding is None or self.sample else None
         if self.finding:

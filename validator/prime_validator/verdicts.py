@@ -10,11 +10,12 @@ from typing import Any
 import structlog
 
 from prime_common.environments import Grader, Prompter, RewardError, penalize_lengths
+from prime_common.environments.episodes.opening import EnvironmentCode
 from prime_common.environments.interface import Scores
 from prime_common.errors import PrimeError
 from prime_common.levels import Level
 from prime_common.protocol.base import Hash
-from prime_common.protocol.group import PolicyVersion
+from prime_common.protocol.group import Completion, PolicyVersion
 from prime_common.protocol.judging import judge, summarise
 from prime_common.protocol.leases import Terms
 from prime_common.protocol.limits import Staleness
@@ -27,6 +28,7 @@ from prime_common.protocol.verdict import Verdict, sign_verdict
 from prime_common.replayer import Examination, Replayer
 from prime_common.shardcast import Follower
 from prime_validator import metrics
+from prime_validator.episodes import EpisodeGrader, RecordFault
 from prime_validator.evidence.bundles import Evidence, EvidenceStore
 from prime_validator.schedule import OpenGroup, next_group
 
@@ -44,8 +46,10 @@ class Checker:
     grader: Grader
     store: EvidenceStore
     shadow: bool = False
+    code: EnvironmentCode = field(default_factory=EnvironmentCode)  # of a run with episodes
     loaded_version: int | None = None
     _prompter: Prompter | None = None
+    _episodes: EpisodeGrader | None = None
     # By task type, and apart for samples, whose largest errors are smaller than a whole group's.
     _levels: dict[tuple[str, bool], Level] = field(default_factory=lambda: defaultdict(Level))
     # One thread, since code tests that competed for a core could time out where another validator's pass.
@@ -53,6 +57,8 @@ class Checker:
 
     def close(self) -> None:
         self._grading.shutdown(cancel_futures=True)
+        if self._episodes:
+            self._episodes.close()
 
     def check(self, check: Check) -> ReportVerdict:
         """Any exception is this validator's own fault, and no verdict."""
@@ -74,7 +80,8 @@ class Checker:
             group = next_group(groups)
             try:
                 if places := group.next_replay():
-                    self._replay(group, places)
+                    if not self._replay_turns(group, groups):
+                        self._replay(group, places)
                     continue
             except Exception as error:
                 _abandon_grade(group)
@@ -95,21 +102,64 @@ class Checker:
             raise PrimeError("Its lease is of another run than its job, and only that run's rules may judge it.")
         completions = open_submission(self.terms, check.submission, check.receipt)
         self.weights.prefetch(assignment.policy_version, assignment.policy_hash)
+        grade = self._grade_turn if self.terms.rules.episodes else self._grade_group
+        return OpenGroup(check, completions, grade(check, completions))
+
+    def _grade_group(self, check: Check, completions: Sequence[Completion]) -> Future[Scores]:
+        assignment = check.submission.assignment
         if self._prompter is None:  # training never changes the tokenizer
             with self.weights.using(assignment.policy_version, assignment.policy_hash) as folder:
                 prompter = Prompter(folder)
             self._prompter = prompter
         prompter = self._prompter
         token_ids = [completion.tokens for completion in completions]
-        scores = self._grading.submit(
+        return self._grading.submit(
             lambda: self.grader.score(check.problem, prompter.replies(assignment.sampling, token_ids), token_ids)
         )
-        return OpenGroup(check, completions, scores)
+
+    def _grade_turn(self, check: Check, completions: Sequence[Completion]) -> Future[Scores]:
+        if not (check.turn and check.turn.grades):
+            nothing: Future[Scores] = Future()
+            nothing.set_result(Scores((), (), {}))
+            return nothing
+        if self._episodes is None:
+            assignment = check.submission.assignment
+            with self.weights.using(assignment.policy_version, assignment.policy_hash) as folder:
+                episodes = EpisodeGrader(self.terms.rules, self.code, folder)
+            self._episodes = episodes
+        return self._grading.submit(self._episodes.score, check, completions)
+
+    def _replay_turns(self, first: OpenGroup, groups: Sequence[OpenGroup]) -> bool:
+        """Replays the job's turns of one group in one prefill, if it has several that have not been tried that way.
+
+        Only an accept stands. The rest are replayed alone, as an auditor would, so no turn suffers for another.
+        """
+        turns = [each for each in groups if each.episode == first.episode and not (each.alone or each.finding)]
+        if not first.episode or first not in turns or len(turns) < 2:
+            return False
+        assignment = first.check.submission.assignment
+        self._load(assignment.policy_version, assignment.policy_hash)
+        for turn in turns:
+            turn.alone = True
+        try:
+            findings = self.replayer.examine_turns(
+                [(turn.check.submission.assignment.sampling, turn.completions) for turn in turns],
+                level=self._levels[first.check.problem.task_type, False],
+                closely=any(turn.check.closely for turn in turns),
+            )
+        except Exception as error:  # it shows again in the turn that caused it
+            log.warning("turns could not be replayed together", cause=str(error))
+            return True
+        for turn, finding in zip(turns, findings, strict=True):
+            metrics.TOKENS.inc(finding.statistics.tokens)
+            turn.finding = finding if finding.judgement.outcome is Outcome.ACCEPT else None
+        return True
 
     def _replay(self, group: OpenGroup, places: Sequence[int]) -> None:
         assignment, sampled = group.check.submission.assignment, len(places) < len(group.completions)
         self._load(assignment.policy_version, assignment.policy_hash)
-        level, closely = self._levels[group.check.problem.task_type, sampled], group.check.closely or group.refused
+        level = self._levels[group.check.problem.task_type, sampled]
+        closely = group.check.closely or group.refused or group.alone
         group.finding = finding = self.replayer.examine(
             assignment.sampling, group.completions, only=places, level=level, closely=closely
         )
@@ -189,21 +239,21 @@ class Checker:
 
     def _read_rewards(self, group: OpenGroup) -> dict[str, Any]:
         rules = self.terms.rules
+        zeros = (0.0,) * rules.group_size
         try:
             scores = group.scores.result()
+        except RecordFault as fault:
+            log.error("a group of episodes cannot be graded", cause=str(fault.__cause__ or fault))
+            return {"task_rewards": zeros, "rewards": zeros, "environment_error": str(fault)}
         except RewardError as error:
             if rules.grading is None:  # such a pool's other roles may not know `reward_error`
                 raise
             log.error("the run's own reward failed", cause=str(error))
-            zeros = (0.0,) * len(group.completions)
             return {"task_rewards": zeros, "rewards": zeros, "reward_error": error.summary}
         return {
             "task_rewards": scores.rewards,
             "rewards": penalize_lengths(
-                scores.rewards,
-                [each.tokens for each in group.completions],
-                group.check.target_tokens,
-                rules.length_penalty,
+                scores.rewards, group.rewarded, group.check.target_tokens, rules.length_penalty
             ),
             "reward_parts": scores.parts or None,
         }

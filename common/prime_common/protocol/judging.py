@@ -221,7 +221,7 @@ def compare_accepts(
     """How two validators' accepts of one submission disagree by more than honest noise, or None."""
     if first.tokens != second.tokens:
         return f"token counts differ: {first.tokens} and {second.tokens}"
-    graded = first.reward_error is None and second.reward_error is None
+    graded = first.grading_error is None and second.grading_error is None
     for ours, theirs in ((first.task_rewards, second.task_rewards), (first.rewards, second.rewards)) if graded else ():
         if len(ours) != len(theirs) or not all(map(_same_reward, ours, theirs)):
             return "rewards differ"

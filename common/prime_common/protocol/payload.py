@@ -1,7 +1,7 @@
 """A group's completions as Parquet, and the structure checks that come before any model runs.
 
 Format 1 has a row per completion and three binary columns: `tokens` (little-endian uint32), `proofs` (end to end) and
-`tool_spans` (pairs of uint32 that will mark tokens which came from a tool; empty in single-turn runs).
+`tool_spans` (always empty: a tool's tokens are in the next turn's lease).
 """
 
 import struct
@@ -64,7 +64,7 @@ def decode_payload(data: bytes, sampling: Sampling, model: ModelFacts) -> tuple[
     for index, (tokens, proofs, spans) in enumerate(zip(*read_columns(data, footer, _COLUMNS), strict=True)):
         try:
             if spans:
-                raise InvalidSubmission(Reason.TOOL_SPANS, "tool spans in a run that has no tools")
+                raise InvalidSubmission(Reason.TOOL_SPANS, "a payload holds only sampled tokens, and no tool spans")
             ids = _decode_tokens(tokens, sampling, model.vocabulary_size)
             completions.append(Completion(tokens=ids, proofs=_decode_proofs(proofs, len(ids), model.hidden_size)))
         except InvalidSubmission as error:

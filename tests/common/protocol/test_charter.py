@@ -2,6 +2,7 @@ import pytest
 
 from prime_common.errors import PrimeError, TooNew
 from prime_common.protocol.charter import Charter, charter_faults, check_charter
+from prime_common.protocol.episode import EpisodeRules
 from prime_common.protocol.relative import RATIO_FLOOR, RelativeLimits, widen
 from tests.support.calibration import make_calibration
 from tests.support.chain import make_rules
@@ -24,6 +25,7 @@ def later(parameters=1, ratios=None, platforms=LIMITS.platforms, **changes):
         later(parameters=4, group_size=8, max_prompt_tokens=256, max_tokens=256, max_lag=4),
         later(price_per_token=50, validator_price_per_token=5, publisher="0x" + "22" * 20),
         later(device_classes=("cuda",)),
+        later(episodes=EpisodeRules(max_turns=9, max_tokens=256)),
         later(slash_bps=0, engines=("vllm",)),
     ],
 )
@@ -39,6 +41,7 @@ def test_a_charter_leaves_room_to_grow(rules):
         (later(parameters=5), "parameters is 5, and the most is 4"),
         (later(group_size=9), "group_size is 9"),
         (later(max_prompt_tokens=257), "max_prompt_tokens is 257"),
+        (later(episodes=EpisodeRules(max_turns=2, max_tokens=257)), "earlier turns is 257"),
         (later(max_tokens=257), "max_tokens is 257"),
         (later(max_lag=5), "max_lag is 5"),
         (later(slash_bps=100), "slash_bps is 100, and the pool's is 5000"),

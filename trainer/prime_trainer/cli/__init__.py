@@ -59,7 +59,7 @@ def prepare(
 
     job = read_job(config)
     key = load_wallet(wallet, password_file)
-    check_plan(job.run, job.settings, ranks, gpu_gib)
+    check_plan(job.run, job.data, job.settings, ranks, gpu_gib)
     from prime_trainer.preparing import prepare_run
 
     run, rules = job.run, prepare_run(job, key)

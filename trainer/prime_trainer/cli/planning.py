@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from prime_common.environments import DataSettings
 from prime_common.errors import PrimeError
 from prime_common.policy.sizes import GIB
 from prime_common.runtime.cli import JsonFlag, print_result
-from prime_common.runtime.config import load_section
+from prime_common.runtime.config import load_section, read_toml
 from prime_common.runtime.machine import free_disk_bytes, memory_bytes
 from prime_common.runtime.run import RunSettings
 from prime_trainer.cli.options import Config
@@ -26,17 +27,20 @@ _H100_BYTES = int(79.2 * GIB)  # what CUDA can use of an 80 GB card
 def plan(config: Config, ranks: RankCount = None, gpu_gib: GpuGib = None, json: JsonFlag = False) -> None:
     """Work out each role's memory, the disk and the escrow, from the model's config.json alone."""
     run, settings = load_section(config, "run", RunSettings), load_section(config, "trainer", TrainerSettings)
-    found = _make_plan(run, settings, ranks, gpu_gib)
+    data = load_section(config, "data", DataSettings) if read_toml(config).get("data", {}).get("sources") else None
+    found = _make_plan(run, data, settings, ranks, gpu_gib)
     from prime_trainer.planning.report import plan_fields, plan_lines
 
     print_result(json, plan_fields(found), plan_lines(found, free_disk_bytes(run.dir)))
 
 
-def check_plan(run: RunSettings, settings: TrainerSettings, ranks: int | None, gpu_gib: float | None) -> None:
+def check_plan(
+    run: RunSettings, data: DataSettings, settings: TrainerSettings, ranks: int | None, gpu_gib: float | None
+) -> None:
     """Shows the plan. Unless its hardware is named, the trainer may be another machine, so a misfit is no error."""
     from prime_trainer.planning.report import plan_lines
 
-    found, free = _make_plan(run, settings, ranks, gpu_gib), free_disk_bytes(run.dir)
+    found, free = _make_plan(run, data, settings, ranks, gpu_gib), free_disk_bytes(run.dir)
     print(*plan_lines(found, free), sep="\n", file=sys.stderr)
     if not found.fits and (ranks or gpu_gib):
         raise PrimeError("The trainer does not fit, so nothing was prepared. Make one of the changes above.")
@@ -44,7 +48,9 @@ def check_plan(run: RunSettings, settings: TrainerSettings, ranks: int | None, g
         raise PrimeError(f"{run.dir} has no room for {weights / GIB:,.1f} GiB of weights. Choose another [run] dir.")
 
 
-def _make_plan(run: RunSettings, settings: TrainerSettings, ranks: int | None, gpu_gib: float | None) -> "RunPlan":
+def _make_plan(
+    run: RunSettings, data: DataSettings | None, settings: TrainerSettings, ranks: int | None, gpu_gib: float | None
+) -> "RunPlan":
     if gpu_gib is not None and not 0 < gpu_gib < 2**20:
         raise PrimeError("--gpu-gib takes one GPU's memory in GiB, as in --gpu-gib 80.")
     import torch
@@ -61,4 +67,5 @@ def _make_plan(run: RunSettings, settings: TrainerSettings, ranks: int | None, g
         size = memory_bytes() // ranks
     else:
         size = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else _H100_BYTES
-    return RunPlan(read_shape(run), run, settings, ranks, kind, size)
+    episodes = data.episode_rules(run.max_tokens) if data and data.has_episodes else None
+    return RunPlan(read_shape(run), run, settings, ranks, kind, size, episodes)

@@ -13,7 +13,7 @@ _LEAST_CHUNK_TOKENS = 256
 
 
 def advise(plan: RunPlan) -> Iterator[str]:
-    run, settings = plan.run, plan.settings
+    run, settings = plan.whole, plan.settings
     if plan.device_class == "cuda":  # a CPU's ranks share one memory
         counts = [*range(2, _HOST_GPUS), *range(_HOST_GPUS, _MAX_RANKS + 1, _HOST_GPUS)]
         if count := next((n for n in counts if n > plan.ranks and replace(plan, ranks=n).fits), None):
@@ -38,16 +38,23 @@ def advise(plan: RunPlan) -> Iterator[str]:
         if _with(plan, changes).fits:
             break
     else:
-        for tokens in _halves(run.max_tokens, 0):
+        section, floor = ("data.episodes", plan.run.max_tokens - 1) if plan.episodes else ("run", 0)
+        for tokens in _halves(run.max_tokens, floor):
             rows = {"row_tokens": run.max_prompt_tokens + tokens}
-            if replace(_with(plan, rows), run=run.model_copy(update={"max_tokens": tokens})).fits:
-                yield f"Set [run] max_tokens = {tokens} and [trainer] {_spell(rows)}."
+            if _shortened(_with(plan, rows), tokens).fits:
+                yield f"Set [{section}] max_tokens = {tokens} and [trainer] {_spell(rows)}."
                 break
     yield f"Give each rank {-(-plan.trainer_bytes / USABLE_SHARE // GIB):.0f} GiB, or choose a smaller model."
 
 
 def _with(plan: RunPlan, changes: dict[str, Any]) -> RunPlan:
     return replace(plan, settings=plan.settings.model_copy(update=changes))
+
+
+def _shortened(plan: RunPlan, tokens: int) -> RunPlan:
+    if plan.episodes:
+        return replace(plan, episodes=plan.episodes.model_copy(update={"max_tokens": tokens}))
+    return replace(plan, run=plan.run.model_copy(update={"max_tokens": tokens}))
 
 
 def _saves(plan: RunPlan, changes: dict[str, Any]) -> bool:

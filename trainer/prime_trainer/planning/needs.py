@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from prime_common.policy.sizes import Shape, decoding_bytes, validator_bytes, worker_bytes
+from prime_common.protocol.episode import EpisodeRules
 from prime_common.runtime.run import RunSettings
 from prime_common.shardcast.store import FULL_EVERY
 from prime_trainer.planning.memory import StepMemory, step_memory
@@ -13,6 +14,7 @@ from prime_trainer.settings import TrainerSettings
 USABLE_SHARE = 0.9  # of a device's memory. The rest is for the allocator's gaps and the plan's own error.
 _PAID_REPLAYS = 4  # the most for one group, with the default quorum of 2
 _RECORD_BYTES_PER_TOKEN = 20  # the token, its share of a proof, its log-probability and its text
+_LEASE_BYTES_PER_TOKEN = 7  # as JSON
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,12 @@ class RunPlan:
     ranks: int
     device_class: str  # the trainer's
     device_bytes: int  # of one rank's GPU, or its share of the RAM
+    episodes: EpisodeRules | None = None
+
+    @property
+    def whole(self) -> RunSettings:
+        """The run as memory sees it: all of an episode is one reply, since its cache is kept between turns."""
+        return self.run.model_copy(update={"max_tokens": self.episodes.max_tokens}) if self.episodes else self.run
 
     @property
     def usable_bytes(self) -> float:
@@ -32,7 +40,7 @@ class RunPlan:
 
     @property
     def step(self) -> StepMemory:
-        return step_memory(self.shape, self.run, self.settings, self.ranks, self.device_class)
+        return step_memory(self.shape, self.whole, self.settings, self.ranks, self.device_class)
 
     @property
     def trainer_bytes(self) -> int:
@@ -44,7 +52,9 @@ class RunPlan:
         shape, settings, kind = self.shape, self.settings, self.device_class
         if settings.eval_apart:  # rank 0 still loads the base model once, for the workers' reference
             return shape.weight_bytes(kind) + self.step.runtime
-        tokens = self.run.max_prompt_tokens + max(self.run.max_tokens, settings.eval_max_tokens)
+        tokens = self.run.max_prompt_tokens + max(
+            self.whole.max_tokens, 0 if self.episodes else settings.eval_max_tokens
+        )
         cache = settings.eval_samples * tokens * shape.cache_bytes_per_token(kind)
         held = shape.weight_bytes(kind) + self.step.runtime + (self._resting_bytes if settings.eval_every else 0)
         return held + cache + decoding_bytes(shape, settings.eval_samples, kind)
@@ -80,16 +90,26 @@ class RunPlan:
         checkpoints = min(3, -(-steps // self.settings.checkpoint_every))
         # The base model, the one being published, its blocks for the next delta, the final one, and the origin's.
         copies = 4 + min(3, 1 + steps // FULL_EVERY)
-        return (12 * checkpoints + 2 * copies) * self.shape.parameters + _RECORD_BYTES_PER_TOKEN * self.tokens
+        records = _RECORD_BYTES_PER_TOKEN * self.tokens + _LEASE_BYTES_PER_TOKEN * self._context_tokens
+        return (12 * checkpoints + 2 * copies) * self.shape.parameters + records
 
     @property
     def tokens(self) -> int:
-        return self.run.steps * self.run.groups_per_step * self.run.group_size * self.run.max_tokens
+        """Those that are sampled. An environment's tokens are not paid."""
+        run, turns = self.run, self.episodes.max_turns if self.episodes else 1
+        return run.steps * run.groups_per_step * run.group_size * min(turns * run.max_tokens, self.whole.max_tokens)
 
     @property
     def escrow(self) -> int:
         """What the leases of the groups that are trained on reserve, in base units."""
         return self.tokens * (self.run.price_per_token + _PAID_REPLAYS * self.run.validator_price)
+
+    @property
+    def _context_tokens(self) -> int:
+        """Each later turn's lease repeats the prompt and every episode so far."""
+        run, later_turns = self.run, self.episodes.max_turns - 1 if self.episodes else 0
+        lease = run.max_prompt_tokens + run.group_size * (self.whole.max_tokens - run.max_tokens)
+        return run.steps * run.groups_per_step * later_turns * lease
 
     @property
     def _resting_bytes(self) -> int:
@@ -98,7 +118,7 @@ class RunPlan:
 
     @property
     def _group(self) -> tuple[int, int, int]:
-        return self.run.max_prompt_tokens, self.run.max_tokens, self.run.group_size
+        return self.run.max_prompt_tokens, self.whole.max_tokens, self.run.group_size
 
     def _spread(self, need: Callable[[int], int]) -> tuple[int, int | None]:
         """The bytes in all, and how many GPUs like the trainer's hold them: a power of two, as vLLM splits heads."""

@@ -30,10 +30,11 @@ def plan_fields(plan: RunPlan) -> dict[str, Any]:
 
 
 def plan_lines(plan: RunPlan, free_disk_bytes: int) -> Iterator[str]:
-    run, step, memory = plan.run, plan.step, _DEVICES[plan.device_class]
+    run, step, memory = plan.whole, plan.step, _DEVICES[plan.device_class]
+    turns = f" in {_count(plan.episodes.max_turns, 'turn')}" if plan.episodes else ""
     yield (
         f"{run.model}: {plan.shape.parameters:,} parameters, "
-        f"groups of {run.group_size} x {run.max_prompt_tokens:,} + {run.max_tokens:,} tokens"
+        f"groups of {run.group_size} x {run.max_prompt_tokens:,} + {run.max_tokens:,} tokens{turns}"
     )
     yield _row("Trainer", plan.trainer_bytes, f"of {memory} on {_count(plan.ranks, 'rank', 'each of ')}")
     row = f"{(step.kept + step.working) / GIB:,.1f} for a row of {longest_row(run, plan.settings):,} tokens"

@@ -50,6 +50,7 @@ def calibrate(
     parts = [Samples.decode(path.read_bytes(), str(path)) for path in merge or ()]
     problems: Sequence[Problem] = ()
     data = run = None
+    max_prefix_tokens = 0
     if config:
         if model or dataset:
             raise PrimeError("--config names the model and the problems. Leave out --model and --dataset.")
@@ -57,6 +58,8 @@ def calibrate(
         problems = Dataset(data, run.seed).sample(_PROMPTS)
         model, temperature, group_size, max_tokens = run.model, run.temperature, run.group_size, run.max_tokens
         max_prompt_tokens = max_prompt_tokens or run.max_prompt_tokens
+        if data.has_episodes:
+            max_prefix_tokens = data.episode_rules(max_tokens).max_tokens - max_tokens
     elif model and dataset:
         problems = read_problems(dataset)
     progress = out.with_name(f"{out.name}.partial")
@@ -80,6 +83,7 @@ def calibrate(
                     group_size=group_size,
                     max_tokens=max_tokens,
                     max_prompt_tokens=max_prompt_tokens,
+                    max_prefix_tokens=max_prefix_tokens,
                     groups=groups,
                     seed=seed,
                     engine=name,

@@ -42,6 +42,7 @@ def collect_samples(
     group_size: int,
     max_tokens: int,
     max_prompt_tokens: int | None = None,
+    max_prefix_tokens: int = 0,
     groups: int = DEFAULT_GROUPS,
     seed: int = 0,
     engine: str = "torch",
@@ -59,8 +60,8 @@ def collect_samples(
         stop_tokens=read_stop_tokens(model_folder),
         seed=model_hash,
     )
-    samplings = plan_groups(prompts, template, groups, max_prompt_tokens, seed)
-    longest = len(samplings[0].prompt_tokens) + max_tokens
+    samplings = plan_groups(prompts, template, groups, max_prompt_tokens, seed, max_prefix_tokens)
+    longest = len(samplings[0].prompt_tokens) + max_prefix_tokens + max_tokens
     with tempfile.TemporaryDirectory() as scratch:
         # A group's name holds all that decides it, so other settings never take it for theirs.
         run = f"{model_hash} {engine} {devices} ".encode()
@@ -102,7 +103,7 @@ def _measure(policy: Policy, sampling: Sampling, path: Path) -> Sample:
         setup=rollout.setup,
         replay_dtype="float32",
         longest_completion=max(len(completion.tokens) for completion in rollout.completions),
-        statistics=summarise(len(sampling.prompt_tokens), group.replays),
+        statistics=summarise(max(map(len, sampling.contexts())), group.replays),
         rounding=measure_rounding(policy, group),
     )
     write_atomically(saved, sample.encode())

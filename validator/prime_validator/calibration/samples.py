@@ -48,10 +48,12 @@ def plan_groups(
     groups: int,
     max_prompt_tokens: int | None,
     seed: int,
+    max_prefix_tokens: int = 0,
 ) -> list[Sampling]:
     """Varies the template's prompt, seed and length. The first group has the longest prompt and completions.
 
     Half of the others are cut short: training often leads to replies of a few tokens, whose proofs are the noisiest.
+    For a run with episodes, every fifth is a late turn: one row or two, and up to `max_prefix_tokens` before each.
     """
     generator = random.Random(seed)
     prompts = generator.sample(prompts, len(prompts))
@@ -66,4 +68,10 @@ def plan_groups(
     changes += [
         {"prompt_tokens": prompt, "max_tokens": next(lengths)} for prompt in islice(cycle(prompts), 1, max(1, groups))
     ]
+    filler = [token for prompt in prompts for token in prompt]
+    for number, change in enumerate(changes[1::5] if max_prefix_tokens else ()):
+        rows, length = 1 + number % 2, -(-max_prefix_tokens // (1 + number // 2 % 2))
+        starts = [generator.randrange(len(filler)) for _ in range(rows)]
+        prefixes = tuple(tuple(islice(cycle(filler), start, start + length)) for start in starts)
+        change |= {"group_size": rows, "prefixes": prefixes, "max_tokens": min(full, (2, 4, full)[number % 3])}
     return [template.model_copy(update=change | {"seed": "0x" + generator.randbytes(32).hex()}) for change in changes]

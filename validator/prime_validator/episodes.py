@@ -1,0 +1,46 @@
+"""The rewards of a group of episodes. Nothing here can change a turn's outcome or its pay."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from prime_common.environments.episodes.opening import EnvironmentCode, open_environment
+from prime_common.environments.episodes.play import NotReplayed, Play
+from prime_common.environments.interface import Scores
+from prime_common.protocol.group import Completion
+from prime_common.protocol.messages import Check
+from prime_common.protocol.record import find_record_fault
+from prime_common.protocol.rules import Rules
+
+
+class RecordFault(Exception):
+    """The orchestrator's record cannot be graded. The message holds nothing from a problem, so workers may see it."""
+
+
+class EpisodeGrader:
+    def __init__(self, rules: Rules, code: EnvironmentCode, model_folder: Path) -> None:
+        assert rules.episodes
+        self._rules, self._environment = rules, None
+        if rules.episodes.replayed:
+            self._environment = open_environment(code, rules.episodes, model_folder, rules.model.stop_tokens)
+
+    def close(self) -> None:
+        if self._environment:
+            self._environment.close()
+
+    def score(self, check: Check, completions: Sequence[Completion]) -> Scores:
+        """For the turn that grades. Raises RecordFault, RewardError, or anything else for this machine's own fault."""
+        rules, turn, sampling = self._rules, check.turn, check.submission.assignment.sampling
+        assert turn and turn.group
+        limits, model = rules.episode_limits, rules.model
+        if fault := find_record_fault(turn.group, turn.number, sampling, completions, rules):
+            raise RecordFault(f"The orchestrator's record {fault}")
+        if not self._environment:
+            own = turn.scores
+            if not own or any(len(values) != rules.group_size for values in (own.rewards, *own.parts.values())):
+                raise RecordFault("The orchestrator did not give a reward for each episode")
+            return Scores(own.rewards, own.rewards, own.parts)
+        try:
+            with Play(self._environment, limits, model.stop_tokens, check.problem, check.target_tokens) as play:
+                return play.resume(turn.group).score()
+        except NotReplayed as error:
+            raise RecordFault("The environment did not respond as the orchestrator recorded") from error
