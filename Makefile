@@ -7,7 +7,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # The tested torch, unless one is there already or vLLM brings its own.
 TORCH = $(if $(findstring vllm,$(EXTRAS))$(wildcard $(VENV)/lib/*/site-packages/torch),,$(shell sed -n 's/^torch>\(=[^,]*\).*/torch=\1/p' constraints.txt))
 FORGE := contracts/tools/foundry forge
-BENCHMARKS ?= toploc replay verification_cost engine streaming turns training_step plan_memory plan_ranks load_problems shardcast_speed shardcast_relays updates worker_memory learning api scale real_size default_run
+BENCHMARKS ?= toploc replay verification_cost engine streaming turns episode_verdicts training_step plan_memory plan_ranks load_problems shardcast_speed shardcast_relays updates worker_memory learning api scale real_size default_run
 
 .PHONY: devnet install test lint test-solidity test-python test-slow test-gpu gpu-report test-vllm test-verifiers bench
 
