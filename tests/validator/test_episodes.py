@@ -12,7 +12,7 @@ from prime_common.environments.tools import environment as tools
 from prime_common.errors import FatalError, PrimeError
 from prime_common.policy import Policy, generate
 from prime_common.protocol.episode import GroupScores
-from prime_common.protocol.group import Problem
+from prime_common.protocol.group import PolicyVersion, Problem
 from prime_common.protocol.judging import compare_accepts
 from prime_common.protocol.messages import ValidatorJob
 from prime_common.protocol.payload import encode_payload
@@ -118,6 +118,15 @@ def test_a_cheat_is_refused_in_its_own_turn_with_the_verdict_of_a_lone_replay(sc
     found = verdicts_on(checker, checks)
     assert [each.outcome is ACCEPT for each in found] == [turn != 0, turn != 1]
     assert verdicts_on(checker, [checks[turn]]) == [found[turn]]
+
+
+def test_only_a_groups_longest_turn_is_tested_against_the_version_before(scene, played, checker, monkeypatch):
+    compared = []
+    monkeypatch.setattr(Replayer, "compare", lambda _, group, seed: compared.append(group.sampling))
+    previous = PolicyVersion(version=0, hash=scene.terms.rules.model.hash)
+    found = verdicts_on(checker, [check.model_copy(update={"previous": previous}) for check in played[0]])
+    longest = max(range(2), key=lambda number: found[number].tokens)
+    assert compared == [played[0][longest].submission.assignment.sampling]
 
 
 def test_a_turn_is_evidence_on_its_own(scene, honest, checker, tmp_path):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from prime_common.environments.interface import Scores
 from prime_common.protocol.base import Hash
-from prime_common.protocol.group import Completion
+from prime_common.protocol.group import Completion, PolicyVersion
 from prime_common.protocol.messages import Check
 from prime_common.protocol.reasons import Outcome
 from prime_common.protocol.spot_checks import SpotCheck, draw_completions
@@ -23,6 +23,7 @@ class OpenGroup:
     check: Check
     completions: tuple[Completion, ...]
     scores: Future[Scores]
+    previous: PolicyVersion | None  # the version to test it against, if it is accepted
     finding: Examination | None = None  # of its latest replay
     alone: bool = False  # it has been replayed with other turns, and any further replay is of it alone
 
@@ -76,6 +77,16 @@ class OpenGroup:
         if not self.scores.done():
             return False
         return self.scores.exception() is not None or not self.check.spot.covers(self.scores.result().rewards)
+
+
+def spare_stale_tests(groups: Sequence[OpenGroup]) -> None:
+    """Of a node's turns in one group, only the longest is tested. They share a prompt, so their slopes lean alike."""
+    tested = set()
+    for group in sorted(groups, key=lambda group: -sum(len(each.tokens) for each in group.completions)):
+        if group.episode and group.previous:
+            if (name := (group.episode, group.check.submission.assignment.node)) in tested:
+                group.previous = None
+            tested.add(name)
 
 
 def next_group(groups: Sequence[OpenGroup]) -> OpenGroup:

@@ -30,7 +30,7 @@ from prime_common.shardcast import Follower
 from prime_validator import metrics
 from prime_validator.episodes import EpisodeGrader, RecordFault
 from prime_validator.evidence.bundles import Evidence, EvidenceStore
-from prime_validator.schedule import OpenGroup, next_group
+from prime_validator.schedule import OpenGroup, next_group, spare_stale_tests
 
 log = structlog.get_logger()
 
@@ -75,6 +75,7 @@ class Checker:
                 groups.append(self._open(check))
             except Exception as error:
                 yield check, self._answer_failure(check, error)
+        spare_stale_tests(groups)
         to_test: list[OpenGroup] = []
         while groups:
             group = next_group(groups)
@@ -87,7 +88,7 @@ class Checker:
                 _abandon_grade(group)
                 yield group.check, self._answer_failure(group.check, error)
             else:
-                if group.check.previous and not group.refused:
+                if group.previous and not group.refused:
                     to_test.append(group)
                 else:
                     yield group.check, self._conclude(group)
@@ -103,7 +104,7 @@ class Checker:
         completions = open_submission(self.terms, check.submission, check.receipt)
         self.weights.prefetch(assignment.policy_version, assignment.policy_hash)
         grade = self._grade_turn if self.terms.rules.episodes else self._grade_group
-        return OpenGroup(check, completions, grade(check, completions))
+        return OpenGroup(check, completions, grade(check, completions), check.previous)
 
     def _grade_group(self, check: Check, completions: Sequence[Completion]) -> Future[Scores]:
         assignment = check.submission.assignment
@@ -224,8 +225,8 @@ class Checker:
         logprobs = pack_logprobs(values)
         fields |= {"tokens": len(values), "logprobs_hash": hash_bytes(logprobs), "sample": group.sample}
         fields |= self._read_rewards(group)
-        if group.check.previous and self.terms.rules.limits:
-            fields["staleness"] = self._test_staleness(group.check.previous, finding, group.check.receipt.signature)
+        if group.previous and self.terms.rules.limits:
+            fields["staleness"] = self._test_staleness(group.previous, finding, group.check.receipt.signature)
         return self._sign(Verdict(**fields), logprobs)
 
     def _test_staleness(self, previous: PolicyVersion, finding: Examination, seed: str) -> Staleness | None:
