@@ -52,6 +52,8 @@ def make_scene(folder, tool="calculator", **episodes):
     (folder / "own.py").write_text(OWN)
     fields = {"sources": ["x"], "tools": [tool], "rewards": ["own.py:used"], "episodes": {"max_turns": 2} | episodes}
     data = DataSettings.model_validate(fields, context={"folder": folder})
+    # The tiny model calls no tool if its prompt states a budget.
+    data = data.model_copy(update={"budgets": (3,), "budget_prompt": " "})
     return EpisodeScene(cached_tiny_model(calculator=True), data, ask("2"))
 
 
