@@ -198,6 +198,7 @@ class _Loop:
             self._check(job.checks)
             self._tidy()
             if not job.checks:
+                self._load_ahead(job.policy)
                 self.stop.wait(min(max(job.retry_seconds, 0.05), MAX_PACE_SECONDS))
 
     def _check(self, checks: Sequence[Check]) -> None:
@@ -243,6 +244,12 @@ class _Loop:
         if policy and policy != self._fetched and (self._fetching is None or self._fetching.done()):
             self._fetched = policy
             self._fetching = self.ahead.submit(self._fetch, policy)
+
+    def _load_ahead(self, policy: PolicyVersion | None) -> None:
+        """The first load is the only slow one, and a run's first batch would wait for it."""
+        if policy and self.checker.loaded_version is None and self._fetching and self._fetching.done():
+            with suppress(PrimeError, OSError):  # the first check loads it again, and names the cause
+                self.checker.load(policy.version, policy.hash)
 
     def _fetch(self, policy: PolicyVersion) -> None:
         try:

@@ -139,7 +139,7 @@ class Checker:
         if not first.episode or first not in turns or len(turns) < 2:
             return False
         assignment = first.check.submission.assignment
-        self._load(assignment.policy_version, assignment.policy_hash)
+        self.load(assignment.policy_version, assignment.policy_hash)
         for turn in turns:
             turn.alone = True
         try:
@@ -158,7 +158,7 @@ class Checker:
 
     def _replay(self, group: OpenGroup, places: Sequence[int]) -> None:
         assignment, sampled = group.check.submission.assignment, len(places) < len(group.completions)
-        self._load(assignment.policy_version, assignment.policy_hash)
+        self.load(assignment.policy_version, assignment.policy_hash)
         level = self._levels[group.check.problem.task_type, sampled]
         closely = group.check.closely or group.refused or group.alone
         group.finding = finding = self.replayer.examine(
@@ -168,7 +168,7 @@ class Checker:
         if sampled:
             metrics.SAMPLES.labels("refused" if group.refused else "accepted").inc()
 
-    def _load(self, version: int, policy_hash: Hash) -> None:
+    def load(self, version: int, policy_hash: Hash) -> None:
         self.replayer.follow(self.weights, version, policy_hash)
         self.loaded_version = version
         metrics.POLICY_VERSION.set(version)
@@ -232,7 +232,7 @@ class Checker:
     def _test_staleness(self, previous: PolicyVersion, finding: Examination, seed: str) -> Staleness | None:
         """No verdict waits for it: the version before may be gone from the relays."""
         try:
-            self._load(previous.version, previous.hash)
+            self.load(previous.version, previous.hash)
             return self.replayer.compare(finding.group, seed)
         except (PrimeError, OSError) as error:
             log.warning("could not test against the version before", version=previous.version, cause=str(error))

@@ -1,6 +1,8 @@
 """Which devices to use, and what running out of their memory looks like."""
 
+import ctypes
 import os
+import platform
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +11,10 @@ import torch
 
 from prime_common.errors import PrimeError
 from prime_common.policy.errors import OutOfMemory
+
+_GLIBC_TRIM_THRESHOLD, _GLIBC_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 2**30
+_LARGEST_KEPT_BYTES = 2**28
 
 
 def choose_devices(gpus: Sequence[int] | None = None) -> tuple[str, ...]:
@@ -49,6 +55,14 @@ def _explain_unseen_gpu() -> str | None:
     from prime_common.policy.driver import explain_unseen_gpu  # a bare PyTorch machine may have no NVML package
 
     return explain_unseen_gpu()
+
+
+def keep_freed_memory() -> None:
+    """For a process that computes on the CPU. Otherwise each pass gives its pages back, and faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        if mallopt(_GLIBC_MMAP_THRESHOLD, _LARGEST_KEPT_BYTES):  # an old one refuses, and the second alone would harm
+            mallopt(_GLIBC_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from prime_common.errors import PrimeError
 from prime_common.policy.attention import Attend, Kernel
 from prime_common.policy.decoder import final_states, outline_model
-from prime_common.policy.devices import reporting_memory
+from prime_common.policy.devices import keep_freed_memory, reporting_memory
 from prime_common.policy.folder import EMBEDDINGS, HEAD, check_weights, is_derived, read_config, read_weights
 from prime_common.policy.linear import multiply_widely, pack_linears
 from prime_common.policy.patching import WeightUpdate, Words, add_to_bits, read_bits
@@ -50,6 +50,8 @@ class Policy:
         self._whole = False
         self.revision = 0  # grows whenever the weights may have changed
         self.reload(folder)
+        if self.device_class == "cpu":
+            keep_freed_memory()
 
     def reload(self, folder: Path) -> None:
         """Takes the folder's weights. A faulty folder of the same model is refused before any weight changes."""

@@ -111,7 +111,11 @@ def _groups_needed(db: Session, run: Run, progress: Progress) -> int:
     if missing <= 0:
         return 0
     queued = remembered_value(db, _FRESH_IN_QUEUE, oldest=progress.oldest_version) or 0
-    return max(math.ceil(missing / _recent_yield(db)) - queued, 0)
+    # Spare groups make up for those without a signal, and one too many goes stale. So there are none once the trainer
+    # has gone past the next version, which is then on its way, and fewer while it is a step from needing them.
+    if progress.next_step <= progress.policy.version + 2:
+        missing = (math.floor if last_step > progress.next_step else math.ceil)(missing / _recent_yield(db))
+    return max(missing - queued, 0)
 
 
 def open_leases(db: Session, context: Context, pace: Pace) -> list[OpenLease]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from prime_common.errors import PrimeError
-from prime_common.policy.devices import reporting_memory
+from prime_common.policy.devices import keep_freed_memory, reporting_memory
 from prime_common.policy.folder import read_weights
 from prime_common.policy.reference import encode_reference, split_prompt
 from prime_common.protocol.group import Reference
@@ -61,6 +61,8 @@ class Learner:
             for weight in self.network.parameters():
                 moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
                 self._optimizer.state[weight] = {"step": torch.zeros((), device=ranks.device), **moments}
+        if ranks.device.type == "cpu":
+            keep_freed_memory()
         if settings.gradient_checkpointing:
             model = self.network.model
             # The releases of transformers that vLLM accepts know only the older name.
