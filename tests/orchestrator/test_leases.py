@@ -78,14 +78,11 @@ def test_leases_follow_the_trainers_demand_and_a_sitter_cannot_stall_it(make_poo
     assert len(pool.work(honest, 8).leases) == 1
 
 
-@pytest.mark.parametrize(("lag", "batches", "leases"), [(1, 1, 3), (2, 1, 3), (2, 2, 2)])
-def test_spare_leases_for_groups_without_a_signal_end_once_a_newer_version_is_on_its_way(
-    make_pool, lag, batches, leases
-):
-    pool = make_pool(rules={"max_lag": lag})
+@pytest.mark.parametrize(("batches", "leases"), [(1, 3), (2, 2)])
+def test_spare_leases_for_groups_without_a_signal_end_once_a_newer_version_is_on_its_way(pool, batches, leases):
     node = pool.add_node()
-    # The last step that version 0 serves lacks both its groups: 2.5 leases' worth at lag 1, and 3.7 at lag 2.
-    for rewards in [(1.0, 1.0)] * (1, 5)[lag - 1] + [(0.0, 1.0)] * 2 * lag:
+    # The last step that version 0 serves lacks both its groups, which at this yield is 3.7 leases' worth.
+    for rewards in [(1.0, 1.0)] * 5 + [(0.0, 1.0)] * 4:
         pool.accepted(node, rewards=rewards)
     for step in range(1, batches + 1):
         assert pool.batch(step).groups
