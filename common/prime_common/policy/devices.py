@@ -11,9 +11,9 @@ import torch
 
 from prime_common.errors import PrimeError
 from prime_common.policy.errors import OutOfMemory
+from prime_common.policy.sizes import KEPT_FREE_BYTES
 
 _GLIBC_TRIM_THRESHOLD, _GLIBC_MMAP_THRESHOLD = -1, -3
-_KEPT_BYTES = 2**30
 _LARGEST_KEPT_BYTES = 2**28
 
 
@@ -62,7 +62,7 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         if mallopt(_GLIBC_MMAP_THRESHOLD, _LARGEST_KEPT_BYTES):  # an old one refuses, and the second alone would harm
-            mallopt(_GLIBC_TRIM_THRESHOLD, _KEPT_BYTES)
+            mallopt(_GLIBC_TRIM_THRESHOLD, KEPT_FREE_BYTES)
 
 
 @contextmanager

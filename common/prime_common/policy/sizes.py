@@ -11,8 +11,9 @@ GIB = 2**30
 BLOCK_TOKENS = {"cpu": 256, "cuda": 1024}
 # Logits that a replay holds at once: 24 MiB on a CPU, which its allocator reuses, and 256 MiB on a GPU.
 LOGIT_VALUES = {"cpu": 6 * 2**20, "cuda": 2**26}
-# Held before any tensor: Python with its libraries, or each GPU's context, kernels and workspaces.
-RUNTIME_BYTES = {"cpu": GIB // 2, "cuda": 3 * GIB // 2}
+KEPT_FREE_BYTES = GIB  # that a process on the CPU does not give back
+# Held beside the tensors: Python with its libraries, or each GPU's context, kernels and workspaces.
+RUNTIME_BYTES = {"cpu": GIB // 2 + KEPT_FREE_BYTES, "cuda": 3 * GIB // 2}
 # Of a weight or a cached value. A CPU computes in fp32, and a GPU in bf16.
 VALUE_BYTES = {"cpu": 4, "cuda": 2}
 
