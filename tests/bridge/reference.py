@@ -1,11 +1,12 @@
 """Runs in a sidecar's venv: verifiers on its own, with its stock client, against a server of scripted turns.
 
-Reads a job from stdin, and prints the episodes' rewards last. It shares no code with the bridge.
+Reads a job from stdin, and prints each group's rewards last. It shares no code with the bridge.
 """
 
 import asyncio
 import json
 import sys
+from itertools import count
 
 from aiohttp import web
 
@@ -35,12 +36,12 @@ async def play_classes(job, url):
     import verifiers as vf
 
     environment = vf.load_environment(job["name"], **job["args"])
-    row, numbers = environment.get_dataset()[job["row"]], iter(range(len(job["scripts"])))
+    rows, numbers = environment.get_dataset(), count()
     rollout = environment.rollout  # `run_group` has one model for all episodes
     environment.rollout = lambda row, client, _, sampling: rollout(row, client, str(next(numbers)), sampling)
     client = vf.ClientConfig(api_base_url=url, api_key_var="NO_KEY")
-    outputs = await environment.run_group([row] * len(job["scripts"]), client, "", {})
-    return [output["reward"] for output in outputs]
+    groups = [await environment.run_group([rows[row]] * len(scripts), client, "", {}) for row, scripts in job["groups"]]
+    return [[output["reward"] for output in outputs] for outputs in groups]
 
 
 async def play_taskset(job, url):
@@ -49,19 +50,21 @@ async def play_taskset(job, url):
 
     agent = {"harness": {"id": "null"}, "runtime": {"type": "subprocess"}, "max_turns": job["max_turns"]}
     environment = load_environment(resolve_env_config({"taskset": {"id": job["name"]}, "agent": agent}))
-    *_, task = environment.taskset.take(job["row"] + 1)
-    client, rewards = EvalClientConfig(base_url=url, api_key_var="NO_KEY"), []
+    client, numbers = EvalClientConfig(base_url=url, api_key_var="NO_KEY"), count()
+
+    async def play(row):
+        *_, task = environment.taskset.take(row + 1)
+        episode = await environment.run_episode(task, ModelContext(str(next(numbers)), client))
+        assert episode.ok, (episode.errors, episode.traces[0].errors)
+        return episode.traces[0].reward
+
     async with environment.serving():
-        for number in range(len(job["scripts"])):
-            episode = await environment.run_episode(task, ModelContext(str(number), client))
-            assert episode.ok, (episode.errors, episode.traces[0].errors)
-            rewards.append(episode.traces[0].reward)
-    return rewards
+        return [[await play(row) for _ in scripts] for row, scripts in job["groups"]]
 
 
 async def main(job):
     play = play_classes if job["version"] == "0.3" else play_taskset
-    print(json.dumps(await play(job, await serve(job["scripts"]))))
+    print(json.dumps(await play(job, await serve([script for _, scripts in job["groups"] for script in scripts]))))
 
 
 asyncio.run(main(json.load(sys.stdin)))

@@ -2,14 +2,18 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
+import psutil
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from typer.testing import CliRunner
@@ -18,28 +22,28 @@ from prime_common.environments import Dataset, DataSettings, GraderFault, Prompt
 from prime_common.environments.bridge import sidecar
 from prime_common.environments.bridge.environment import Bridge
 from prime_common.environments.bridge.installation import read_pin, set_up
+from prime_common.environments.episodes.interface import LostToAnother
 from prime_common.environments.episodes.play import NotReplayed, Play
-from prime_common.errors import FatalError
+from prime_common.errors import Cancelled, FatalError, PrimeError
 from prime_common.protocol.episode import EpisodeLimits
+from prime_common.protocol.signing import Key
 from prime_common.runtime.config import load_section
 from prime_trainer.cli import app
 from prime_trainer.cli.options import read_job
+from prime_trainer.preparing import prepare_run
+from prime_validator.sidecars import find_sidecars
 from tests.support.namespaces import Host, NotPermitted
+from tests.support.sidecars import FOLDER, ask_verifiers, needs_sidecars, source
 from tests.support.tiny import cached_tiny_model
 from tests.support.training import write_config
 
-FOLDER = Path(os.environ.get("PRIME_VERIFIERS_FOLDER", "/missing"))
-pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="needs verifiers in venvs of its own: make test-verifiers")
-SEED, STOP = "0x" + "11" * 32, 0
+pytestmark = needs_sidecars
+SEED, STOP, KEY = "0x" + "11" * 32, 0, Key(b"\x11" * 32)
 TEMPLATE = """\
 {%- if tools %}<|im_start|>system {{ tools | tojson }}<|im_end|>{% endif %}
 {%- for message in messages %}<|im_start|>{{ message.role }} {{ message.content }}
 {%- for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>
 {%- endfor %}<|im_start|>assistant """
-
-
-def source(name):
-    return next(each for each in load_section(FOLDER / "run.toml", "data", DataSettings).sources if each.name == name)
 
 
 class Table:
@@ -64,7 +68,7 @@ class Table:
         return (*(token for letter in turn for token in self.tokenizer.encode(letter).ids), STOP)
 
     def open(self, name, row=0, turns=8, bridge=None):
-        limits = EpisodeLimits(turns=turns, turn_tokens=200, tokens=4000)
+        limits = EpisodeLimits(turns=turns, turn_tokens=400, tokens=4000)
         return Play(bridge or self.bridge, limits, [STOP], read_problems(source(name))[row])
 
     def play(self, name, scripts, between_turns=lambda: None, **options):
@@ -83,32 +87,6 @@ def table(tmp_path_factory):
     table = Table(tmp_path_factory.mktemp("model"))
     with table.bridge:
         yield table
-
-
-def ask_verifiers(name, scripts, row=0, turns=8):
-    """It too runs with no network, so on 0.4 it needs the stand-in for uv."""
-
-    def as_message(turn):
-        if isinstance(turn, str):
-            return {"role": "assistant", "content": turn}
-        call = {
-            "index": 0,
-            "id": "c",
-            "type": "function",
-            "function": {"name": turn[0], "arguments": json.dumps(turn[1])},
-        }
-        return {"role": "assistant", "tool_calls": [call]}
-
-    settings = source(name).verifiers
-    job = settings.model_dump(mode="json") | {"row": row, "max_turns": turns}
-    job["scripts"] = [[*map(as_message, script)] for script in scripts]
-    prepare = "mkdir /tmp/bin; echo 'python -P /sidecar/inside/uv.py \"$@\"' >/tmp/bin/uv; chmod +x /tmp/bin/uv"
-    program = Path(__file__).with_name("reference.py").read_text()
-    command = [*sidecar._build_command(settings, "run")[:-3], "sh", "-c", f'{prepare}; python -c "$0"', program]
-    variables = sidecar._choose_variables(settings, "run")
-    done = subprocess.run(command, input=json.dumps(job), env=variables, capture_output=True, text=True)
-    assert not done.returncode, done.stderr
-    return tuple(json.loads(done.stdout.splitlines()[-1]))
 
 
 def divide(a, b):
@@ -141,7 +119,7 @@ def code(door):
 )
 def test_rewards_are_those_that_verifiers_gives(table, name, options, scripts, counts):
     group, scores = table.play(name, scripts, **options)
-    assert scores.rewards == ask_verifiers(name, scripts, **options)
+    assert [scores.rewards] == ask_verifiers(name, [(options.get("row", 0), scripts)], options.get("turns", 8))
     assert len(set(scores.rewards)) >= min(len(scripts), 3)
     assert [tuple(episode.count().values()) for episode in group.episodes] == counts
     for episode, script in zip(group.episodes, scripts, strict=True):
@@ -179,7 +157,13 @@ def test_a_killed_sidecar_loses_nothing(table, name, scripts):
 
 @pytest.mark.parametrize(
     ("turn", "cause"),
-    [("crash", "KeyError: 'a bug'"), ("outage", "service is down"), ("judge", "needs a network"), ("exit", "has died")],
+    [
+        ("crash", "KeyError: 'a bug'"),
+        ("outage", "service is down"),
+        ("judge", "needs a network"),
+        ("exit", "has died"),
+        ("flood", "response of over 4 MiB"),
+    ],
 )
 def test_a_failure_is_never_a_reward(table, turn, cause):
     with pytest.raises(GraderFault, match=cause) as caught:
@@ -187,12 +171,58 @@ def test_a_failure_is_never_a_reward(table, turn, cause):
     assert not isinstance(caught.value, RewardError)
 
 
-def test_a_hang_costs_only_its_group(table):
-    hasty = source("misbehave").verifiers.model_copy(update={"timeout_seconds": 5})
-    with Bridge([hasty], table.prompter, [STOP]) as bridge:
-        with pytest.raises(GraderFault, match="no answer in 5 seconds"):
-            table.play("misbehave", [["hang", "end"]], bridge=bridge)
-        assert table.play("misbehave", [["look", "end"]], bridge=bridge)[1].rewards == (1,)
+@pytest.fixture
+def cramped(table, monkeypatch, request):
+    monkeypatch.setattr(sidecar, "MAX_THREADS", 60)
+    settings = source("misbehave").verifiers.model_copy(update={"timeout_seconds": request.param, "memory_gib": 1.5})
+    with Bridge([settings], table.prompter, [STOP]) as bridge:
+        yield bridge
+
+
+@pytest.mark.parametrize(
+    ("turn", "cramped", "cause"),
+    [
+        ("hang", 3, "no answer in 3 seconds"),
+        ("spin", 3, "no answer in 3 seconds"),
+        ("hoard", 60, "over 1.5 GiB of memory"),
+        ("allocate", 60, "MemoryError"),
+        ("multiply", 60, "over 60 processes|Resource temporarily unavailable"),
+    ],
+    indirect=["cramped"],
+)
+def test_a_group_that_goes_over_a_limit_costs_no_other(table, cramped, turn, cause):
+    with table.open("misbehave", bridge=cramped).begin(SEED, 1) as other:
+        other.advance([table.encode("look")])
+        with pytest.raises(GraderFault, match=cause):
+            table.play("misbehave", [[turn, "end"]], bridge=cramped)
+        other.advance([table.encode("end")])
+        assert other.score().rewards == (1,)
+
+
+@pytest.mark.parametrize("cramped", [3], indirect=True)
+def test_a_process_that_is_left_computing_is_ended(table, cramped):
+    table.play("misbehave", [["leave", "end"]], bridge=cramped)
+    running = cramped.sidecar("verifiers:misbehave")
+    processes = psutil.Process(running.pid).children(recursive=True)
+    assert len(processes) == 3 and not psutil.wait_procs(processes[1:], 120)[1]
+    with pytest.raises(LostToAnother, match="while nothing was asked"):
+        running.call("close", session=0)
+
+
+def test_groups_outlast_another_that_kills_their_sidecar_twice(table):
+    with ThreadPoolExecutor() as threads:
+        killer = threads.submit(table.play, "misbehave", [["exit", "end"]])
+        others = [threads.submit(table.play, "misbehave", [["look", "end"]] * 8) for _ in range(3)]
+    assert "has died" in str(killer.exception())
+    assert [other.result()[1].rewards for other in others] == [(1,) * 8] * 3
+
+
+def test_closing_ends_a_call_in_progress_and_starts_no_other_sidecar(table):
+    bridge = Bridge([source("misbehave").verifiers], table.prompter, [STOP])
+    with ThreadPoolExecutor() as threads, bridge:
+        hanging = threads.submit(table.open("misbehave", bridge=bridge).begin(SEED, 1).advance, [table.encode("hang")])
+        time.sleep(0.5)
+    assert isinstance(hanging.exception(), Cancelled)
 
 
 def test_a_rewritten_history_stops_the_run(table):
@@ -208,9 +238,11 @@ def test_a_response_that_reads_the_clock_is_not_replayed(table):
 
 def test_the_sidecar_has_no_network_and_nothing_of_the_host(table, monkeypatch):
     monkeypatch.setenv("SECRET", "key")
-    table.bridge.close()
-    group, _ = table.play("misbehave", [[f"look {FOLDER / 'run.toml'}", "end"]])
+    table.bridge.sidecar("verifiers:misbehave").close()
+    look = f"look {FOLDER / 'run.toml'} {FOLDER / 'v3/misbehave.problems.jsonl'} /usr/local/etc /usr/src /etc/passwd"
+    group, _ = table.play("misbehave", [[look, "end"], ["try", "end"]])
     assert "(['lo'], False, False, None)" in table.responses(group.episodes[0])[0]
+    assert "['vsock', 'memfd', 'namespace']" in table.responses(group.episodes[1])[0]
 
 
 def test_problems_with_one_prompt_are_split_by_their_rows():
@@ -223,14 +255,16 @@ def test_problems_with_one_prompt_are_split_by_their_rows():
 def test_changed_code_or_arguments_are_refused(table):
     settings = source("say-digit").verifiers
     with pytest.raises(FatalError, match="have changed since it was set up"):
-        read_pin(settings.model_copy(update={"args": {"count": 20}}))
+        read_problems(Source(verifiers=settings.model_copy(update={"args": {"count": 20}})))
     (file,) = settings.venv.glob("lib/*/site-packages/say_digit.py")
+    bridge = Bridge([settings], table.prompter, [STOP])
     kept = file.rename(file.with_suffix(".kept"))  # it may be a hard link into the installer's cache
     try:
         file.write_text(kept.read_text().replace("2.0", "3.0"))
-        table.bridge.close()
         with pytest.raises(FatalError, match="have changed since it was set up"):
-            table.play("say-digit", [["1"]])
+            read_problems(source("say-digit"))
+        with pytest.raises(FatalError, match="was replaced while the run was using it"):
+            bridge.sidecar(settings.task_type)
     finally:
         kept.replace(file)
 
@@ -259,10 +293,12 @@ def test_only_a_setup_that_may_fetch_has_a_network(table, tmp_path):
         assert play.score().rewards == (0.5,)
 
 
-def configure(folder, name):
-    data = {"sources": [source(name).model_dump(mode="json", exclude_defaults=True)], "held_out": 1}
+def configure(folder, name, **data):
+    data |= {"sources": [source(name).model_dump(mode="json", exclude_defaults=True)], "held_out": 1}
     run = {"steps": 3, "groups_per_step": 1, "group_size": 3, "max_lag": 0}
-    return write_config(folder, cached_tiny_model(), run=run, data=data, trainer={"eval_samples": 1})
+    config = write_config(folder, cached_tiny_model(), run=run, data=data, trainer={"eval_samples": 1})
+    config.write_text(re.sub(r"(?m)^calibration = .*\n", "", config.read_text()))  # episodes need relative limits
+    return config
 
 
 def run_trainer(*words):
@@ -275,6 +311,16 @@ def test_env_check_says_whether_it_can_be_replayed(tmp_path, name, replayable):
     status, report = run_trainer("env", "check", "--config", configure(tmp_path, name))
     assert (status, report["replayable"], report["episodes"], report["failures"]) == (not replayable, replayable, 8, [])
     assert report["responses"]
+
+
+def test_a_pool_runs_what_cannot_be_replayed_only_if_its_rules_say_so(tmp_path):
+    job = read_job(configure(tmp_path, "misbehave"))
+    with pytest.raises(PrimeError, match=r"two different responses.*replayed = false"):
+        prepare_run(job, KEY)
+    assert not job.run.rules_path.exists()
+    rules = prepare_run(read_job(configure(tmp_path, "misbehave", episodes={"replayed": False})), KEY)
+    assert not rules.episodes.replayed and rules.grading.verifiers[0].package == "bridge-test-classes"
+    assert find_sidecars(rules, tmp_path) == []
 
 
 @pytest.mark.parametrize("name", ["guess-digit", "say-twice"])
@@ -292,4 +338,4 @@ def test_the_tiny_model_trains(tmp_path, name):
     lines = [json.loads(line) for line in (job.run.dir / "metrics.jsonl").read_text().splitlines()]
     steps = [line for line in lines if "gradient_norm" in line]
     assert len(steps) == 3 and all(step["gradient_norm"] > 0 and step["mean_turns"] > 1 for step in steps)
-    assert job.grading.plug_ins == {f"verifiers:{name}": read_pin(source(name).verifiers)}
+    assert job.grading.verifiers == (read_pin(source(name).verifiers),)

@@ -6,8 +6,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from prime_common.environments import GraderFault, RewardError
+from prime_common.environments import Dataset, GraderFault, RewardError
+from prime_common.environments.bridge.installation import note_differences, read_differences
 from prime_common.environments.episodes.play import NotReplayed, Play
+from prime_common.errors import PrimeError
 from prime_common.policy.base_model import read_stop_tokens
 from prime_common.protocol.group import Problem
 from prime_trainer.base_model import fetch_base_model
@@ -15,6 +17,8 @@ from prime_trainer.job import Job
 from prime_trainer.learning.ranks import choose_device
 from prime_trainer.playing import Game, Player, mean_counts, open_environment
 from prime_trainer.sampling import Sampler
+
+_TRIAL_PROBLEMS = _TRIAL_SAMPLES = 2
 
 
 def check_environment(job: Job, folder: Path | None, problems: int, samples: int) -> dict[str, Any]:
@@ -31,8 +35,14 @@ def check_environment(job: Job, folder: Path | None, problems: int, samples: int
                 except RewardError:
                     raise
                 except GraderFault as fault:
-                    faults.append(fault if isinstance(fault, NotReplayed) else NotReplayed(f"In the replay: {fault}"))
-    differences = [str(fault) for fault in faults if isinstance(fault, NotReplayed)]
+                    own = fault if isinstance(fault, NotReplayed) else NotReplayed(f"In the replay: {fault}")
+                    faults.append((problem, own))
+    found = [(problem.task_type, str(fault)) for problem, fault in faults if isinstance(fault, NotReplayed)]
+    for settings in job.data.sidecars:
+        differences = [text for task_type, text in found if task_type == settings.task_type]
+        if differences or any(problem.task_type == settings.task_type for problem, _ in played):
+            note_differences(settings, differences)
+    differences = [text for _, text in found]
     episodes = [episode for _, game in played for episode in game.episodes]
     rewards = [reward for _, game in played if game.scores for reward in game.scores.rewards]
     return (mean_counts(episode.count() for episode in episodes) or {}) | {
@@ -42,15 +52,40 @@ def check_environment(job: Job, folder: Path | None, problems: int, samples: int
         "ended_by": dict(Counter(episode.ended_by for episode in episodes)),
         "replayable": not differences if played or differences else None,
         "differences": differences,
-        "failures": list(dict.fromkeys(str(fault) for fault in faults if not isinstance(fault, NotReplayed))),
+        "failures": list(dict.fromkeys(str(fault) for _, fault in faults if not isinstance(fault, NotReplayed))),
     }
 
 
-def _play(job: Job, folder: Path, problems: int, samples: int) -> tuple[list[tuple[Problem, Game]], list[GraderFault]]:
+def require_replayable(job: Job) -> None:
+    """Else validators would dispute every group. It plays a few episodes, unless `env check` has done so."""
+    if any(read_differences(settings) is None for settings in job.data.sidecars):
+        check_environment(job, None, _TRIAL_PROBLEMS, _TRIAL_SAMPLES)
+    for settings in job.data.sidecars:
+        if (differences := read_differences(settings)) is None:
+            raise PrimeError(f"No trial episode of {settings.name} came to an end. See why: prime-trainer env check")
+        if differences:
+            raise PrimeError(
+                f"{differences[0]} So validators cannot check {settings.name}. Mend it and set it up again, or set "
+                "[data.episodes] replayed = false, with which they take the orchestrator's word for its rewards."
+            )
+
+
+def _choose_problems(job: Job, count: int) -> list[Problem]:
+    """Of each verifiers environment, however small its weight."""
+    datasets = [job.dataset]
+    if len(job.data.sidecars) > 1:
+        datasets = [
+            Dataset(job.data.model_copy(update={"sources": (each,)}), job.run.seed) for each in job.data.sources
+        ]
+    return [dataset.draw(number).problem for dataset in datasets for number in range(count)]
+
+
+def _play(
+    job: Job, folder: Path, problems: int, samples: int
+) -> tuple[list[tuple[Problem, Game]], list[tuple[Problem, GraderFault]]]:
     begun, faults = [], []
     with closing(Player(job, folder)) as player:
-        for number in range(problems):
-            problem = job.dataset.draw(number).problem
+        for number, problem in enumerate(_choose_problems(job, problems)):
             try:
                 if not (game := player.begin(problem, None, f"check {number}", samples)):
                     raise GraderFault(f"The prompt of problem {problem.id[:80]!r} is over [run] max_prompt_tokens.")
@@ -58,10 +93,10 @@ def _play(job: Job, folder: Path, problems: int, samples: int) -> tuple[list[tup
             except RewardError:
                 raise
             except GraderFault as fault:
-                faults.append(fault)
+                faults.append((problem, fault))
         sampler = Sampler(folder, [str(choose_device(job.settings.device))], job)
         player.play([game for _, game in begun], sampler.open_stream(), None)
-    faults += [game.fault for _, game in begun if game.fault]
+    faults += [(problem, game.fault) for problem, game in begun if game.fault]
     return [(problem, game) for problem, game in begun if game.scores], faults
 
 

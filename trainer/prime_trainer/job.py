@@ -55,7 +55,7 @@ class Job:
 
     @cached_property
     def grading(self) -> Grading | None:
-        sidecars = {each.task_type: read_pin(each) for each in self.data.sidecars}
+        sidecars = [read_pin(each) for each in self.data.sidecars]
         return pin_grading(self.rewards, self.dataset.task_types, sidecars, self.tools)
 
     @cached_property

@@ -4,6 +4,8 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+import structlog
+
 from prime_common.errors import PrimeError
 from prime_common.policy.base_model import read_stop_tokens
 from prime_common.policy.folder import read_config, read_weights
@@ -16,11 +18,14 @@ from prime_common.runtime.files import own_folder, write_atomically
 from prime_common.runtime.run import RunSettings
 from prime_common.shardcast import Store, content_hash
 from prime_trainer.base_model import fetch_base_model
+from prime_trainer.checking import require_replayable
 from prime_trainer.job import Job
 from prime_trainer.supply.local_folder import set_local_run_aside
 from prime_trainer.terms import changed_terms, choose_terms
 
-_SPOKEN = {"grading": "tool, reward file or plug-in", "episodes": "[data.episodes] or template option"}
+log = structlog.get_logger()
+
+_SPOKEN = {"grading": "environment, tool, reward file or plug-in", "episodes": "[data.episodes] or template option"}
 
 
 def prepare_run(job: Job, key: Key) -> Rules:
@@ -48,6 +53,10 @@ def prepare_run(job: Job, key: Key) -> Rules:
         if run.rules_path.exists():
             fixed = run.read_rules()
             _refuse_changes(run, [name for name in Rules.model_fields if getattr(fixed, name) != getattr(rules, name)])
+        elif job.data.sidecars and job.data.episodes.replayed:
+            require_replayable(job)
+        if rules.episodes and not rules.episodes.replayed:
+            log.warning("validators will take this run's responses and rewards on trust, since `replayed` is false")
         store = Store(run.store_path)
         if (newest := store.newest()) is None:
             store.publish(run.base_model_path, key)

@@ -27,6 +27,11 @@ from prime_validator.calibration.command import calibrate
 from prime_validator.options import Gpus, gpu_numbers
 
 app = make_app("Replays workers' submissions, grades them and signs verdicts.")
+env_app = typer.Typer(help="The verifiers environments that a run needs.", no_args_is_help=True)
+app.add_typer(env_app, name="env")
+
+_StateDir = Annotated[Path, typer.Option(envvar="PRIME_STATE_DIR", help="For weights, evidence and environments.")]
+_DEFAULT_STATE_DIR = Path("~/.local/state/prime-swarm/validator")
 
 
 def _devices(gpus: str | None) -> tuple[str, ...]:
@@ -44,9 +49,7 @@ def start(
     network: NetworkOption = None,
     rpc_urls: RpcUrlsOption = None,
     pool: PoolOption = None,
-    state_dir: Annotated[Path, typer.Option(envvar="PRIME_STATE_DIR", help="For weights and evidence.")] = Path(
-        "~/.local/state/prime-swarm/validator"
-    ),
+    state_dir: _StateDir = _DEFAULT_STATE_DIR,
     gpus: Gpus = None,
     shadow: Annotated[
         bool, typer.Option("--shadow", envvar="PRIME_SHADOW", help="Reject what is fraud, and accuse nobody.")
@@ -93,6 +96,35 @@ def claim(
     with Chain(load_deployment(deployment, network), rpc_urls or ()) as chain, printing_unsent(as_json):
         result = claiming.claim(chain, key, pool)
         print_result(as_json, result, claiming.describe_pay(result))
+
+
+@env_app.command()
+def setup(
+    packages: Annotated[
+        list[str] | None, typer.Argument(help="As pip takes them. With none, it says what the run needs.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="Which environment, if the run's are in several packages.")] = None,
+    fetch: Annotated[
+        bool, typer.Option("--fetch", help="Let it use this machine's network once, with the operator's arguments.")
+    ] = False,
+    deployment: DeploymentOption = None,
+    network: NetworkOption = None,
+    rpc_urls: RpcUrlsOption = None,
+    pool: PoolOption = None,
+    state_dir: _StateDir = _DEFAULT_STATE_DIR,
+    as_json: JsonFlag = False,
+) -> None:
+    """Install the packages that you name, outside any sandbox, and check them against the pool's newest run."""
+    from prime_contracts.client import Chain
+    from prime_contracts.deployment import load_deployment
+    from prime_contracts.pool_terms import read_terms
+    from prime_validator.sidecars import describe_pin, set_up_sidecars
+
+    with Chain(load_deployment(deployment, network), rpc_urls or ()) as chain:
+        rules = read_terms(chain, chain.choose_pool(pool)).rules
+    pins = set_up_sidecars(rules, state_dir.expanduser(), packages or (), name, fetch)
+    result = {"environments": [pin.model_dump(mode="json") for pin in pins]}
+    print_result(as_json, result, [f"Set up {describe_pin(pin)}" for pin in pins])
 
 
 app.command()(calibrate)

@@ -14,7 +14,7 @@ import structlog
 
 from prime_common.environments import Grader
 from prime_common.environments.episodes.opening import EnvironmentCode
-from prime_common.environments.pinning import check_plug_ins, list_plug_ins
+from prime_common.environments.pinning import check_plug_ins
 from prime_common.environments.rewards.code import RewardCode
 from prime_common.environments.tools.calling import describe_tools
 from prime_common.environments.tools.code import ToolCode
@@ -41,6 +41,7 @@ from prime_validator import metrics
 from prime_validator.evidence.accusing import accuse, release_checkpoints
 from prime_validator.evidence.bundles import EvidenceStore
 from prime_validator.pulse import pulse
+from prime_validator.sidecars import find_sidecars
 from prime_validator.verdicts import Checker
 
 log = structlog.get_logger()
@@ -112,9 +113,9 @@ class _Validator:
         with ExitStack() as stack:
             # Where the environment is not replayed, the rewards are the operator's, and none of its code runs here.
             grading = None if rules.episodes and not rules.episodes.replayed else rules.grading
-            code = _fetch_code(grading, relays, stop)
+            code = _fetch_code(grading, relays, stop)._replace(sidecars=find_sidecars(rules, self.state_dir))
             grader = stack.enter_context(Grader(code.rewards))
-            grader.check_ready(list_plug_ins(grading))
+            grader.check_ready(grading.plug_ins if grading else ())
             ahead = stack.enter_context(ThreadPoolExecutor(1, "fetch-ahead"))
             # Closing it ends a download, which the executor would otherwise wait for.
             weights = Follower(self._clear_cache(terms), relays, rules.publisher, rules.max_lag + 2, stop)
@@ -153,7 +154,7 @@ def _fetch_code(grading: Grading | None, relays: Callable[[], Sequence[str]], st
         tools = ToolCode.decode(fetch("the tools", grading.tools), "The pool's tool code")
         describe_tools(tools)  # a missing sandbox or package shows now, and not at every check
     code = EnvironmentCode(tools, rewards)
-    code.check(grading)
+    code.check(grading.model_copy(update={"verifiers": None}))  # which no relay serves
     return code
 
 

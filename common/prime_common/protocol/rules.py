@@ -1,8 +1,9 @@
 """A run's rules: one document whose hash is on chain and in every assignment."""
 
+import json
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from prime_common.protocol.base import Address, Amount, Count, Document, Hash, added_field
 from prime_common.protocol.calibration import Calibration
@@ -11,6 +12,11 @@ from prime_common.protocol.relative import RelativeLimits
 from prime_common.protocol.signing import HashedDocument
 
 MAX_GROUP_SIZE = 256
+MAX_CALL_SECONDS = 3600
+
+VerifiersName = Annotated[str, Field(pattern=r"^\w[\w./@-]{0,79}$")]
+CallSeconds = Annotated[float, Field(gt=0, le=MAX_CALL_SECONDS)]  # for one start, one turn or one group's rewards
+_PackageWord = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+!-]{0,99}$")]  # safe in a folder's name
 
 
 class ModelFacts(Document):
@@ -24,12 +30,33 @@ class ModelFacts(Document):
     stop_tokens: tuple[Count, ...]
 
 
+class VerifiersPin(Document):
+    """An environment of the verifiers library. It does not say where to get the package."""
+
+    name: VerifiersName
+    version: Literal["0.3", "0.4"]  # of verifiers
+    package: _PackageWord
+    package_version: _PackageWord
+    code: Hash  # of the package's files, and the release of verifiers
+    args: Annotated[str, Field(max_length=2**16)]  # as JSON, since canonical form would change the order of keys
+    timeout_seconds: CallSeconds
+
+    @field_validator("args")
+    @classmethod
+    def _check_args(cls, args: str) -> str:
+        if not (args.isascii() and args.isprintable() and args.startswith("{")):
+            raise ValueError("it must be a JSON object, in ASCII on one line")
+        json.loads(args)
+        return args
+
+
 class Grading(Document):
     """The code that computes a run's rewards, where it is not this project's own."""
 
     rewards: Hash | None = None  # of the reward functions, which the relays serve as a document
     plug_ins: dict[str, Hash]  # of each plug-in's source, by task type
     tools: Hash | None = added_field()  # of the tools' code, served in the same way
+    verifiers: tuple[VerifiersPin, ...] | None = added_field()
 
 
 class Rules(HashedDocument):

@@ -30,7 +30,7 @@ def setup(
     done = []
     for source, settings in zip(data.sources, data.sidecars, strict=True):
         set_up(settings, config.resolve().parent, fetch)
-        done.append({"name": settings.name, "problems": len(read_problems(source)), "hash": read_pin(settings)})
+        done.append({"name": settings.name, "problems": len(read_problems(source)), "hash": read_pin(settings).code})
     lines = [f"{each['name']}: {each['problems']} problems, hash {each['hash']}" for each in done]
     print_result(json, {"environments": done}, [*lines, f"Next: prime-trainer env check --config {config}"])
 
@@ -39,7 +39,7 @@ def setup(
 def check(
     config: Config,
     model: ModelFolder = None,
-    problems: Annotated[int, typer.Option(min=1, max=256, help="How many problems to play.")] = 4,
+    problems: Annotated[int, typer.Option(min=1, max=256, help="How many problems to play, of each environment.")] = 4,
     samples: Annotated[int, typer.Option(min=1, max=256, help="Episodes per problem.")] = 2,
     json: JsonFlag = False,
 ) -> None:
@@ -62,6 +62,7 @@ def check(
     lines += [f"Failed: {cause}" for cause in report["failures"]]
     if report["differences"]:
         lines += ["The environment cannot be replayed:", *(f"  {cause}" for cause in report["differences"])]
+        lines.append("A pool runs it only with [data.episodes] replayed = false, and then nobody checks its rewards.")
     elif report["replayable"]:
         lines.append("The environment can be replayed: the same turns gave the same responses and rewards.")
         if not report["responses"]:

@@ -105,7 +105,7 @@ def _name_run(job: Job) -> Hash:
         job.run.model_dump(mode="json", include={*_RUN_SETTINGS, "length_penalty"}),
         job.settings.model_dump(mode="json", exclude=_FREE_SETTINGS, exclude_defaults=True),
         job.dataset.digest,
-        job.grading and job.grading.model_dump(),
+        job.grading and job.grading.model_dump(exclude={"verifiers"}),  # the digest has their code and arguments
     ]
     if job.data.has_episodes:
         content += [job.tools and job.tools.hash(), job.data.episodes.model_dump(exclude={"replayed"})]

@@ -1,49 +1,69 @@
-"""The process that holds an environment: its own venv in bubblewrap, with no network but its own loopback."""
+"""The process that holds an environment, and the limits that it is held to."""
 
 import json
 import os
+import platform
 import select
 import subprocess
 import threading
 import time
-from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, Literal, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
+from prime_common.environments.bridge.confinement import Purpose, choose_variables, confine
 from prime_common.environments.bridge.settings import VerifiersSettings
-from prime_common.environments.episodes.interface import SessionLost
+from prime_common.environments.episodes.interface import LostToAnother, SessionLost
 from prime_common.environments.interface import GraderFault, RewardError
-from prime_common.environments.sandbox.process import VARIABLES, start_command
+from prime_common.environments.sandbox.meter import Consumption, Meter
+from prime_common.environments.sandbox.process import memory_file
+from prime_common.environments.sandbox.seccomp import build_sidecar_filter
 from prime_common.text import printable
 
-# To "set up" is to write to the venv. To "fetch" is to do so with the machine's network.
-Purpose = Literal["run", "set up", "fetch"]
+MAX_THREADS = 2048  # of all its processes together
+_LOAD_SECONDS = {"run": 600, "set up": 3600, "fetch": 3600}
+_MAX_REPLY_BYTES = {"run": 2**22, "set up": 2**26, "fetch": 2**26}
+_POLL_SECONDS = 0.1
+_LONGEST_GAP_SECONDS = 2  # between two readings. Any more is a pause of this process, and not the sidecar's doing.
+_BUSY_FACTOR = 10  # how far waiting for a core may stretch a call
 
-_LOAD_SECONDS = 3600
-_MAX_REPLY_BYTES = 2**26
-_SCRATCH_BYTES = 2**32
-_SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives", "/etc/ssl/certs", "/etc/hosts")
-_FOR_FETCHING = ("HF_ENDPOINT", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
+
+@dataclass
+class _Allowance:
+    """A call spends its CPU time and its time asleep. Between calls, only CPU time counts."""
+
+    seconds: float
+    in_call: bool
+    spent_seconds: float = 0
+
+    def spend(self, seconds: float, cpu_seconds: float, awake: bool) -> bool:
+        """Whether any is left."""
+        at_least = (seconds / _BUSY_FACTOR if awake else seconds) if self.in_call else 0
+        self.spent_seconds += max(min(cpu_seconds, seconds), at_least)
+        return self.spent_seconds <= self.seconds
 
 
 class Sidecar:
     """Thread-safe, and takes one call at a time. Once it has died or was closed, every call raises SessionLost."""
 
     def __init__(self, settings: VerifiersSettings, purpose: Purpose = "run") -> None:
-        self._settings, self._lock = settings, threading.Lock()
-        self._last_words: deque[bytes] = deque(maxlen=20)
-        started: Future[subprocess.Popen[bytes]] = Future()
-        arguments = (_build_command(settings, purpose), _choose_variables(settings, purpose), started)
-        self._keeper = threading.Thread(target=self._keep, args=arguments, name="sidecar", daemon=True)
+        self._settings, self._purpose, self._lock = settings, purpose, threading.Lock()
+        self._last_words, self._excess = b"", ""
+        self._allowance = _Allowance(_LOAD_SECONDS[purpose], in_call=True)
+        started: Future[None] = Future()
+        self._keeper = threading.Thread(target=self._keep, args=[started], name="sidecar", daemon=True)
         self._keeper.start()
-        self._process = started.result()
+        started.result()
         try:
+            self.call("limit", memory_bytes=settings.memory_bytes, threads=MAX_THREADS)
             fetched = str(settings.home) if purpose == "run" else None
-            self.facts = self.call("load", _LOAD_SECONDS, name=settings.name, args=settings.args, fetched=fetched)
+            self.call("load", _LOAD_SECONDS[purpose], name=settings.name, args=settings.args, fetched=fetched)
             if purpose == "run":
-                self.call("serve")
+                self.call("serve", _LOAD_SECONDS[purpose])
+        except SessionLost as lost:  # another start would end the same way
+            self.close()
+            raise GraderFault(str(lost)) from None
         except BaseException:
             self.close()
             raise
@@ -54,24 +74,31 @@ class Sidecar:
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        return not self._excess and self._process.poll() is None
 
     def call(self, call: str, timeout_seconds: float | None = None, /, **arguments: Any) -> Any:
         name, request = self._settings.name, json.dumps([call, arguments], default=str).encode() + b"\n"
         with self._lock:
+            if not self.alive:
+                raise LostToAnother(self._describe_end())
+            self._allowance = _Allowance(timeout_seconds or self._settings.timeout_seconds, in_call=True)
             try:
-                reply = json.loads(self._exchange(request, timeout_seconds or self._settings.timeout_seconds))
+                reply = self._exchange(request)
             except BaseException:
                 self._end()  # its next reply would answer this request
                 raise
-        if "unsupported" in reply:
-            raise RewardError(f"The environment {name} cannot be trained on", "", f"The cause: {reply['unsupported']}.")
-        if "failed" in reply:
-            raise GraderFault(printable(f"The environment {name} failed: {reply['failed'][-3000:]}", keep="\n"))
-        return reply["result"]
+            self._allowance = _Allowance(self._settings.timeout_seconds, in_call=False)
+        match reply:
+            case {"result": result}:
+                return result
+            case {"unsupported": str(why)}:
+                raise RewardError(f"The environment {name} cannot be trained on", "", f"The cause: {why}.")
+            case {"failed": str(why)}:
+                raise GraderFault(printable(f"The environment {name} failed: {why[-3000:]}", keep="\n"))
+        raise GraderFault(f"The sidecar of {name} gave a reply that answers nothing.")
 
     def close(self) -> None:
-        self._process.kill()  # first, since a call in progress holds the lock
+        self._kill()  # first, since a call in progress holds the lock
         with self._lock:
             self._end()
 
@@ -81,86 +108,108 @@ class Sidecar:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _keep(self, command: list[str], variables: dict[str, str], started: Future[subprocess.Popen[bytes]]) -> None:
-        """bubblewrap dies with the thread that started it, so that thread must last."""
-        pipe = subprocess.PIPE
+    def _keep(self, started: Future[None]) -> None:
+        """bubblewrap dies with the thread that started it, so nothing in it ever runs unwatched."""
         try:
-            process = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=pipe, env=variables, cwd="/", start_new_session=True
-            )
-        except OSError as error:
-            started.set_exception(GraderFault(f"Cannot start the sidecar: {error}."))
+            self._start()
+        except Exception as error:
+            started.set_exception(GraderFault(f"Cannot start the sidecar of {self._settings.name}: {error}"))
             return
-        started.set_result(process)
-        assert process.stderr
-        with process.stderr:
-            while line := process.stderr.readline(500):
-                self._last_words.append(line)
+        started.set_result(None)
+        assert self._process.stderr
+        with self._process.stderr as errors:
+            try:
+                self._excess = self._watch(errors.fileno())
+            except OSError as error:
+                self._excess = f"cannot be held to its limits: {error}."
+            finally:
+                self._kill()
 
-    def _exchange(self, request: bytes, timeout_seconds: float) -> bytearray:
-        process, name, reply = self._process, self._settings.name, bytearray()
+    def _start(self) -> None:
+        command, pipe = confine(self._settings, self._purpose), subprocess.PIPE
+        with memory_file(build_sidecar_filter(platform.machine())) as filter_file:
+            self._process = subprocess.Popen(
+                [*command, "--seccomp", str(filter_file.fileno()), str(self._settings.python), "-Pm", "inside"],
+                stdin=pipe,
+                stdout=pipe,
+                stderr=pipe,
+                pass_fds=[filter_file.fileno()],
+                env=choose_variables(self._settings, self._purpose),
+                cwd="/",
+                start_new_session=True,
+            )
+        self._meter = Meter(self._process.pid)
+
+    def _watch(self, errors: int) -> str:
+        """Returns the limit that it went over, or nothing if it ended. bubblewrap holds the pipe open until then."""
+        poller = select.poll()
+        poller.register(errors, select.POLLIN)
+        before, read_at, gap_seconds = Consumption(), time.monotonic(), _POLL_SECONDS
+        while True:
+            if poller.poll(max(read_at + gap_seconds - time.monotonic(), 0) * 1000):
+                if not (chunk := os.read(errors, 2**16)):
+                    return ""
+                self._last_words = (self._last_words + chunk)[-1500:]
+            if (seconds := time.monotonic() - read_at) < gap_seconds:
+                continue
+            read_at, own_seconds = time.monotonic(), time.thread_time()
+            now = self._meter.read()
+            # With hundreds of processes, readings come less often, and take a twentieth of a core.
+            gap_seconds = min(max(20 * (time.thread_time() - own_seconds), _POLL_SECONDS), _LONGEST_GAP_SECONDS)
+            if excess := self._find_excess(before, now, min(seconds, _LONGEST_GAP_SECONDS)):
+                return excess
+            before = now
+
+    def _find_excess(self, before: Consumption, now: Consumption, seconds: float) -> str:
+        allowance, memory_bytes = self._allowance, self._settings.memory_bytes
+        if now.memory_bytes > memory_bytes:
+            return (
+                f"took over {memory_bytes / 2**30:.3g} GiB of memory. "
+                "Raise the source's `memory_gib`, or play fewer episodes at once."
+            )
+        if now.threads > MAX_THREADS:
+            return f"had over {MAX_THREADS} processes and threads."
+        if allowance.spend(seconds, now.cpu_seconds - before.cpu_seconds, now.awake):
+            return ""
+        if not allowance.in_call:
+            return f"computed for {allowance.seconds:g} seconds while nothing was asked of it."
+        return (
+            f"gave no answer in {allowance.seconds:g} seconds. "
+            "If it is only slow, raise the source's `timeout_seconds`."
+        )
+
+    def _exchange(self, request: bytes) -> Any:
+        """Both pipes close when the keeper kills it, so no wait here needs a limit of its own."""
+        process, name, most_bytes = self._process, self._settings.name, _MAX_REPLY_BYTES[self._purpose]
         assert process.stdin and process.stdout
-        if not process.stdin.closed:
-            with suppress(BrokenPipeError):
-                process.stdin.write(request)
-                process.stdin.flush()
-            deadline, poller = time.monotonic() + timeout_seconds, select.poll()
-            poller.register(process.stdout, select.POLLIN)
-            while True:
-                if not poller.poll(max(deadline - time.monotonic(), 0) * 1000):
-                    raise GraderFault(
-                        f"The environment {name} gave no answer in {timeout_seconds:g} seconds. "
-                        "If it is only slow, raise the source's `timeout_seconds`."
-                    )
-                if not (chunk := os.read(process.stdout.fileno(), 2**16)):
-                    break
-                reply += chunk
-                if reply.endswith(b"\n"):
-                    return reply
-                if len(reply) > _MAX_REPLY_BYTES:
-                    raise GraderFault(f"The environment {name} gave a response of over {_MAX_REPLY_BYTES >> 20} MiB.")
+        with suppress(BrokenPipeError):
+            process.stdin.write(request)
+            process.stdin.flush()
+        line = process.stdout.readline(most_bytes)
+        if line.endswith(b"\n"):
+            try:
+                return json.loads(line)
+            except (ValueError, RecursionError):
+                raise GraderFault(f"The sidecar of {name} gave a reply that is not JSON.") from None
+        if len(line) == most_bytes:
+            raise GraderFault(f"The environment {name} gave a response of over {most_bytes >> 20} MiB.")
         self._end()
-        words = printable(b"".join(self._last_words).decode(errors="replace")[-1500:].strip(), keep="\n")
-        raise SessionLost(f"The sidecar of {name} has died." + (f" Its last output:\n{words}" if words else ""))
+        raise (GraderFault if self._excess else SessionLost)(self._describe_end())
+
+    def _describe_end(self) -> str:
+        if self._excess:
+            return f"The environment {self._settings.name} {self._excess}"
+        words = printable(self._last_words.decode(errors="replace").strip(), keep="\n")
+        return f"The sidecar of {self._settings.name} has died." + (f" Its last output:\n{words}" if words else "")
+
+    def _kill(self) -> None:
+        self._meter.kill()
+        self._process.kill()
 
     def _end(self) -> None:
-        self._process.kill()
+        self._kill()
         self._process.wait()
         self._keeper.join(5)
         for pipe in filter(None, (self._process.stdin, self._process.stdout)):
             with suppress(BrokenPipeError):
                 pipe.close()
-
-
-def _build_command(settings: VerifiersSettings, purpose: Purpose) -> list[str]:
-    """Unlike a code task, an environment may start processes and listen on ports, so no system call is filtered."""
-    command = [*start_command(), "--dev", "/dev", "--proc", "/proc"]
-    for scratch in ("/tmp", "/dev/shm"):
-        command += ["--size", str(_SCRATCH_BYTES), "--tmpfs", scratch]
-    # The venv's interpreter is a link into an installation, perhaps by way of other links.
-    config = dict(line.partition(" = ")[::2] for line in (settings.venv / "pyvenv.cfg").read_text().splitlines())
-    interpreter = settings.python.resolve()
-    paths = [*_SYSTEM, *(str(interpreter.parents[1] / part) for part in ("bin", "lib", "lib64"))]
-    paths += [config["home"], str(Path(config["home"]).with_name("lib"))]
-    if purpose == "fetch":
-        command.append("--share-net")
-        paths += ["/etc/resolv.conf", "/etc/nsswitch.conf", "/etc/pki"]
-    for path in dict.fromkeys(paths):
-        if path in _SYSTEM or not path.startswith(("/usr/", "/bin/", "/lib/")):
-            command += ["--ro-bind-try", path, path]
-    command += ["--ro-bind" if purpose == "run" else "--bind", str(settings.venv), str(settings.venv)]
-    command += ["--ro-bind", str(Path(__file__).with_name("inside")), "/sidecar/inside"]
-    command += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
-    return [*command, str(settings.python), "-Pm", "inside"]
-
-
-def _choose_variables(settings: VerifiersSettings, purpose: Purpose) -> dict[str, str]:
-    variables = VARIABLES | {
-        "PATH": f"/tmp/bin:{settings.python.parent}:/usr/bin:/bin",
-        "HOME": "/tmp/home" if purpose == "run" else str(settings.home),
-        "USER": "sandbox",
-        "PYTHONPATH": "/sidecar",
-    }
-    if purpose == "fetch":
-        return variables | {name: os.environ[name] for name in _FOR_FETCHING if name in os.environ}
-    return variables | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}

@@ -13,6 +13,10 @@ class SessionLost(GraderFault):
     """The process that held a session has gone. A new session is then taken through the recorded turns."""
 
 
+class LostToAnother(SessionLost):
+    """It had gone before this call, so this group's turns are not the cause."""
+
+
 class Response(NamedTuple):
     """`tokens` is all that stands between a turn's last token and the next turn's first. None ends the episode."""
 

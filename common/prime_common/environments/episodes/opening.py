@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from prime_common.environments.bridge.environment import Bridge
 from prime_common.environments.bridge.installation import read_pin
-from prime_common.environments.bridge.settings import TASK_PREFIX, VerifiersSettings
+from prime_common.environments.bridge.settings import VerifiersSettings
 from prime_common.environments.episodes.interface import EpisodeEnvironment
 from prime_common.environments.prompter import Prompter
 from prime_common.environments.rewards.code import RewardCode, read_reward_code
@@ -35,14 +35,11 @@ class EnvironmentCode(NamedTuple):
         for kind, code, name in (("tools", self.tools, pinned.tools), ("rewards", self.rewards, pinned.rewards)):
             if (code.hash() if code else None) != name:
                 raise FatalError(f"[data] {kind} are not those of the run's rules. Restore the settings and files.")
-        own = {each.task_type: each for each in self.sidecars}
-        for name, pin in pinned.plug_ins.items():
-            if name.startswith(TASK_PREFIX) and (name not in own or read_pin(own[name]) != pin):
-                found = "is another version, or has other settings," if name in own else "is not set up"
-                raise FatalError(
-                    f"The environment {name[:90]!r} {found} here, and the run's rules name the hash {pin[:12]}. "
-                    "Set it up as the pool's operator did, with: prime-trainer env setup"
-                )
+        if tuple(map(read_pin, self.sidecars)) != (pinned.verifiers or ()):
+            raise FatalError(
+                "The `verifiers` sources, or their packages, are not those of the run's rules. "
+                "Restore them, and run: prime-trainer env setup"
+            )
 
 
 def open_environment(

@@ -1,13 +1,17 @@
 """Drives one group of episodes: a turn's tokens go in, and the next prefixes or the rewards come out."""
 
-from collections.abc import Collection, Sequence
-from typing import Self
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Self, TypeVar
 
-from prime_common.environments.episodes.interface import EpisodeEnvironment, EpisodeSession, SessionLost
+from prime_common.environments.episodes.interface import EpisodeEnvironment, EpisodeSession, LostToAnother, SessionLost
 from prime_common.environments.interface import GraderFault, Scores
 from prime_common.protocol.base import Hash
 from prime_common.protocol.episode import EndedBy, Episode, EpisodeGroup, EpisodeLimits, Turn
 from prime_common.protocol.group import Problem
+
+_MOST_LOSSES = 8
+_Result = TypeVar("_Result")
 
 
 class NotReplayed(GraderFault):
@@ -32,7 +36,9 @@ class Play:
         self._sessions: dict[int, EpisodeSession] = {}
 
     def begin(self, seed: Hash, size: int) -> Self:
-        first = self._sessions[0] = self._environment.start(self._problem, self._target_tokens, seed)
+        first = self._sessions[0] = self._outlast(
+            partial(self._environment.start, self._problem, self._target_tokens, seed)
+        )
         self.group = EpisodeGroup(seed=seed, prompt_tokens=first.prompt_tokens, episodes=(Episode(),) * size)
         return self
 
@@ -51,11 +57,7 @@ class Play:
         episodes = list(self.group.episodes)
         try:
             for index, turn in zip(self.group.running, turns, strict=True):
-                try:
-                    episodes[index] = self._step(self._session(index), episodes[index], turn)
-                except SessionLost:
-                    self._drop(index)
-                    episodes[index] = self._step(self._session(index), episodes[index], turn)
+                episodes[index] = self._outlast(partial(self._take, index, turn), [index])
         except BaseException:
             self.close()  # some sessions are now ahead of the record
             raise
@@ -63,11 +65,7 @@ class Play:
 
     def score(self) -> Scores:
         assert not self.group.running
-        try:
-            return self._score()
-        except SessionLost:
-            self.close()
-            return self._score()
+        return self._outlast(self._score, range(len(self.group.episodes)))
 
     def close(self) -> None:
         for index in list(self._sessions):
@@ -78,6 +76,22 @@ class Play:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _outlast(self, attempt: Callable[[], _Result], sessions: Sequence[int] = ()) -> _Result:
+        """Rebuilds lost `sessions`. It gives up if their process dies a second time in one of their own calls."""
+        losses = own_losses = 0
+        while True:
+            try:
+                return attempt()
+            except SessionLost as lost:
+                losses, own_losses = losses + 1, own_losses + (not isinstance(lost, LostToAnother))
+                if own_losses > 1 or losses > _MOST_LOSSES:
+                    raise
+            for index in sessions:
+                self._drop(index)
+
+    def _take(self, index: int, turn: Sequence[int]) -> Episode:
+        return self._step(self._session(index), self.group.episodes[index], turn)
 
     def _score(self) -> Scores:
         sessions = [self._session(index) for index in range(len(self.group.episodes))]

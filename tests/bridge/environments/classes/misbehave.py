@@ -2,6 +2,7 @@
 
 import os
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -25,16 +26,47 @@ class Misbehave(vf.MultiTurnEnv):
                 raise vf.InfraError("the service is down")
             case "hang":
                 time.sleep(600)
+            case "spin":
+                while True:
+                    pass
+            case "leave":  # it answers, and leaves a process that computes
+                subprocess.Popen([sys.executable, "-Sc", "while True: pass"])
+            case "hoard":  # each part is within the limit
+                Path("/tmp/hoard").write_bytes(bytes(2**29))
+                command = [sys.executable, "-Sc", "import time; kept = b'x' * 2**29; time.sleep(600)"]
+                for process in [subprocess.Popen(command) for _ in range(2)]:
+                    process.wait()
+            case "allocate":
+                bytearray(2**31)
+            case "multiply":
+                for process in [subprocess.Popen(["sleep", "600"]) for _ in range(100)]:
+                    process.wait()
+            case "flood":
+                word = "x" * 2**22
+            case "try":
+                word = repr(refusals())
             case "exit":
                 os._exit(1)
             case "look":
                 cards = [name for _, name in socket.if_nameindex()]
-                word = repr((cards, Path(rest).exists(), os.access(sys.prefix, os.W_OK), os.environ.get("SECRET")))
+                found, writable = any(map(os.path.exists, rest.split())), os.access(Path(__file__).parent, os.W_OK)
+                word = repr((cards, found, writable, os.environ.get("SECRET")))
             case "rewrite" | "judge":
                 pass
             case _:
                 word = " ".join(str(time.time_ns()))
         return [vf.UserMessage(content=word)]
+
+
+def refusals():
+    """It only makes things, and connects to nothing."""
+    refused = []
+    for name, attempt in (("vsock", lambda: socket.socket(socket.AF_VSOCK)), ("memfd", lambda: os.memfd_create("a"))):
+        try:
+            attempt()
+        except PermissionError:
+            refused.append(name)
+    return refused + ["namespace"] * (subprocess.run(["unshare", "--user", "true"]).returncode != 0)
 
 
 def judged(completion):

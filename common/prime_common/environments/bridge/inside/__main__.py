@@ -4,26 +4,43 @@ import asyncio
 import json
 import os
 import random
+import resource
 import shlex
 import shutil
 import sys
 import traceback
+from collections.abc import Iterator
 from contextlib import AsyncExitStack
 from functools import partial
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from .handover import Failed, Handover, Json, Unsupported, read_text
+
+_PAGE_CHARACTERS = 2**20
+_OPEN_FILES = 8192
 
 
 class SidecarServer:
     def __init__(self) -> None:
         self._handovers: dict[int, Handover] = {}
         self._stack = AsyncExitStack()
+        self._problems: Iterator[tuple[Any, Json]] | None = None
 
-    async def load(self, name: str, args: Json, fetched: str | None) -> Json:
+    async def limit(self, memory_bytes: int, threads: int) -> None:
+        """These hold for each process, between two of the readings that cover them all."""
+        for kind, wanted in (
+            (resource.RLIMIT_DATA, memory_bytes),
+            (resource.RLIMIT_NPROC, 2 * threads),
+            (resource.RLIMIT_NOFILE, _OPEN_FILES),
+            (resource.RLIMIT_CORE, 0),
+        ):
+            most = resource.getrlimit(kind)[1]
+            limit = wanted if most == resource.RLIM_INFINITY else min(wanted, most)
+            resource.setrlimit(kind, (limit, limit))
+
+    async def load(self, name: str, args: Json, fetched: str | None) -> None:
         if fetched:  # libraries write beside what they have cached, so they get a folder of links to it
             skip = shutil.ignore_patterns("*.lock")
             shutil.copytree(fetched, Path.home(), True, skip, os.symlink, dirs_exist_ok=True)
@@ -31,22 +48,23 @@ class SidecarServer:
         uv.parent.mkdir()
         uv.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -P {Path(__file__).with_name("uv.py")} "$@"\n')
         uv.chmod(0o755)
-        module = name.rpartition("/")[2].partition("@")[0].replace("-", "_")
-        if not (spec := find_spec(module) or find_spec(module.lower())):
-            raise Unsupported(f"the venv has no module {module}, so add its package to the source's `packages`")
         _seed("load")
         self._adapter = _choose_adapter()(name, args)
-        return {"code": next(iter(spec.submodule_search_locations or ()), spec.origin)}
 
-    async def export(self, path: str, limit: int | None) -> None:
-        with Path(path).open("w") as file:
-            for prompt, row in self._adapter.list_problems(limit):
-                turns = [{"content": prompt}] if isinstance(prompt, str) else prompt
-                text = "\n\n".join(read_text(turn.get("content")) for turn in turns if turn.get("role") != "system")
-                try:
-                    print(json.dumps({"prompt": text, "row": json.dumps(row)}), file=file)
-                except TypeError as error:
-                    raise Unsupported(f"its rows cannot be stored as JSON: {error}") from None
+    async def export(self, limit: int | None) -> list[tuple[str, str]]:
+        """The next problems, each as its text and its row. There are none after the last."""
+        self._problems = self._problems or self._adapter.list_problems(limit)
+        page, characters = [], 0
+        for prompt, row in self._problems:
+            turns = [{"content": prompt}] if isinstance(prompt, str) else prompt or []
+            text = "\n\n".join(read_text(turn.get("content")) for turn in turns if turn.get("role") != "system")
+            try:
+                page.append((text, json.dumps(row)))
+            except TypeError as error:
+                raise Unsupported(f"its rows cannot be stored as JSON: {error}") from None
+            if (characters := characters + sum(map(len, page[-1]))) > _PAGE_CHARACTERS:
+                break
+        return page
 
     async def serve(self) -> None:
         await self._adapter.serve(self._stack)
@@ -63,12 +81,13 @@ class SidecarServer:
         messages = await handover.step(completion, last)
         return {"messages": messages, "tool_errors": handover.tool_errors + self._adapter.count_errors(messages or [])}
 
+    async def finish(self, session: int, seed: str) -> None:
+        _seed(seed)
+        await self._handovers[session].finish()
+
     async def score(self, sessions: list[int], seed: str) -> Any:
-        results = []
-        for session in sessions:
-            _seed(seed)
-            results.append(await self._handovers[session].finish())
-        return await self._adapter.score(results)
+        _seed(seed)
+        return await self._adapter.score([await self._handovers[session].finish() for session in sessions])
 
     async def close(self, session: int) -> None:
         if handover := self._handovers.pop(session, None):

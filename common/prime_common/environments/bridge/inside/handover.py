@@ -42,7 +42,7 @@ class Handover:
         if (request := await self._next_request()) is None:
             raise Failed("it ended before the model's first turn")
         self._history, self._tools = _read_messages(request), request.get("tools") or []
-        return {"messages": self._history, "tools": self._tools}
+        return {"messages": self._history, "tools": [tool["function"] for tool in self._tools]}
 
     async def step(self, completion: Json, last: bool) -> list[Json] | None:
         """The messages that follow the model's turn, or None if the environment has ended the episode."""
@@ -88,11 +88,11 @@ class Handover:
 
 
 def read_text(content: Any) -> str:
-    if not isinstance(content, list):
-        return str(content or "")
-    if any(part.get("type") != "text" for part in content):
-        raise Unsupported("its messages hold images or audio")
-    return "".join(part["text"] for part in content)
+    if isinstance(content, list):
+        if any(part.get("type") != "text" for part in content):
+            raise Unsupported("its messages hold images or audio")
+        content = "".join(part["text"] for part in content)
+    return str(content or "").encode(errors="replace").decode()
 
 
 def _read_messages(request: Json) -> list[Json]:
@@ -100,7 +100,7 @@ def _read_messages(request: Json) -> list[Json]:
     for message in request["messages"]:
         calls = [_read_call(call["function"]) for call in message.get("tool_calls") or ()]
         role = "system" if message["role"] == "developer" else message["role"]
-        messages.append({"role": role, "content": read_text(message.get("content")), "calls": calls})
+        messages.append({"role": role, "content": read_text(message.get("content")), "tool_calls": calls or None})
     return messages
 
 
