@@ -3,8 +3,8 @@
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import structlog
@@ -14,9 +14,12 @@ from sqlalchemy.orm import Session
 
 from prime_common import shardcast
 from prime_common.environments import Dataset, DataSettings, Prompter
+from prime_common.environments.episodes.interface import EpisodeEnvironment
+from prime_common.environments.episodes.opening import EnvironmentCode, open_environment
 from prime_common.environments.pinning import check_plug_ins
 from prime_common.errors import Cancelled, PrimeError
 from prime_common.p2p.server import Server
+from prime_common.protocol.rules import Rules
 from prime_common.protocol.signing import Key
 from prime_common.runtime.config import load_section
 from prime_common.runtime.files import own_folder
@@ -33,6 +36,7 @@ from prime_orchestrator.api.feed import Feed
 from prime_orchestrator.api.process import serve_api
 from prime_orchestrator.context import Context, Run, database_url, group_files
 from prime_orchestrator.duties import Duties
+from prime_orchestrator.episodes.conductor import Conductor
 from prime_orchestrator.leasing.prompts import Prompts
 from prime_orchestrator.leasing.seal import make_seal_secret
 from prime_orchestrator.monitoring.vitals import Vitals
@@ -66,13 +70,36 @@ def orchestrate(config: Path, key: Key, stop: threading.Event) -> None:
     prompts = Prompts(dataset, Prompter.for_data(plan.base_model_path, data), data.budgets, rules.max_prompt_tokens)
     prompts.check()
 
-    with own_folder(plan.pool_path / "orchestrator"), suppress(Cancelled):
-        while _serve(key, plan, settings, prompts, dataset.digest, stop):
+    with (
+        own_folder(plan.pool_path / "orchestrator"),
+        _run_environment(plan, data, rules) as environment,
+        suppress(Cancelled),
+    ):
+        while _serve(key, plan, settings, prompts, environment, dataset.digest, stop):
             pass
 
 
+@contextmanager
+def _run_environment(plan: RunSettings, data: DataSettings, rules: Rules) -> Iterator[EpisodeEnvironment | None]:
+    if (data.episode_rules(rules.max_tokens) if data.has_episodes else None) != rules.episodes:
+        raise PrimeError(f"The episodes of [data] do not match {plan.rules_path}. Restore the settings of `prepare`.")
+    if rules.episodes is None:
+        yield None
+        return
+    (code := EnvironmentCode.read(data)).check(rules.grading)
+    with open_environment(code, rules.episodes, plan.base_model_path, rules.model.stop_tokens) as environment:
+        environment.check_ready()
+        yield environment
+
+
 def _serve(
-    key: Key, plan: RunSettings, settings: OrchestratorSettings, prompts: Prompts, digest: str, stop: threading.Event
+    key: Key,
+    plan: RunSettings,
+    settings: OrchestratorSettings,
+    prompts: Prompts,
+    environment: EpisodeEnvironment | None,
+    digest: str,
+    stop: threading.Event,
 ) -> bool:
     """Serves the run until it is stopped. Or else takes the run before it one stage further, and returns True."""
     with ExitStack() as stack:
@@ -94,7 +121,7 @@ def _serve(
         origin = shardcast.Store(run.origin_path)
         for each in (context.run, run):
             publish_run(origin, each)
-        _start_services(stack, context, prompts, origin)
+        _start_services(stack, context, prompts, None if winds_up else environment, origin)
         if winds_up:
             log.warning("winding up the earlier run first", earlier=context.run.number, run=run.number)
         while not stop.wait(settings.chain_seconds):
@@ -106,20 +133,33 @@ def _serve(
         return False
 
 
-def _start_services(stack: ExitStack, context: Context, prompts: Prompts, origin: shardcast.Store) -> None:
+def _start_services(
+    stack: ExitStack,
+    context: Context,
+    prompts: Prompts,
+    environment: EpisodeEnvironment | None,
+    origin: shardcast.Store,
+) -> None:
     run, settings = context.run, context.run.settings
     announce_spot_checks(run)
     restore_pay_rolls(context.database, origin)
     stack.enter_context(shardcast.serve(origin.path, host=settings.origin_host, port=settings.origin_port))
     router, duties, vitals = Router(context, prompts), Duties(context, origin), Vitals(context)
+    conductor = Conductor(context, prompts, router.policy, environment) if run.rules.episodes else None
     server = stack.enter_context(Server(run.key, settings.listen, router.handle, router.max_bytes))
     admin = stack.enter_context(serve_admin(context, duties.monitor))
     feed = Feed(context, duties.watcher, duties.monitor)
     api_port = stack.enter_context(serve_api(feed, settings.api_host, settings.api_port))
     watch_disk(run.plan.pool_path)
-    others = router.policy.call_nodes, vitals.measure, vitals.read_gas
-    for duty in map(duties.monitor.rounds.watch, (*duties.all(), *others)):
-        stack.enter_context(Chore(duty.__name__, duty, settings.chain_seconds, _FAILURES.labels(duty.__name__).inc))
+
+    def start(duty: Callable[[], float | None]) -> Chore:
+        watched, name = duties.monitor.rounds.watch(duty), duty.__name__
+        return stack.enter_context(Chore(name, watched, settings.chain_seconds, _FAILURES.labels(name).inc))
+
+    for duty in (*duties.all(), router.policy.call_nodes, vitals.measure, vitals.read_gas):
+        start(duty)
+    if conductor:
+        conductor.wake = start(conductor.conduct_episodes).wake
     listening = {"endpoints": server.endpoints, "admin": admin.endpoints, "api_port": api_port}
     log.info("serving", pool=run.pool_id, run=run.number, **listening)
 

@@ -27,6 +27,7 @@ from prime_orchestrator.store.database import count_rows, set_fact
 from prime_orchestrator.store.runs import add_earlier_pay
 from prime_orchestrator.store.tables import (
     BatchRow,
+    GameRow,
     LeaseRow,
     LeaseState,
     NodeRow,
@@ -42,7 +43,7 @@ from prime_orchestrator.verdicts.pruning import runs_with_evidence
 log = structlog.get_logger()
 
 _FACTS_OF_A_RUN = (
-    *("data", "draws", "evaluation.before", "evaluation.after", "gave_up"),
+    *("data", "draws", "environment_faults", "evaluation.before", "evaluation.after", "gave_up"),
     *("lost_until", "policy_at", "reward_error", "stall"),
 )
 _NEWEST = select(RunRow).order_by(RunRow.number.desc()).limit(1)
@@ -109,7 +110,7 @@ def hand_over(db: Session, earlier: Run, current: Run) -> None:
         validator.replayed_tokens = validator.forfeited_tokens = 0
     add_earlier_pay(db, work, wages)
     states.set_all_aside(db)
-    for table in (BatchRow, PolicyRow, RedoRow):
+    for table in (BatchRow, GameRow, PolicyRow, RedoRow):
         db.execute(delete(table))
     for name in _FACTS_OF_A_RUN:
         set_fact(db, name, None)

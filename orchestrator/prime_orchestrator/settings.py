@@ -39,6 +39,7 @@ class OrchestratorSettings(Settings):
     spot_check_share: Annotated[float, Field(gt=0, le=1)] = 0.05  # of the completions of a group that is not trained on
     spot_check_trained: bool = False  # sample the trained groups of nodes with a record too
     give_up_factor: GiveUpFactor = DEFAULT_GIVE_UP_FACTOR
+    episode_threads: Annotated[int, Field(ge=1, le=1024)] = 16  # groups that the environment answers at once
     epoch_seconds: PositiveFloat = 3600
     accusation_delay_seconds: NonNegativeFloat = 300  # time for the breaker to see whether others fail too
     keep_versions: PositiveInt = 5

@@ -11,11 +11,12 @@ from prime_common.environments.bridge.installation import note_differences, read
 from prime_common.environments.episodes.play import NotReplayed, Play
 from prime_common.errors import PrimeError
 from prime_common.policy.base_model import read_stop_tokens
+from prime_common.protocol.episode import mean_counts
 from prime_common.protocol.group import Problem
 from prime_trainer.base_model import fetch_base_model
 from prime_trainer.job import Job
 from prime_trainer.learning.ranks import choose_device
-from prime_trainer.playing import Game, Player, mean_counts, open_environment
+from prime_trainer.playing import Game, Player, open_environment
 from prime_trainer.sampling import Sampler
 
 _TRIAL_PROBLEMS = _TRIAL_SAMPLES = 2

@@ -20,10 +20,11 @@ from prime_common.policy import Policy, choose_devices
 from prime_common.policy.decoding import Decoding
 from prime_common.policy.stream import Stream
 from prime_common.protocol.base import Document
+from prime_common.protocol.episode import mean_counts
 from prime_common.protocol.group import Completion, Problem, Sampling
 from prime_common.protocol.messages import Evaluation
 from prime_trainer.job import Job
-from prime_trainer.playing import Game, Player, leave_out, mean_counts
+from prime_trainer.playing import Game, Player, leave_out
 from prime_trainer.records.rollouts import spell_episode
 from prime_trainer.sampling import Sampler
 

@@ -1,14 +1,13 @@
 """Plays groups of episodes in this process, each turn as a sampling of its own."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import compress
 from operator import not_
 from pathlib import Path
-from statistics import fmean
 from typing import NamedTuple
 
 import structlog
@@ -128,9 +127,3 @@ def leave_out(fault: GraderFault) -> None:
     if isinstance(fault, RewardError):
         raise fault
     log.warning("a problem is left out", cause=str(fault))
-
-
-def mean_counts(counts: Iterable[dict[str, int]]) -> dict[str, float] | None:
-    """Of `Episode.count`s."""
-    listed = list(counts)
-    return {f"mean_{name}": fmean(each[name] for each in listed) for name in listed[0]} if listed else None

@@ -1,5 +1,7 @@
 """All that has happened in a group of episodes. It is enough to go on from, and to check the environment against."""
 
+from collections.abc import Iterable
+from statistics import fmean
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -61,6 +63,12 @@ class Episode(Document):
             "tool_calls": sum(turn.tool_calls for turn in self.turns),
             "tool_errors": sum(turn.tool_errors for turn in self.turns),
         }
+
+
+def mean_counts(counts: Iterable[dict[str, int]]) -> dict[str, float] | None:
+    """Of `Episode.count`s."""
+    listed = list(counts)
+    return {f"mean_{name}": fmean(each[name] for each in listed) for name in listed[0]} if listed else None
 
 
 class EpisodeGroup(Document):

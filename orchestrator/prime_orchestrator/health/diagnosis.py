@@ -174,7 +174,7 @@ def _halts(facts: Facts, books: Books) -> Iterator[Cause]:
         text = f"The operator {'has paused' if facts.mode == 'paused' else 'is draining'} the run. {_NO_LEASES}"
         yield Cause(code=Code.OPERATOR_PAUSED, stops=True, text=text, advice="To go on: prime-orchestrator resume")
     if progress.ungraded:
-        text = f"The run's own reward function failed. {_NO_LEASES}"
+        text = f"The run's {progress.failed_part} failed. {_NO_LEASES}"
         yield Cause(code=Code.REWARD_FAILED, stops=True, text=text, advice=progress.stop_reason)
     elif progress.stop_reason:
         yield Cause(code=Code.STOPPED_EARLY, stops=False, text=progress.stop_reason)

@@ -16,7 +16,7 @@ from prime_orchestrator.store.origin import Holdup
 from prime_orchestrator.store.tables import UNRESOLVED, AccusationRow, BatchRow, NodeRow, SubmissionRow
 from prime_orchestrator.training.batches import Progress, read_progress
 from prime_orchestrator.verdicts.queue import count_stranded, read_panel, voters
-from prime_orchestrator.verdicts.states import IN_QUEUE
+from prime_orchestrator.verdicts.states import IN_QUEUE, IS_HELD
 
 _RETURNS_TO_TELL = 2  # one may be a validator's passing fault
 
@@ -31,7 +31,7 @@ class Books:
     announced_stall_since: float | None  # if no policy has come since. It outlasts a restart.
     trainer_has_batch: bool  # or can have one for the asking
     leases_coming: int
-    queue: int
+    queue: int  # without the turns that wait for their group's end
     returned: int  # of the queue, those that keep coming back without a verdict
     stranded: int
     out_of_escrow: bool
@@ -86,7 +86,7 @@ def read_books(db: Session, context: Context) -> Books:
         announced_stall_since=stall["since"] if stall and stall["policy_version"] == version else None,
         trainer_has_batch=progress.next_step - 1 > (version or 0) or is_full,
         leases_coming=work.leases_coming,
-        queue=work.queue,
+        queue=work.queue - (count_rows(db, IS_HELD) if run.rules.episodes else 0),
         returned=count_rows(db, IN_QUEUE & (SubmissionRow.returns >= _RETURNS_TO_TELL)),
         stranded=count_stranded(db, panel),
         out_of_escrow=demand.short_of_escrow and not demand.for_anyone,

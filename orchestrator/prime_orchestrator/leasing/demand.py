@@ -16,6 +16,8 @@ from prime_orchestrator.store.tables import (
     FIRST_WINDOW,
     THIS_RUN,
     EpochRow,
+    GameRow,
+    GameState,
     LeaseRow,
     LeaseState,
     NodeRow,
@@ -24,7 +26,7 @@ from prime_orchestrator.store.tables import (
 from prime_orchestrator.training.batches import Progress
 from prime_orchestrator.verdicts.advances import total_advanced, total_diverted
 from prime_orchestrator.verdicts.pace import Pace, read_pace
-from prime_orchestrator.verdicts.states import BETWEEN_VALIDATORS, IN_QUEUE, IS_ACCEPTED, OF_THIS_RUN
+from prime_orchestrator.verdicts.states import BETWEEN_VALIDATORS, IN_QUEUE, IS_GROUP, OF_THIS_RUN
 from prime_orchestrator.verdicts.wages import read_wages
 
 _RECENT = 64
@@ -32,17 +34,22 @@ _MIN_YIELD = 0.25
 
 # Built once, since these run after every write, and building a query takes longer than running it.
 _NEWEST = SubmissionRow.received_at.desc()
-_FRESH_IN_QUEUE = select(func.count()).where(
-    IN_QUEUE, ~BETWEEN_VALIDATORS, SubmissionRow.policy_version >= bindparam("oldest")
+_IS_FRESH = IN_QUEUE & ~BETWEEN_VALIDATORS & (SubmissionRow.policy_version >= bindparam("oldest"))
+_FRESH_IN_QUEUE = select(func.count()).where(_IS_FRESH)
+_FRESH_GAMES_IN_QUEUE = select(func.count(SubmissionRow.game.distinct())).where(
+    _IS_FRESH, SubmissionRow.game == GameRow.seed, GameRow.state == GameState.ENDED, GameRow.fault.is_(None)
 )
 _TOKENS_IN_QUEUE = select(func.sum(SubmissionRow.tokens)).where(IN_QUEUE)
 _TOKENS_ACCEPTED = select(func.sum(NodeRow.accepted_tokens))
 _TOKENS_IN_EPOCHS = select(func.sum(EpochRow.tokens)).where(EpochRow.run == THIS_RUN)
-_SIGNALS = select(SubmissionRow.has_signal, OF_THIS_RUN).where(IS_ACCEPTED).order_by(_NEWEST).limit(_RECENT)
+_SIGNALS = select(SubmissionRow.has_signal, OF_THIS_RUN).where(IS_GROUP).order_by(_NEWEST).limit(_RECENT)
 _OPEN_LEASES = (
     select(LeaseRow.node, NodeRow.window, NodeRow.turnaround_seconds, LeaseRow.policy_version, LeaseRow.issued_at)
     .join(NodeRow)
     .where(LeaseRow.state == LeaseState.OPEN)
+)
+_STEPPING = select(GameRow.node, NodeRow.window, NodeRow.turnaround_seconds, GameRow.policy_version).where(
+    GameRow.state == GameState.STEPPING, GameRow.node == NodeRow.address
 )
 
 
@@ -110,7 +117,8 @@ def _groups_needed(db: Session, run: Run, progress: Progress) -> int:
     missing = (last_step - progress.next_step + 1) * run.plan.groups_per_step - progress.ready
     if missing <= 0:
         return 0
-    queued = remembered_value(db, _FRESH_IN_QUEUE, oldest=progress.oldest_version) or 0
+    fresh = _FRESH_GAMES_IN_QUEUE if run.rules.episodes else _FRESH_IN_QUEUE
+    queued = remembered_value(db, fresh, oldest=progress.oldest_version) or 0
     # Spare groups make up for those without a signal, and one too many goes stale. So there are none once the trainer
     # has gone past the next version, which is then on its way, and fewer while it is a step from needing them.
     if progress.next_step <= progress.policy.version + 2:
@@ -119,13 +127,15 @@ def _groups_needed(db: Session, run: Run, progress: Progress) -> int:
 
 
 def open_leases(db: Session, context: Context, pace: Pace) -> list[OpenLease]:
-    """A silent node's leases are late and overdue at once."""
+    """A silent node's leases are late and overdue at once. A game between two turns keeps the place of a lease."""
     present, now = context.nodes, context.clock()
     reconnecting = now < context.run.started_at + present.reconnect_seconds
     leases = []
     for node, window, turnaround, version, issued_at in remembered_rows(db, _OPEN_LEASES):
         age = now - issued_at if reconnecting or node in present else math.inf
         leases.append(OpenLease(node, window, turnaround, version, pace.is_late(age), pace.is_overdue(age, turnaround)))
+    for node, window, turnaround, version in remembered_rows(db, _STEPPING) if context.run.rules.episodes else ():
+        leases.append(OpenLease(node, window, turnaround, version, late=False, overdue=False))
     return leases
 
 

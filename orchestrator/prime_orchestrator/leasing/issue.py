@@ -6,7 +6,7 @@ import structlog
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from prime_common.protocol.base import Address
+from prime_common.protocol.base import Address, Hash
 from prime_common.protocol.group import PolicyVersion, Sampling
 from prime_common.protocol.work import Assignment, SignedAssignment, sign_assignment
 from prime_common.runtime.metrics import counter_by
@@ -15,7 +15,7 @@ from prime_orchestrator.leasing.prompts import Prompts
 from prime_orchestrator.leasing.seal import seal
 from prime_orchestrator.members.reputation import narrow_window
 from prime_orchestrator.store.database import count_rows
-from prime_orchestrator.store.tables import LeaseRow, LeaseState, NodeRow, RedoRow
+from prime_orchestrator.store.tables import GameRow, LeaseRow, LeaseState, NodeRow, RedoRow
 from prime_orchestrator.verdicts.redo import next_redo, pass_on
 
 log = structlog.get_logger()
@@ -32,6 +32,12 @@ def issue_lease(
         db.delete(draw)
     else:
         draw = _new_draw(db, run, prompts, node)
+    return sign_lease(db, run, draw, node, policy, now)[0]
+
+
+def sign_lease(
+    db: Session, run: Run, draw: RedoRow | GameRow, node: Address, policy: PolicyVersion, now: float
+) -> tuple[SignedAssignment, LeaseRow]:
     assignment = Assignment(
         pool_id=run.pool_id,
         run_hash=run.run_hash,
@@ -48,7 +54,7 @@ def issue_lease(
         assignment = seal(db, assignment)
     lease = sign_assignment(run.key, run.domain, assignment)
     db.add(
-        LeaseRow(
+        row := LeaseRow(
             hash=assignment.hash(),
             node=node,
             policy_version=policy.version,
@@ -61,22 +67,29 @@ def issue_lease(
         )
     )
     _LEASES.labels("issued").inc()
-    return lease
+    return lease, row
 
 
 def _new_draw(db: Session, run: Run, prompts: Prompts, node: Address) -> RedoRow:
     """A first attempt, in the form of the later ones. It is never stored."""
     prompt = prompts.take(db, _speed_rank(db, db.get_one(NodeRow, node)) if prompts.sorts_by_speed else 0)
-    sampling = Sampling(
-        prompt_tokens=prompt.tokens,
+    problem, sampling = prompt.problem.encode(), new_sampling(run, prompt.tokens, prompt.draw).encode()
+    return RedoRow(attempt=1, target_tokens=prompt.target_tokens, problem=problem, sampling=sampling)
+
+
+def new_sampling(run: Run, prompt_tokens: tuple[int, ...], draw: int) -> Sampling:
+    return Sampling(
+        prompt_tokens=prompt_tokens,
         group_size=run.rules.group_size,
         temperature=run.rules.temperature,
         max_tokens=run.rules.max_tokens,
         stop_tokens=run.rules.model.stop_tokens,
-        seed=f"0x{secrets.token_hex(24)}{prompt.draw:016x}",
+        seed=new_seed(draw),
     )
-    problem = prompt.problem.encode()
-    return RedoRow(attempt=1, target_tokens=prompt.target_tokens, problem=problem, sampling=sampling.encode())
+
+
+def new_seed(draw: int) -> Hash:
+    return f"0x{secrets.token_hex(24)}{draw:016x}"
 
 
 def draw_of(sampling: Sampling) -> int:

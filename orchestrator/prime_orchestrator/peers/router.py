@@ -30,7 +30,8 @@ class Router:
         """A member may send the largest group that the rules allow, as JSON, with room to spare."""
         view, run = self._context.members.view, self._context.run
         if peer in view.nodes or peer in view.validators or peer == run.rules.publisher:
-            return 2**19 + 32 * (run.rules.max_prompt_tokens + run.lease_tokens) + 2048 * run.rules.group_size
+            tokens = run.rules.max_prompt_tokens + run.rules.group_size * run.rules.episode_limits.tokens
+            return 2**19 + 32 * tokens + 2048 * run.rules.group_size
         return OPEN_FRAME_BYTES
 
     def handle(self, peer: Address, request: Request[Any]) -> Message | Hold:

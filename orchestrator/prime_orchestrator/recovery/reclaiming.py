@@ -17,7 +17,7 @@ from prime_orchestrator.leasing.seal import is_sealed
 from prime_orchestrator.members.reputation import enrol
 from prime_orchestrator.store.database import count_rows
 from prime_orchestrator.store.tables import LeaseRow, LeaseState, NodeRow, SubmissionRow, VoteRow
-from prime_orchestrator.verdicts import states
+from prime_orchestrator.verdicts import games, states
 from prime_orchestrator.verdicts.decision import Decision, Vote
 from prime_orchestrator.verdicts.doubt import needs_two_accepts
 from prime_orchestrator.verdicts.intake import Inspected, inspect, take_submission
@@ -50,12 +50,13 @@ def _open_again(db: Session, context: Context, prompts: Prompts, node: Node, wor
             warn_sparingly("a lease has this key's signature and is not this database's: was the key stolen?")
             raise Refused(RefusalCode.INVALID, "The pool's database never issued that lease.")
     prompt = prompts.at(draw_of(assignment.sampling))
-    if prompt.tokens != assignment.sampling.prompt_tokens:
+    game = assignment.sampling.episode  # its prompt was the environment's
+    if not game and prompt.tokens != assignment.sampling.prompt_tokens:
         raise Refused(RefusalCode.INVALID, "The problem of that lease is no longer known.")
     enrol(db, node, context.clock())
     if (row := db.get(LeaseRow, work.lease_hash)) is None:
         terms = assignment.model_dump(include={"node", "policy_version", "issued_at", "deadline"})
-        db.add(row := LeaseRow(hash=work.lease_hash, target_tokens=prompt.target_tokens, **terms))
+        db.add(row := LeaseRow(hash=work.lease_hash, target_tokens=prompt.target_tokens, game=game, **terms))
     else:
         db.get_one(NodeRow, node.address).expired -= 1
     row.state, row.problem, row.document = LeaseState.OPEN, prompt.problem.encode(), lease.encode()
@@ -84,6 +85,8 @@ def reclaim(context: Context, prompts: Prompts, node: Node, request: Reclaim) ->
         elif not count_rows(db, stranded):
             return
         if states.life_of(row) & states.Life.QUEUED:
+            if game := games.game_with(db, row.lease):  # its later turns may have been played, and come back too
+                games.give_up(db, game)
             states.set_aside(row)
             _accept_again(db, context, node, row, votes)
 
@@ -110,7 +113,9 @@ def _accept_again(db: Session, context: Context, node: Node, row: SubmissionRow,
         for vote in votes.values()
         if vote.validator in able
         and follows_from_statistics(vote.signed.verdict, run)
-        and not find_accept_fault(run, row, vote.signed.verdict)
+        and not find_accept_fault(
+            run, row, vote.signed.verdict, grades=not row.game or bool(vote.signed.verdict.rewards)
+        )
     ]
     accused = node.open_case or row.lease.issued_at < node.evidence_from
     doubted = accused or needs_two_accepts(db.get_one(NodeRow, row.node), row)

@@ -15,10 +15,12 @@ from sqlalchemy import (
     TypeDecorator,
     func,
     select,
+    text,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 FIRST_WINDOW = 2
+_IS_TURN = text("game IS NOT NULL")
 
 
 class Table(DeclarativeBase):
@@ -39,7 +41,7 @@ class Money(TypeDecorator[int]):
 
 
 class RunRow(Table):
-    """The newest is the run that the database serves. Policies, batches and redos are of that one only."""
+    """The newest is the run that the database serves. Policies, batches, redos and games are of that one only."""
 
     __tablename__ = "runs"
     number: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)  # as on chain; 1 with no charter
@@ -141,6 +143,9 @@ class LeaseRow(Table):
     attempt: Mapped[int] = mapped_column(default=1)  # at this problem and seed
     held_back: Mapped[bool] = mapped_column(default=False)  # if its group goes stale, the node is to blame
     passed_on: Mapped[bool] = mapped_column(default=False)  # its problem and seed have been queued for another node
+    game: Mapped[str | None]  # this and the next two are only for a turn. A restore can lose the two.
+    turn: Mapped[int | None]  # from 0
+    follows: Mapped[str | None]  # the submission of the turn before
     problem: Mapped[bytes | None] = mapped_column(deferred=True)
     document: Mapped[bytes | None] = mapped_column(deferred=True)
 
@@ -155,6 +160,38 @@ class RedoRow(Table):
     target_tokens: Mapped[int | None]
     problem: Mapped[bytes]
     sampling: Mapped[bytes]
+
+
+class GameState(StrEnum):
+    NEW = "new"  # the environment has made its prompt
+    LEASED = "leased"
+    STEPPING = "stepping"  # the environment owes an answer to its last turn
+    PARKED = "parked"  # its next turn could not be leased, through no fault of its node's
+    LEFT = "left"  # its next turn waits for another node
+    STALE = "stale"  # it waits to start again, with another node and the newest version
+    ENDED = "ended"  # it waits for verdicts, and then for a batch
+
+
+class GameRow(Table):
+    """A group of episodes that is under way. `verdicts.games` explains it."""
+
+    __tablename__ = "games"
+    seed: Mapped[str] = mapped_column(primary_key=True)  # of its environment; its leases' `episode`
+    state: Mapped[str] = mapped_column(default=GameState.NEW, index=True)
+    begun_at: Mapped[float]
+    attempt: Mapped[int] = mapped_column(default=1)
+    policy_version: Mapped[int | None]
+    node: Mapped[str | None]  # which has it, or had it last
+    lease: Mapped[str | None]  # while it is LEASED
+    tip: Mapped[str | None]  # the submission of its last turn
+    turn: Mapped[int] = mapped_column(default=0)  # the number of the next
+    fault: Mapped[str | None]  # of its environment or its reward. It is public.
+    fault_weight: Mapped[int] = mapped_column(default=0)
+    counts: Mapped[list[dict[str, int]] | None] = mapped_column(JSON)  # each episode's, once all have ended
+    target_tokens: Mapped[int | None]
+    problem: Mapped[bytes] = mapped_column(deferred=True, deferred_group="documents")
+    opening: Mapped[bytes] = mapped_column(deferred=True, deferred_group="documents")  # its first turn's sampling
+    sampling: Mapped[bytes] = mapped_column(deferred=True, deferred_group="documents")  # its next turn's
 
 
 class Use(StrEnum):
@@ -177,6 +214,7 @@ class SubmissionRow(Table):
         Index("ix_submissions_outcome_step", "outcome", "step"),
         Index("ix_submissions_outcome_epoch", "outcome", "epoch", "received_at"),
         Index("ix_submissions_outcome_received_at", "outcome", "received_at"),
+        Index("ix_submissions_game", "game", sqlite_where=_IS_TURN, postgresql_where=_IS_TURN),
     )
     hash: Mapped[str] = mapped_column(primary_key=True)
     lease_hash: Mapped[str] = mapped_column(ForeignKey("leases.hash"), unique=True)
@@ -204,6 +242,11 @@ class SubmissionRow(Table):
     epoch: Mapped[int | None]
     signature: Mapped[str | None]  # the node's. This and the next are null if it was malformed, and once it is pruned.
     payload_hash: Mapped[str | None]  # names its file
+    game: Mapped[str | None]  # this and the next four are only for a turn
+    held: Mapped[bool] = mapped_column(default=False)
+    record_hash: Mapped[str | None]  # names the file of its group, as the environment's answer to it left that
+    grades: Mapped[bool] = mapped_column(default=False)  # it ended its group, so its accept has the rewards
+    partial: Mapped[bool] = mapped_column(default=False)  # it does not stand for a group of accepted turns
     lease: Mapped[LeaseRow] = relationship()
     votes: Mapped[list["VoteRow"]] = relationship(order_by="VoteRow.cast_at", cascade="all, delete-orphan")
 
@@ -252,6 +295,7 @@ class BatchRow(Table):
     max_lag: Mapped[int]
     no_signal: Mapped[int]
     stale: Mapped[int]
+    episode_means: Mapped[dict[str, float] | None] = mapped_column(JSON(none_as_null=True))
     # It has one of these two, until the trainer has a later checkpoint.
     document: Mapped[bytes | None] = mapped_column(deferred=True)  # the whole batch, as release 0.1.0 stored it
     outline: Mapped[bytes | None] = mapped_column(deferred=True)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Literal
 
 import structlog
+from prometheus_client import Gauge
 from sqlalchemy import bindparam, case, func, select, update
 from sqlalchemy.orm import Session, selectinload
 
@@ -13,6 +14,7 @@ from prime_common import shardcast
 from prime_common.environments.grading import mean_parts
 from prime_common.p2p.frames import Refused
 from prime_common.protocol.base import Hash
+from prime_common.protocol.episode import mean_counts
 from prime_common.protocol.filtering import has_signal, should_give_up
 from prime_common.protocol.group import PolicyVersion
 from prime_common.protocol.messages import (
@@ -29,16 +31,29 @@ from prime_orchestrator.context import Run
 from prime_orchestrator.store.database import get_fact, set_fact
 from prime_orchestrator.store.groups import LostFile
 from prime_orchestrator.store.memory import remembered, remembered_rows, remembered_value
-from prime_orchestrator.store.tables import IS_KEPT, BatchRow, LeaseRow, NodeRow, PolicyRow, SubmissionRow, Use
-from prime_orchestrator.training.pages import GroupOutline, Outline
+from prime_orchestrator.store.tables import (
+    IS_KEPT,
+    BatchRow,
+    GameRow,
+    GameState,
+    LeaseRow,
+    NodeRow,
+    PolicyRow,
+    SubmissionRow,
+    Use,
+)
+from prime_orchestrator.training.pages import GroupOutline, Outline, TurnOutline
 from prime_orchestrator.training.rollouts import accepting_verdict, ungraded_group
 from prime_orchestrator.verdicts import states
+from prime_orchestrator.verdicts.games import turns_up_to
 from prime_orchestrator.verdicts.redo import pass_on_stale
 
 log = structlog.get_logger()
 
+_OWN_REWARD = "own reward function"
 _GROUPS = counter_by("prime_orchestrator_groups", "Accepted groups, by what a batch did with them.", "use", Use)
 _TASK_REWARD = reading("prime_orchestrator_task_reward", "The last batch's mean task reward, before filtering.")
+_EPISODE_MEANS = Gauge("prime_orchestrator_episode_means", "Of the last batch's episodes, before filtering.", ["name"])
 # Built once, since these run after every write, and building a query takes longer than running it.
 _NEWEST_POLICY = select(PolicyRow.document).order_by(PolicyRow.version.desc()).limit(1)
 _LAST_STEP = select(func.max(BatchRow.step))
@@ -60,6 +75,7 @@ class Progress:
     stop_reason: str
     finished: bool
     ungraded: Hash | None  # the submission on which the run's own reward failed
+    failed_part: str = _OWN_REWARD  # or its environment
 
     @property
     def state(self) -> Literal["starting", "training", "finished"]:
@@ -98,7 +114,8 @@ def _read_progress(db: Session, run: Run) -> Progress:
     after = get_fact(db, "evaluation.after")
     evaluated = policy is not None and after is not None and after["version"] == policy.version == next_step - 1
     finished = evaluated and (next_step > run.plan.steps or bool(stop_reason)) and not failed
-    return Progress(policy, next_step, oldest_version, ready, stop_reason, finished, failed and failed["submission"])
+    ungraded, part = (failed["submission"], failed.get("part", _OWN_REWARD)) if failed else (None, _OWN_REWARD)
+    return Progress(policy, next_step, oldest_version, ready, stop_reason, finished, ungraded, part)
 
 
 def _lost_until(db: Session) -> int:
@@ -192,13 +209,18 @@ def _withhold_unfit(db: Session, run: Run, progress: Progress) -> bool:
         verdict = accepting_verdict(row)
         if verdict.sample and not (run.settings.spot_check_trained and has_signal(verdict.task_rewards)):
             log.warning("not training on a group that was not replayed whole", submission=row.hash)
-        elif not all(run.groups.has(row.hash, name) for name in (row.payload_hash, verdict.logprobs_hash)):
+        elif not all(_has_files(run, turn) for turn in turns_up_to(db, row)):
             log.error("not training on a group whose files are missing", submission=row.hash)
         else:
             continue
         states.withhold(row)
         withheld = True
     return withheld
+
+
+def _has_files(run: Run, row: SubmissionRow) -> bool:
+    tokens = row.record_hash if row.grades else row.payload_hash
+    return all(run.groups.has(row.hash, name) for name in (tokens, accepting_verdict(row).logprobs_hash))
 
 
 def _build_batch(db: Session, run: Run, progress: Progress, now: float) -> Outline:
@@ -218,33 +240,48 @@ def _build_batch(db: Session, run: Run, progress: Progress, now: float) -> Outli
             trained.append(row)
             if len(trained) == run.plan.groups_per_step:
                 break
-    shares = Counter(row.node for row in trained)
+    turns = {row.hash: turns_up_to(db, row) for row in seen}
+    for row in seen:
+        for turn in turns[row.hash][:-1]:
+            states.share_use(turn, row)
+    taken = [turn for row in seen for turn in turns[row.hash]]
+    games = [db.get_one(GameRow, row.game) for row in seen if row.game]
+    means = mean_counts(counts for game in games for counts in game.counts or ())
+    shares = Counter(node for row in trained for node in {turn.node for turn in turns[row.hash]})
     for node in db.scalars(select(NodeRow).where(NodeRow.address.in_(shares))):
         node.trained += shares[node.address]
     task_reward = sum(row.task_reward or 0 for row in seen) / len(seen)
     parts = mean_parts(accepting_verdict(row).reward_parts or {} for row in seen) if run.rules.grading else {}
-    outline = Outline(groups=tuple(map(_outline_group, trained)), task_reward=task_reward, reward_parts=parts)
+    groups = tuple(_outline_group(turns[row.hash]) for row in trained)
+    outline = Outline(groups=groups, task_reward=task_reward, reward_parts=parts, episode_means=means)
     states.show_refused(db, step)
-    pass_on_stale(db, run, [row for row in seen if row.use == Use.STALE], progress.oldest_version + 1, now)
+    pass_on_stale(db, run, [row for row in taken if row.use == Use.STALE], progress.oldest_version + 1, now)
+    for game in games:
+        if game.state == GameState.ENDED and game in db:  # it was neither passed on nor given up
+            db.delete(game)
     db.add(
         BatchRow(
             step=step,
             made_at=now,
             task_reward=task_reward,
-            mean_tokens=sum(row.tokens for row in seen) / len(seen) / run.rules.group_size,
+            mean_tokens=sum(row.tokens for row in taken) / len(seen) / run.rules.group_size,
             max_lag=step - 1 - trained[0].policy_version,
             no_signal=sum(row.use == Use.NO_SIGNAL for row in seen),
             stale=sum(row.use == Use.STALE for row in seen),
+            episode_means=means,
             outline=outline.model_dump_json().encode(),
         )
     )
     _TASK_REWARD.set(task_reward)
-    log.info("batch", step=step, task_reward=round(task_reward, 3), considered=len(seen))
+    for name, mean in (means or {}).items():
+        _EPISODE_MEANS.labels(name).set(mean)
+    shown = {name: round(mean, 2) for name, mean in (means or {}).items()}
+    log.info("batch", step=step, task_reward=round(task_reward, 3), considered=len(seen), **shown)
     return outline
 
 
-def _outline_group(row: SubmissionRow) -> GroupOutline:
-    verdict = accepting_verdict(row)
+def _outline_group(turns: list[SubmissionRow]) -> GroupOutline:
+    verdict = accepting_verdict(row := turns[-1])
     group = TrainingGroup(
         submission_hash=row.hash,
         policy_version=row.policy_version,
@@ -257,4 +294,8 @@ def _outline_group(row: SubmissionRow) -> GroupOutline:
         sample=verdict.sample,
     )
     assert row.payload_hash and verdict.logprobs_hash
-    return GroupOutline(group=group, payload_hash=row.payload_hash, logprobs_hash=verdict.logprobs_hash)
+    earlier = [
+        TurnOutline(submission_hash=it.hash, logprobs_hash=accepting_verdict(it).logprobs_hash) for it in turns[:-1]
+    ]
+    files = {"payload_hash": row.payload_hash, "logprobs_hash": verdict.logprobs_hash, "record_hash": row.record_hash}
+    return GroupOutline(group=group, earlier=tuple(earlier) or None, **files)

@@ -13,6 +13,7 @@ from prime_common.protocol.verdict import SignedVerdict, Verdict
 from prime_orchestrator.context import Run
 from prime_orchestrator.store.groups import LostFile
 from prime_orchestrator.store.tables import SubmissionRow
+from prime_orchestrator.verdicts.games import read_record
 from prime_orchestrator.verdicts.states import Life, life_of, shown_at
 
 log = structlog.get_logger()
@@ -27,7 +28,7 @@ Conversation = Callable[[Problem, int | None], Sequence[ChatMessage]]
 def read_rollouts(db: Session, run: Run, conversation: Conversation, request: RequestRollouts) -> RolloutPage:
     """Leaves out a group whose payload is malformed, pruned or lost."""
     query = select(SubmissionRow).where(shown_at(request.step))
-    size = max(1, min(_PAGE_GROUPS, _PAGE_TOKENS // run.lease_tokens))
+    size = max(1, min(_PAGE_GROUPS, _PAGE_TOKENS // (run.rules.group_size * run.rules.episode_limits.tokens)))
     query = query.order_by(SubmissionRow.received_at, SubmissionRow.hash).offset(request.offset).limit(size + 1)
     rows = db.scalars(query).all()
     groups = (_rollout_group(run, conversation, row) for row in rows[:size])
@@ -39,6 +40,8 @@ def _rollout_group(run: Run, conversation: Conversation, row: SubmissionRow) -> 
         return None
     try:
         prompt_tokens, completions = read_tokens(run, row)
+        if group := read_record(run, row).group if row.record_hash else None:
+            completions = tuple(episode.turns[-1].sampled for episode in group.episodes)
     except LostFile as error:
         log.warning("rollout left out", submission=row.hash, cause=str(error))
         return None
@@ -57,13 +60,15 @@ def _rollout_group(run: Run, conversation: Conversation, row: SubmissionRow) -> 
         use=row.use,
         task_rewards=verdict.task_rewards if verdict and verdict.reward_error is None else (),
         reward_parts=(verdict and verdict.reward_parts) or {},
+        episodes=group.episodes if group else None,
     )
 
 
 def ungraded_group(run: Run, row: SubmissionRow) -> UngradedGroup:
     prompt_tokens, completions = read_tokens(run, row)
     problem = Problem.decode(row.lease.problem or b"")
-    return UngradedGroup(problem=problem, prompt_tokens=prompt_tokens, completions=completions)
+    played = {"episodes": read_record(run, row).group, "target_tokens": row.lease.target_tokens} if row.grades else {}
+    return UngradedGroup(problem=problem, prompt_tokens=prompt_tokens, completions=completions, **played)
 
 
 def read_tokens(run: Run, row: SubmissionRow) -> tuple[tuple[int, ...], tuple[tuple[int, ...], ...]]:
@@ -76,4 +81,4 @@ def read_tokens(run: Run, row: SubmissionRow) -> tuple[tuple[int, ...], tuple[tu
 def accepting_verdict(row: SubmissionRow) -> Verdict:
     """The first that has rewards, if any has, and of those the first that replayed the whole group."""
     accepts = (SignedVerdict.decode(vote.document).verdict for vote in row.votes)
-    return min(accepts, key=lambda accept: (accept.reward_error is not None, accept.sample is not None))
+    return min(accepts, key=lambda accept: (accept.grading_error is not None, accept.sample is not None))

@@ -44,7 +44,7 @@ def decide(
     rejects = [vote for vote in votes if vote.outcome is Outcome.REJECT]
     accepts = [vote for vote in votes if vote.outcome is Outcome.ACCEPT]
     # A reward can fail on one machine only. That validator then vouches for the replay, and for nobody's rewards.
-    ungraded = [vote for vote in accepts if vote.signed.verdict.reward_error is not None]
+    ungraded = [vote for vote in accepts if vote.signed.verdict.grading_error is not None]
     graded = [vote for vote in accepts if vote not in ungraded] or ungraded
     agreed = max(([b for b in graded if _agree(a, b, rules)] for a in graded), key=len, default=[])
     if len(agreed) < len(graded) and graded is not ungraded:

@@ -15,6 +15,8 @@ from prime_common.protocol.work import Receipt, Submission, check_deadline, sign
 from prime_orchestrator.context import Run
 from prime_orchestrator.store.tables import LeaseRow, LeaseState, NodeRow, SubmissionRow
 from prime_orchestrator.verdicts.decision import Decision
+from prime_orchestrator.verdicts.games import take_turn
+from prime_orchestrator.verdicts.redo import charge_if_held_back
 from prime_orchestrator.verdicts.results import record_decision
 
 _random = secrets.SystemRandom()
@@ -61,6 +63,7 @@ def receipt_for(run: Run, row: SubmissionRow) -> Receipt:
 
 def _add(db: Session, run: Run, lease: LeaseRow, work: Inspected, now: float) -> SubmissionRow:
     node = db.get_one(NodeRow, lease.node)
+    before = db.get(SubmissionRow, lease.follows) if lease.follows else None
     row = SubmissionRow(
         hash=work.hash,
         lease_hash=lease.hash,
@@ -70,7 +73,9 @@ def _add(db: Session, run: Run, lease: LeaseRow, work: Inspected, now: float) ->
         policy_version=lease.policy_version,
         received_at=now,
         tokens=0,
-        audited=_random.random() < run.settings.audit_share,
+        audited=before.audited if before else _random.random() < run.settings.audit_share,  # all turns, or none
+        game=lease.game,
+        partial=lease.game is not None,
     )
     db.add(row)
     # An expired lease reserves no escrow. So its work is late, even if the clock has since been set back.
@@ -86,4 +91,6 @@ def _add(db: Session, run: Run, lease: LeaseRow, work: Inspected, now: float) ->
     else:
         row.payload_hash = run.groups.put(row.hash, work.submission.payload)
         row.signature, row.tokens = work.submission.signature, work.tokens
+        if row.game and not take_turn(db, row):
+            charge_if_held_back(db, row, run, now)
     return row

@@ -11,7 +11,7 @@ from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import Session, joinedload, selectinload
 
 from prime_common.p2p.frames import Refused
-from prime_common.protocol.base import Address
+from prime_common.protocol.base import Address, Hash
 from prime_common.protocol.messages import Check, RefusalCode, ReportVerdict, RequestJob, ReturnCheck
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.verdict import SignedVerdict
@@ -24,8 +24,9 @@ from prime_orchestrator.verdicts import states
 from prime_orchestrator.verdicts.decision import STRIKES_TO_BAR, Decision, Vote, decide
 from prime_orchestrator.verdicts.disputes import count_disputes
 from prime_orchestrator.verdicts.doubt import begin_doubt, casts_doubt, needs_two_accepts
+from prime_orchestrator.verdicts.games import note_accept
 from prime_orchestrator.verdicts.results import halt_if_ungraded, record_decision, reopen
-from prime_orchestrator.verdicts.scrutiny import find_verdict_fault, make_checks
+from prime_orchestrator.verdicts.scrutiny import find_verdict_fault, make_checks, read_turn
 from prime_orchestrator.verdicts.spot_checks import drop_overtaken_accepts
 from prime_orchestrator.verdicts.wages import credit_replay, forfeit_held
 
@@ -36,14 +37,15 @@ _MAX_RETURN_BACKOFF_SECONDS = 300
 MAX_RETURNS = 32  # about two hours. A problem whose own tests are broken would stay in the queue for ever.
 # How long accepted work of a node in doubt waits for a validator that is away. The operator has that long to act.
 DOUBT_PATIENCE_SECONDS = 86400
-ROOM = 8  # checks that a validator may hold: the job in hand, and the next
+ROOM = 8  # groups that a validator may hold: the job in hand, and the next
 _DRAW_KEY = secrets.token_bytes(32)
 _URGENCY = (SubmissionRow.suspect.desc(), SubmissionRow.policy_version, SubmissionRow.received_at)
 # Built once, since validators ask all the time, and building a query takes longer than running it.
 _VALIDATORS = select(ValidatorRow.address, ValidatorRow.barred, ValidatorRow.passed_over_until)
+_GROUPS = func.count(func.coalesce(SubmissionRow.game, SubmissionRow.hash).distinct())
 _HANDS = (
-    select(SubmissionRow.checker, func.count(), func.min(SubmissionRow.dealt_at), func.min(SubmissionRow.not_before))
-    .where(states.IN_QUEUE)
+    select(SubmissionRow.checker, _GROUPS, func.min(SubmissionRow.dealt_at), func.min(SubmissionRow.not_before))
+    .where(states.IN_QUEUE, ~SubmissionRow.held)
     .group_by(SubmissionRow.checker)
 )
 _WITH_VOTES = select(SubmissionRow).options(joinedload(SubmissionRow.votes))
@@ -82,13 +84,21 @@ def next_checks(db: Session, run: Run, panel: Panel, peer: Address, request: Req
     # that it caused: its evidence expires.
     versions = {row.policy_version for row in rows if row.suspect == rows[0].suspect}
     version = request.loaded_version if request.loaded_version in versions else min(versions, default=None)
+    groups: dict[Hash, list[SubmissionRow]] = {}
+    for row in rows:
+        if row.policy_version == version:
+            groups.setdefault(row.game or row.hash, []).append(row)
     job = []
-    for row in [row for row in rows if row.policy_version == version][: request.capacity]:
+    for row in (row for turns in list(groups.values())[: request.capacity] for row in sorted(turns, key=_turn_number)):
         try:
-            job.append((row, run.groups.read_submission(row)))
+            job.append((row, run.groups.read_submission(row), read_turn(run, row)))
         except LostFile as lost:
             _give_up(db, run, row, lost, now)
     return make_checks(db, run, job)
+
+
+def _turn_number(row: SubmissionRow) -> int:
+    return row.lease.turn or 0
 
 
 def _give_up(db: Session, run: Run, row: SubmissionRow, lost: LostFile, now: float) -> None:
@@ -97,7 +107,7 @@ def _give_up(db: Session, run: Run, row: SubmissionRow, lost: LostFile, now: flo
 
 
 def _deal(db: Session, run: Run, panel: Panel, now: float) -> Counter[Address]:
-    """Deals the waiting submissions. Returns how many checks each validator then holds."""
+    """Deals the waiting submissions. Returns how many groups each validator then holds."""
     present = panel.present - barred_validators(db)
     _take_back_idle_checks(db, run, present, now)
     hands = remembered_rows(db, _HANDS)
@@ -106,10 +116,17 @@ def _deal(db: Session, run: Run, panel: Panel, now: float) -> Counter[Address]:
         return held
     with_room = {validator for validator in present if held[validator] < ROOM}
     passed_over = {address for address, _, until in remembered_rows(db, _VALIDATORS) if until > now}
+    drawn_for: dict[Hash, Address] = {}  # a group's turns go together, since one prefill replays them all
     for row in db.scalars(_WAITING if with_room else _SUSPECT_AND_WAITING, {"now": now}).unique().all():
         able = _yet_to_vote(present, row)
-        if drawn := _draw(row, able - passed_over - {row.returned_by} or able, with_room):
+        able, group = able - passed_over - {row.returned_by} or able, row.game or row.hash
+        if drawn_for.get(group) in able and not row.votes:
+            states.deal(row, drawn_for[group], now)
+        elif drawn := _draw(row, able, with_room | {drawn_for[group]} if group in drawn_for else with_room):
             states.deal(row, drawn, now)
+            if drawn == drawn_for.get(group):
+                continue
+            drawn_for[group] = drawn
             held[drawn] += 1
             if held[drawn] == ROOM:
                 with_room.remove(drawn)
@@ -139,7 +156,8 @@ def _draw(row: SubmissionRow, able: Set[Address], with_room: Set[Address]) -> Ad
     """
     if not row.votes:
         return secrets.choice(sorted(choices)) if (choices := able & with_room) else None
-    lots = {hmac.digest(_DRAW_KEY, f"{row.hash} {row.returns} {each}".encode(), "sha256"): each for each in able}
+    name = f"{row.game or row.hash} {row.returns}"
+    lots = {hmac.digest(_DRAW_KEY, f"{name} {each}".encode(), "sha256"): each for each in able}
     drawn = lots[min(lots)] if lots else None
     return drawn if row.suspect or drawn in with_room else None
 
@@ -261,7 +279,10 @@ def _conclude(db: Session, run: Run, panel: Panel, row: SubmissionRow, node: Nod
     row.votes = [vote for vote in row.votes if vote.validator in backers]
     record_decision(db, run, row, decision, now)
     count_disputes(db, decision, now)
-    if len(backers) > 1 or not others:  # one validator alone must not be able to halt a pool that has others
+    confirmed = len(backers) > 1 or not others  # one validator alone must not be able to halt a pool that has others
+    if row.game and decision.outcome is Outcome.ACCEPT:
+        note_accept(db, row, decision.backers[0].signed.verdict, confirmed)
+    elif confirmed:
         halt_if_ungraded(db, row, decision)
     if len(backers) > 1 and decision.reason != Reason.DISPUTED:
         for address in backers:

@@ -23,7 +23,7 @@ from prime_orchestrator.store.tables import (
     SubmissionRow,
     WithheldRow,
 )
-from prime_orchestrator.verdicts import states
+from prime_orchestrator.verdicts import games, states
 from prime_orchestrator.verdicts.decision import Decision
 from prime_orchestrator.verdicts.doubt import count_double_accept
 from prime_orchestrator.verdicts.pace import time_accepted
@@ -32,17 +32,23 @@ from prime_orchestrator.verdicts.redo import charge_for_waste, pass_on
 log = structlog.get_logger()
 
 CLEAN_HISTORY_GROUPS = 20
+_FOLLOWS_REFUSED = Decision(Outcome.REJECT, Reason.UNCHECKED, "it follows a turn that was refused")
 _DECISIONS = counter_by_outcome("prime_orchestrator_decisions", "Decisions on submissions.")
 _ACCEPTED_TOKENS = Counter("prime_orchestrator_accepted_tokens", "Completion tokens in accepted groups.")
 
 
 def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decision, now: float) -> None:
     node = db.get_one(NodeRow, row.node)
+    # Such a turn is replayed all the same, or a mild reject could shield the fraud after it.
+    if decision.outcome is Outcome.ACCEPT and games.follows_own_spoiled(db, row):
+        decision = _FOLLOWS_REFUSED
     states.decide(row, decision.outcome)
     if decision.outcome is not Outcome.ACCEPT:
         _note_reason(db, node, row, decision)
         if decision.reason != Reason.UNCHECKED:  # no validator could grade that problem
             pass_on(db, row.lease)
+        elif game := games.game_with(db, row.lease):
+            games.give_up(db, game)
     verdict = decision.backers[0].signed.verdict if decision.backers else None
     # The bias limit allows for independent noise, and a group that is accepted again has the same noise twice.
     again = decision.outcome is Outcome.ACCEPT and states.Life.GRADED in states.life_of(row)
@@ -57,7 +63,8 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
             count_double_accept(node, row)
         node.accepted += 1
         node.accepted_tokens += row.tokens
-        widen_window(node)
+        if row.grades or not row.game:
+            widen_window(node)
         time_accepted(node, row, run)
     elif decision.outcome is Outcome.FRAUD:
         clean = _has_clean_history(db, node)
@@ -68,7 +75,7 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
         node.rejected += 1
         # A late submission already cost the node when its lease expired. The other two are not the node's fault,
         # unless a validator refused the work.
-        if decision.backers or decision.reason not in (Reason.LATE, Reason.DISPUTED, Reason.UNCHECKED):
+        if decision.backers or decision.reason not in games.BLAMELESS:
             charge_for_waste(node, row, run, now, "This node's work keeps being rejected.")
 
     result = Result(
@@ -86,6 +93,9 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
         db.add(WithheldRow(result=told.sequence, submission=row.hash))
     _DECISIONS.labels(decision.outcome, decision.reason or "").inc()
     log.info("decided", submission=row.hash, node=row.node, outcome=decision.outcome, reason=decision.reason)
+    for later in games.built_on(db, row):
+        reopen(db, later)
+        record_decision(db, run, later, _FOLLOWS_REFUSED, now)
 
 
 def _has_clean_history(db: Session, node: NodeRow) -> bool:
@@ -116,9 +126,10 @@ def reopen(db: Session, row: SubmissionRow) -> None:
     node = db.get_one(NodeRow, row.node)
     node.accepted -= 1
     node.accepted_tokens -= row.tokens
-    if node.window > FIRST_WINDOW:
+    if node.window > FIRST_WINDOW and (row.grades or not row.game):
         node.window -= 1
     states.reopen(row)
+    games.note_reopened(db, row)
 
 
 def results_after(db: Session, node: Address, sequence: int) -> tuple[Result, ...]:

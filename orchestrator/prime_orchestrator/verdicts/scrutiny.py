@@ -7,6 +7,7 @@ import numpy
 from sqlalchemy.orm import Session
 
 from prime_common.protocol.base import Address
+from prime_common.protocol.episode import TurnOf
 from prime_common.protocol.group import PolicyVersion, Problem
 from prime_common.protocol.judging import judge, may_slash
 from prime_common.protocol.leases import Terms
@@ -21,19 +22,28 @@ from prime_orchestrator.context import Run
 from prime_orchestrator.members.reputation import read_bias
 from prime_orchestrator.store.tables import NodeRow, PolicyRow, SubmissionRow
 from prime_orchestrator.verdicts import states
+from prime_orchestrator.verdicts.games import read_record
 from prime_orchestrator.verdicts.intake import receipt_for
 from prime_orchestrator.verdicts.spot_checks import asked_sample, choose_spot_check
 
 _random = secrets.SystemRandom()
 
 
-def make_checks(db: Session, run: Run, job: Sequence[tuple[SubmissionRow, Submission]]) -> list[Check]:
+def make_checks(db: Session, run: Run, job: Sequence[tuple[SubmissionRow, Submission, TurnOf | None]]) -> list[Check]:
     """One draw serves a whole job: a test for staleness reloads weights, once for all of a job's tests."""
     draw = _random.random()
-    return [_make_check(db, run, row, submission, draw) for row, submission in job]
+    return [_make_check(db, run, *each, draw) for each in job]
 
 
-def _make_check(db: Session, run: Run, row: SubmissionRow, submission: Submission, draw: float) -> Check:
+def read_turn(run: Run, row: SubmissionRow) -> TurnOf | None:
+    if row.grades:
+        return read_record(run, row)
+    return TurnOf(number=row.lease.turn or 0) if row.game else None
+
+
+def _make_check(
+    db: Session, run: Run, row: SubmissionRow, submission: Submission, turn: TurnOf | None, draw: float
+) -> Check:
     bias = read_bias(db.get_one(NodeRow, row.node))
     tested = run.rules.limits and bias.wants_stale_test(draw)
     previous = db.get(PolicyRow, row.policy_version - 1) if tested else None
@@ -46,6 +56,7 @@ def _make_check(db: Session, run: Run, row: SubmissionRow, submission: Submissio
         closely=bias.wants_control(run.rules) or bool(row.votes),  # a second opinion never rests on a running level
         previous=previous and PolicyVersion.decode(previous.document).model_copy(update={"reference": None}),
         spot=spot,
+        turn=turn,
     )
 
 
@@ -73,7 +84,7 @@ def find_verdict_fault(run: Run, row: SubmissionRow, peer: Address, report: Repo
         return "its statistics are not of the tokens that it had to replay"
     if verdict.outcome is not Outcome.ACCEPT:
         return None
-    if fault := find_accept_fault(run, row, verdict):
+    if fault := find_accept_fault(run, row, verdict, grades=row.grades or not row.game):
         return fault
     if len(report.logprobs) != 4 * row.tokens or hash_bytes(report.logprobs) != verdict.logprobs_hash:
         return "the log-probabilities are not the ones that it signs"
@@ -85,11 +96,11 @@ def find_verdict_fault(run: Run, row: SubmissionRow, peer: Address, report: Repo
     return None
 
 
-def find_accept_fault(run: Run, row: SubmissionRow, verdict: Verdict) -> str | None:
+def find_accept_fault(run: Run, row: SubmissionRow, verdict: Verdict, grades: bool) -> str | None:
     """In its token count or its rewards."""
     if verdict.tokens != row.tokens:
         return "its token count does not fit the group"
-    return find_reward_fault(verdict, run.rules, row.lease.target_tokens)
+    return find_reward_fault(verdict, run.rules, row.lease.target_tokens, grades)
 
 
 def follows_from_statistics(verdict: Verdict, run: Run) -> bool:

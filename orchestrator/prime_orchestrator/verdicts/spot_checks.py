@@ -21,13 +21,17 @@ TRUSTED_AFTER_GROUPS = 20
 
 
 def announce_spot_checks(run: Run) -> None:
-    if run.settings.spot_check_share < 1 and (cause := why_no_spot_checks(run.rules, run.min_stake)):
+    if (
+        run.settings.spot_check_share < 1
+        and not run.rules.episodes
+        and (cause := why_no_spot_checks(run.rules, run.min_stake))
+    ):
         log.warning("every group is replayed whole", cause=cause)
 
 
 def choose_spot_check(db: Session, run: Run, row: SubmissionRow) -> SpotCheck | None:
     count = run.settings.spot_check_completions(run.rules.group_size)
-    if count >= run.rules.group_size or why_no_spot_checks(run.rules, run.min_stake):
+    if row.game or count >= run.rules.group_size or why_no_spot_checks(run.rules, run.min_stake):
         return None
     node = db.get_one(NodeRow, row.node)
     if node.fraud or needs_two_accepts(node, row) or read_bias(node).wants_control(run.rules):

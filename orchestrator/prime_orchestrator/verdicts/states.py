@@ -4,6 +4,9 @@ Replayed:  WAITING <-> DEALT, then ACCEPTED, REJECTED or FRAUD. An accept that i
 Graded:    ACCEPTED -> GRADED, with the accepting validator's rewards. They are all zero if the reward function failed.
 Paid:      ACCEPTED -> PAID, when an epoch takes it. That is final, and depends on neither grade nor use.
 Trained:   ACCEPTED and GRADED -> USED, when a step trains on it or drops it. That is final, even if it is reopened.
+
+A turn of a group of episodes is HELD before it is WAITING, so that the group's turns are replayed together. It is also
+partial: no batch counts it. The group's last turn stops being so while all are accepted, and the others share its use.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,7 +16,7 @@ from typing import Any
 from sqlalchemy import BindParameter, ColumnElement, Select, update
 from sqlalchemy.orm import Session
 
-from prime_common.protocol.base import Address
+from prime_common.protocol.base import Address, Hash
 from prime_common.protocol.filtering import has_signal
 from prime_common.protocol.reasons import Outcome
 from prime_common.protocol.spot_checks import SpotCheck
@@ -25,10 +28,12 @@ Condition = ColumnElement[bool]
 IN_QUEUE: Condition = SubmissionRow.outcome.is_(None)
 IS_DECIDED: Condition = SubmissionRow.outcome.in_(list(Outcome))
 IS_ACCEPTED: Condition = SubmissionRow.outcome == Outcome.ACCEPT
-IS_WAITING = IN_QUEUE & SubmissionRow.checker.is_(None)
+IS_HELD = IN_QUEUE & SubmissionRow.held
+IS_WAITING = IN_QUEUE & SubmissionRow.checker.is_(None) & ~SubmissionRow.held
 IS_DEALT = IN_QUEUE & SubmissionRow.checker.is_not(None)
 IS_UNPAID = IS_ACCEPTED & SubmissionRow.epoch.is_(None)
-IS_UNUSED = IS_ACCEPTED & SubmissionRow.step.is_(None)
+IS_GROUP = IS_ACCEPTED & ~SubmissionRow.partial
+IS_UNUSED = IS_GROUP & SubmissionRow.step.is_(None)
 BETWEEN_VALIDATORS = IS_WAITING & SubmissionRow.votes.any()
 WAS_ACCEPTED: Condition = SubmissionRow.task_reward.is_not(None)  # has no index of its own
 OF_THIS_RUN: Condition = SubmissionRow.run == THIS_RUN  # nor has this. Each run numbers its steps and versions anew.
@@ -47,18 +52,20 @@ def paid_in(epochs: Select[Any] | Sequence[int]) -> Condition:
 
 
 def shown_at(step: int) -> Condition:
-    return IS_DECIDED & (SubmissionRow.step == step) & OF_THIS_RUN
+    return IS_DECIDED & (SubmissionRow.step == step) & OF_THIS_RUN & ~(IS_ACCEPTED & SubmissionRow.partial)
 
 
 def trained_in(first_step: int, last_step: int) -> list[Condition]:
     """One query for each, to stay on the index. A trained group is back in the queue while it is checked again."""
     trained = SubmissionRow.step.between(first_step, last_step) & (SubmissionRow.use == Use.TRAINED) & OF_THIS_RUN
+    trained &= ~SubmissionRow.partial
     return [IS_DECIDED & trained, IN_QUEUE & trained]
 
 
 class Life(Flag):
-    """A submission is in exactly one of the first five states. It may also be graded, paid and used."""
+    """A submission is in exactly one of the first six states. It may also be graded, paid and used."""
 
+    HELD = auto()
     WAITING = auto()
     DEALT = auto()
     ACCEPTED = auto()
@@ -67,7 +74,8 @@ class Life(Flag):
     GRADED = auto()
     PAID = auto()
     USED = auto()
-    QUEUED = WAITING | DEALT
+    QUEUED = HELD | WAITING | DEALT
+    REFUSED = REJECTED | FRAUD
 
 
 class IllegalTransition(Exception):
@@ -76,7 +84,7 @@ class IllegalTransition(Exception):
 
 def life_of(row: SubmissionRow) -> Life:
     if row.outcome is None:
-        life = Life.DEALT if row.checker else Life.WAITING
+        life = Life.HELD if row.held else Life.DEALT if row.checker else Life.WAITING
     else:
         life = {Outcome.ACCEPT: Life.ACCEPTED, Outcome.REJECT: Life.REJECTED}.get(Outcome(row.outcome), Life.FRAUD)
     for state, mark in ((Life.GRADED, row.task_reward), (Life.PAID, row.epoch), (Life.USED, row.use)):
@@ -88,6 +96,28 @@ def life_of(row: SubmissionRow) -> Life:
 def _require(row: SubmissionRow, transition: str, one_of: Life, unless: Life | None = None) -> None:
     if not (life := life_of(row)) & one_of or (unless and life & unless):
         raise IllegalTransition(f"Cannot {transition} submission {row.hash}, which is {life.name}.")
+
+
+def hold(row: SubmissionRow) -> None:
+    _require(row, "hold", Life.WAITING, unless=Life.GRADED | Life.USED)
+    row.held = True
+
+
+def record(row: SubmissionRow, record_hash: Hash, grades: bool) -> None:
+    """The environment has answered. No validator has seen it yet, so all of them get the same check."""
+    _require(row, "record", Life.HELD)
+    row.record_hash, row.grades = record_hash, grades
+
+
+def release(row: SubmissionRow) -> None:
+    _require(row, "release", Life.HELD)
+    row.held = False
+
+
+def complete(row: SubmissionRow, all_accepted: bool = True) -> None:
+    """Of a group's last turn."""
+    _require(row, "complete", Life.ACCEPTED if all_accepted else Life.ACCEPTED | Life.QUEUED, unless=Life.USED)
+    row.partial = not all_accepted
 
 
 def deal(row: SubmissionRow, validator: Address, now: float) -> None:
@@ -116,7 +146,7 @@ def forget_check(row: SubmissionRow) -> None:
 
 def decide(row: SubmissionRow, outcome: Outcome) -> None:
     _require(row, "decide", Life.QUEUED)
-    row.outcome, row.checker = outcome, None
+    row.outcome, row.checker, row.held = outcome, None, False
 
 
 def reopen(row: SubmissionRow) -> None:
@@ -127,7 +157,7 @@ def reopen(row: SubmissionRow) -> None:
 def grade(row: SubmissionRow, task_rewards: Sequence[float]) -> None:
     """The signal is that of the task reward, since a length penalty gives every group some advantage."""
     _require(row, "grade", Life.ACCEPTED, unless=Life.PAID)
-    row.task_reward, row.has_signal = sum(task_rewards) / len(task_rewards), has_signal(task_rewards)
+    row.task_reward, row.has_signal = sum(task_rewards) / (len(task_rewards) or 1), has_signal(task_rewards)
 
 
 def withhold(row: SubmissionRow) -> None:
@@ -144,7 +174,7 @@ def set_aside(row: SubmissionRow) -> None:
 
 def set_all_aside(db: Session) -> None:
     """The run is over. What no step took must not reach the next run's trainer."""
-    db.execute(update(SubmissionRow).where(IS_UNUSED).values(step=0, use=Use.STALE))
+    db.execute(update(SubmissionRow).where(IS_ACCEPTED, SubmissionRow.step.is_(None)).values(step=0, use=Use.STALE))
     show_refused(db, 0)
 
 
@@ -154,6 +184,12 @@ def use(row: SubmissionRow, step: int, oldest_version: int) -> Use:
     how = Use.STALE if row.policy_version < oldest_version else Use.TRAINED if row.has_signal else Use.NO_SIGNAL
     row.step, row.use = step, how
     return how
+
+
+def share_use(row: SubmissionRow, last: SubmissionRow) -> None:
+    """Of an earlier turn of the group that `last` stands for."""
+    _require(row, "use", Life.ACCEPTED, unless=Life.USED)
+    row.step, row.use = last.step, last.use
 
 
 def pay_all(db: Session, epoch: int) -> None:

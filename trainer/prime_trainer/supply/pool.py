@@ -11,6 +11,7 @@ from typing import NoReturn
 import structlog
 
 from prime_common.environments import Grader, Prompter
+from prime_common.environments.episodes.play import Play
 from prime_common.errors import FatalError, PrimeError
 from prime_common.p2p.frames import Refused
 from prime_common.policy import Cancelled, Policy, make_reference
@@ -31,6 +32,7 @@ from prime_trainer.job import Job
 from prime_trainer.learning.learner import Learner
 from prime_trainer.learning.ranks import Ranks
 from prime_trainer.origin import Note, Origin
+from prime_trainer.playing import open_environment
 from prime_trainer.supply.interface import Stage
 from prime_trainer.supply.publisher import Leader, Orchestrator, Publisher
 from prime_trainer.weights import published_weights
@@ -197,11 +199,22 @@ class PoolSupply:
 
     def _fail(self, group: UngradedGroup, stop_reason: str) -> NoReturn:
         """Validators say only where a reward failed. Grading the group here gives the whole traceback."""
-        stop_tokens = self._job.rules.model.stop_tokens
-        replies = [self._prompter.reply(tokens, stop_tokens, group.prompt_tokens) for tokens in group.completions]
-        with Grader(self._job.rewards) as grader:
-            try:
-                grader.score(group.problem, replies, group.completions)
-            except PrimeError as error:
-                raise FatalError(f"{error}\nThe pool is halted. {stop_reason}") from None
+        if self._job.rules.episodes and not group.episodes:  # it was the orchestrator's own environment that failed
+            raise FatalError(f"The pool is halted. {stop_reason}")
+        try:
+            self._grade(group)
+        except PrimeError as error:
+            raise FatalError(f"{error}\nThe pool is halted. {stop_reason}") from None
         raise FatalError(f"The pool is halted by a fault that does not occur on this machine. {stop_reason}")
+
+    def _grade(self, group: UngradedGroup) -> None:
+        job, stop_tokens = self._job, self._job.rules.model.stop_tokens
+        if group.episodes:
+            with open_environment(job, job.run.base_model_path) as environment:
+                play = Play(environment, job.rules.episode_limits, stop_tokens, group.problem, group.target_tokens)
+                with play.resume(group.episodes):
+                    play.score()
+            return
+        replies = [self._prompter.reply(tokens, stop_tokens, group.prompt_tokens) for tokens in group.completions]
+        with Grader(job.rewards) as grader:
+            grader.score(group.problem, replies, group.completions)

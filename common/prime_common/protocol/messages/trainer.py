@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from prime_common.protocol.base import Address, Count, Hash, added_field
-from prime_common.protocol.episode import Episode
+from prime_common.protocol.episode import Episode, EpisodeGroup
 from prime_common.protocol.group import ChatMessage, PolicyVersion, Problem
 from prime_common.protocol.messages.base import Done, Message, Request
 from prime_common.protocol.reasons import Outcome, Reason
@@ -45,6 +45,8 @@ class UngradedGroup(Message):
     problem: Problem
     prompt_tokens: tuple[int, ...]
     completions: tuple[tuple[int, ...], ...]
+    episodes: EpisodeGroup | None = added_field()  # with this, the trainer runs the environment again
+    target_tokens: Count | None = added_field()
 
 
 class Batch(Message):

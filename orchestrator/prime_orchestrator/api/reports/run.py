@@ -47,8 +47,13 @@ class StepReport(Report):
     task_reward: float
     """The mean before any filtering."""
     mean_tokens: float
+    mean_turns: float | None = None
+    """Of an episode, before any filtering. This and the next two are null in a run without episodes."""
+    mean_tool_calls: float | None = None
+    mean_tool_errors: float | None = None
     max_lag: int
     groups: tuple[Hash, ...]
+    """A group of episodes is named by its last turn."""
     dropped_no_signal: int
     dropped_stale: int
     seconds: float
@@ -91,6 +96,7 @@ def step_reports(db: Session, page: Page) -> list[StepReport]:
             seconds=policy.seconds,
             weights_bytes_sent=policy.weights_bytes_sent,
             weights_bytes_full=policy.weights_bytes_full,
+            **batch.episode_means or {},
         )
         for batch, policy in rows
     ]

@@ -1,0 +1,86 @@
+"""Leases in a run with episodes: a game's first turn, its next one, and one that another node left."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from prime_common.protocol.base import Address
+from prime_common.protocol.group import PolicyVersion, Sampling
+from prime_common.protocol.work import SignedAssignment
+from prime_orchestrator.context import Run
+from prime_orchestrator.leasing.demand import Demand
+from prime_orchestrator.leasing.issue import draw_of, new_seed, sign_lease
+from prime_orchestrator.store.memory import remembered
+from prime_orchestrator.store.tables import GameRow, GameState, PolicyRow
+from prime_orchestrator.training.batches import Progress
+from prime_orchestrator.verdicts.games import LiveGame, live_games
+
+_WAITING = (GameState.PARKED, GameState.LEFT, GameState.STALE)
+
+
+def games_of(db: Session, run: Run, node: Address) -> list[LiveGame]:
+    return remembered(db, _games_by_node, run).get(node, []) if run.rules.episodes else []
+
+
+def _games_by_node(db: Session, run: Run) -> dict[Address | None, list[LiveGame]]:
+    by_node = defaultdict(list)
+    for game in live_games(db, run):
+        if game.is_with_node:
+            by_node[game.node].append(game)
+    return by_node
+
+
+def count_new(db: Session, run: Run) -> int:
+    return sum(game.state == GameState.NEW for game in live_games(db, run))
+
+
+def within_stock(db: Session, run: Run, wanted: Demand) -> Demand:
+    """Only the environment can make a prompt, so there are no more leases than games that it has begun."""
+    if not run.rules.episodes:
+        return wanted
+    stock = remembered(db, count_new, run)
+    for_anyone = min(wanted.for_anyone, stock)
+    return replace(wanted, for_anyone=for_anyone, for_proven=min(wanted.for_proven, stock - for_anyone))
+
+
+def read_policy(db: Session, version: int | None) -> PolicyVersion:
+    return PolicyVersion.decode(db.get_one(PolicyRow, version).document)
+
+
+def lease_games(
+    db: Session, run: Run, node: Address, proven: bool, count: int, progress: Progress, now: float
+) -> Iterator[SignedAssignment]:
+    """All of a node's games have one version, since its engine holds one."""
+    assert progress.policy is not None
+    newest = progress.policy.version
+    for _ in range(count):
+        versions = [game.policy_version for game in games_of(db, run, node)[:1]]
+        waiting = GameRow.policy_version.in_(versions or range(max(progress.oldest_version, 0), newest + 1))
+        starting = versions in ([], [newest])
+        if starting:
+            waiting |= GameRow.state == GameState.STALE
+        # As with any redo, only a proven node takes over what another left.
+        may_take = (GameRow.state == GameState.PARKED) & (GameRow.node == node)
+        if proven:
+            may_take |= GameRow.state.in_(_WAITING) & (GameRow.node != node)
+        oldest = select(GameRow).order_by(GameRow.begun_at).limit(1)
+        game = db.scalar(oldest.where(waiting, may_take))
+        if game is None and starting and (game := db.scalar(oldest.where(GameRow.state == GameState.NEW))):
+            # Seeded only now, so that a restore never leases the same tokens twice.
+            opening = Sampling.decode(game.opening)
+            game.opening = game.sampling = opening.model_copy(update={"seed": new_seed(draw_of(opening))}).encode()
+        if game is None:
+            return
+        if game.policy_version is None:
+            game.policy_version = newest
+        yield lease_turn(db, run, game, node, now)
+
+
+def lease_turn(db: Session, run: Run, game: GameRow, node: Address, now: float) -> SignedAssignment:
+    lease, row = sign_lease(db, run, game, node, read_policy(db, game.policy_version), now)
+    row.game, row.turn, row.follows = game.seed, game.turn, game.tip
+    game.state, game.node, game.lease = GameState.LEASED, node, row.hash
+    return lease
