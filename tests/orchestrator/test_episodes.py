@@ -13,6 +13,7 @@ from prime_common.protocol.payload import unpack_tokens
 from prime_common.protocol.reasons import Outcome
 from prime_orchestrator.api.reports.base import Page
 from prime_orchestrator.api.reports.run import step_reports
+from prime_orchestrator.episodes.stage import Stage
 from prime_orchestrator.pay.outstanding import read_outstanding
 from prime_orchestrator.store.database import count_rows
 from prime_orchestrator.store.tables import GameRow, GameState, NodeRow, SubmissionRow
@@ -330,7 +331,25 @@ def test_a_tool_that_hangs_or_raises_holds_up_only_its_own_group(make_pool):
     assert "ran for over 1 s" in hung and "Error: OSError" in raised
 
 
-def break_sessions(pool, monkeypatch):
+@one_database
+def test_an_environment_that_never_answers_is_named_and_costs_the_node_nothing(make_pool, monkeypatch):
+    pool, over = make_pool(stall_seconds=10), threading.Event()
+    node = pool.add_node()
+    name = pool.submit(node, pool.lease(node))
+    monkeypatch.setattr(Stage, "answer", lambda *_: over.wait(60) and None)
+    pool.ahead_seconds += 20
+    pool.conductor.conduct_episodes()
+    pool.duties.monitor.observe()
+    assert [cause.code for cause in pool.duties.monitor.answer().causes] == ["waiting-for-environment"]
+    pool.ahead_seconds += pool.settings.lease_seconds
+    pool.conductor.conduct_episodes()
+    pool.judge_all()
+    over.set()
+    pool.conduct()
+    assert (pool.outcomes(node), window_of(pool, node), pool.next_turn(node)) == ({name: ACCEPT}, 2, None)
+
+
+def break_sessions(monkeypatch):
     def step(*_):
         raise GraderFault("It quotes /a/secret.")
 
@@ -343,7 +362,7 @@ def test_a_failing_environment_pays_its_turns_and_halts_the_run_only_if_it_keeps
     monkeypatch.setattr(games, "FAULTS_TO_HALT", 2)
     node, leases = pool.add_node(), []
     if where == "orchestrator":
-        break_sessions(pool, monkeypatch)
+        break_sessions(monkeypatch)
     for _ in range(2):
         assert not pool.status().stop_reason
         leases += pool.play(node).values()
@@ -365,7 +384,7 @@ def test_a_failing_environment_pays_its_turns_and_halts_the_run_only_if_it_keeps
 def test_a_forged_turn_that_breaks_the_environment_neither_halts_the_run_nor_removes_its_group(pool, monkeypatch):
     monkeypatch.setattr(games, "FAULTS_TO_HALT", 1)
     cheat, heir = pool.proven_node(), pool.proven_node()
-    break_sessions(pool, monkeypatch)
+    break_sessions(monkeypatch)
     (forged,) = pool.play(cheat).values()
     pool.judge_all(lambda *_: FRAUD)
     assert not pool.status().stop_reason and same_turn(pool.lease(heir), forged)

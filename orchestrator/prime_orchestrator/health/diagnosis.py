@@ -47,6 +47,7 @@ class Code(StrEnum):
     NO_NODES = "no-nodes"
     WAITING_FOR_TRAINER = "waiting-for-trainer"
     WAITING_FOR_VERDICTS = "waiting-for-verdicts"
+    WAITING_FOR_ENVIRONMENT = "waiting-for-environment"
     WAITING_FOR_WORK = "waiting-for-work"
 
 
@@ -225,6 +226,10 @@ def _slowest_stage(facts: Facts, books: Books) -> Cause:
     if not _trainer_waits(facts, books):
         advice = "Check that it runs, and read its log. If a step takes this long, raise stall_seconds."
         return Cause(code=Code.WAITING_FOR_TRAINER, stops=True, text="It is waiting for the trainer.", advice=advice)
+    if books.environment_owes:
+        text = "It is waiting for the environment to begin a group of episodes, or to answer a turn."
+        advice = "If the environment is slow, raise [orchestrator] episode_threads."
+        return Cause(code=Code.WAITING_FOR_ENVIRONMENT, stops=True, text=text, advice=advice)
     if books.queue:
         text = f"Submissions that wait for a verdict: {books.queue}. Validators online: {books.validators_online}."
         return Cause(code=Code.WAITING_FOR_VERDICTS, stops=True, text=text, advice="Read the validators' logs.")

@@ -13,8 +13,9 @@ from prime_orchestrator.leasing.demand import read_demand
 from prime_orchestrator.pay.outstanding import read_outstanding
 from prime_orchestrator.store.database import count_rows, get_fact
 from prime_orchestrator.store.origin import Holdup
-from prime_orchestrator.store.tables import UNRESOLVED, AccusationRow, BatchRow, NodeRow, SubmissionRow
+from prime_orchestrator.store.tables import UNRESOLVED, AccusationRow, BatchRow, GameState, NodeRow, SubmissionRow
 from prime_orchestrator.training.batches import Progress, read_progress
+from prime_orchestrator.verdicts.games import live_games
 from prime_orchestrator.verdicts.queue import count_stranded, read_panel, voters
 from prime_orchestrator.verdicts.states import IN_QUEUE, IS_HELD
 
@@ -41,6 +42,7 @@ class Books:
     nodes_benched: int  # of those, the ones whose record keeps them from leases
     validators_online: int
     leases_wanted: int = 0  # that any node could have now
+    environment_owes: bool = False  # an answer to a turn, or a prompt to lease
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ def read_books(db: Session, context: Context) -> Books:
     demand, stall, online = read_demand(db, context, progress), get_fact(db, "stall"), _online_nodes(context)
     goes_on = progress.next_step <= run.plan.steps and not progress.stop_reason
     is_full = goes_on and progress.ready >= run.plan.groups_per_step
+    stages = {game.state for game in live_games(db, run)}
+    has_no_prompt = bool(run.rules.episodes and demand.for_anyone and online) and GameState.NEW not in stages
     benched = {
         *db.scalars(select(NodeRow.address).where(NodeRow.paused_until > now)),
         *db.scalars(select(AccusationRow.node).where(UNRESOLVED)),
@@ -96,6 +100,7 @@ def read_books(db: Session, context: Context) -> Books:
         nodes_benched=len(online & benched),
         validators_online=len(panel.present & voters(db, panel)),
         leases_wanted=demand.for_anyone,
+        environment_owes=has_no_prompt or GameState.STEPPING in stages,
     )
 
 

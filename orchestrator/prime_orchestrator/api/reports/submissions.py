@@ -29,6 +29,8 @@ class SubmissionReport(Report):
     run: int
     """From 1. Each run numbers its versions and steps anew."""
     policy_version: int
+    episode: Hash | None
+    """Names the group of episodes that it is a turn of. Null in a run without episodes."""
     tokens: int
     outcome: Outcome | None
     """Null while it is being checked."""
@@ -76,6 +78,7 @@ def _submission(db: Session, row: SubmissionRow) -> SubmissionReport:
     life = life_of(row)
     return SubmissionReport.of(
         row,
+        episode=row.game,
         pay=run_rules(db, row.run).pay(row.tokens) if Life.ACCEPTED in life else 0,
         step=row.step if Life.USED in life else None,
         verdicts=() if life & Life.QUEUED else tuple(map(_verdict, row.votes)),
