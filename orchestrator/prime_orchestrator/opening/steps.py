@@ -54,7 +54,9 @@ class Opening:
         """What the run starts with."""
         if self.settings.escrow is not None:
             return self.settings.escrow
-        most = self.run.steps * self.run.groups_per_step * self.rules.group_size * self.rules.max_tokens
+        limits = self.rules.episode_limits
+        sampled = min(limits.turns * limits.turn_tokens, limits.tokens)
+        most = self.run.steps * self.run.groups_per_step * self.rules.group_size * sampled
         return _SPARE * (self.rules.pay(most) + (pool or self.settings).quorum * self.rules.wage(most))
 
     def cap(self, pool: Pool | None) -> Cap:
