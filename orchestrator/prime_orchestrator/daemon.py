@@ -204,7 +204,7 @@ def _claim_for_pool(db: Session, run: Run) -> None:
             "it. If it is lost, create it empty: the work that has no verdict yet is then unpaid."
         )
     set_fact(db, "identity", identity)
-    if run.charter:
+    if run.charter or run.rules.episodes:
         make_seal_secret(db)
 
 

@@ -252,7 +252,7 @@ def test_the_weights_never_change_within_an_episode(pool):
     assert pool.outcomes(slow) == {first: ACCEPT, late: ACCEPT}
     (group,) = take_batch(pool, 3).groups
     assert_is_the_script(pool, group, played.values())
-    assert group.policy_version == 2
+    assert group.policy_version == 2 and [*played.values()][1].assignment.sampling == turn.assignment.sampling
 
 
 @one_database
@@ -395,6 +395,7 @@ def test_an_environment_that_can_begin_nothing_is_a_failing_duty_until_it_recove
     def start(*_):
         raise GraderFault("It is down.")
 
+    node = pool.add_node()
     monkeypatch.setattr("prime_common.runtime.retrying.Backoff.delay", lambda _: 0)
     with monkeypatch.context() as patch:
         patch.setattr(pool.environment, "start", start)
@@ -404,7 +405,7 @@ def test_an_environment_that_can_begin_nothing_is_a_failing_duty_until_it_recove
     with pytest.raises(GraderFault):
         pool.conductor.conduct_episodes()
     pool.conductor.wait(30)
-    assert pool.lease(pool.add_node())
+    assert pool.lease(node)
 
 
 @one_database

@@ -55,9 +55,13 @@ class EpisodePool(Pool):
         while self.conductor.wait(30):
             self.conductor.conduct_episodes()
 
+    def add_node(self, owner=None):
+        """The run begins no group until a node has asked."""
+        self.call(node := super().add_node(owner), messages.RequestWork(capacity=1, only_turns=True))
+        return node
+
     def proven_node(self, owner=None):
         node = self.add_node(owner)
-        self.call(node, messages.Heartbeat())
         with self.database.transaction() as db:
             db.get_one(NodeRow, node.address).window = 4
         return node
@@ -74,7 +78,7 @@ class EpisodePool(Pool):
 
     def says(self, lease):
         sampling = lease.assignment.sampling
-        answer = re.findall(r"digit (\d)", self.scripted.spell(sampling.prompt_tokens))[-1]
+        answer = re.findall(r"\d", self.scripted.spell(sampling.prompt_tokens))[-1]
         turn = self.scripted.spell(sampling.context(0)).count("<|im_start|>assistant") - 1
         return [tuple(self.scripted.say(text.replace("N", answer))) for text in self.script[turn]]
 

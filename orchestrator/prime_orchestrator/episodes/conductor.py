@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 from prime_common.environments import RewardError
 from prime_common.environments.episodes.interface import EpisodeEnvironment
 from prime_common.environments.episodes.play import NotReplayed
-from prime_common.errors import PrimeError
+from prime_common.errors import Cancelled, PrimeError
 from prime_common.protocol.base import Hash
 from prime_common.protocol.episode import TurnOf
 from prime_common.protocol.group import Sampling
@@ -24,8 +24,8 @@ from prime_orchestrator.context import Context
 from prime_orchestrator.episodes.stage import Cue, Stage
 from prime_orchestrator.episodes.sweep import sweep_games
 from prime_orchestrator.leasing.demand import can_cover_a_lease
-from prime_orchestrator.leasing.games import count_new, lease_turn
-from prime_orchestrator.leasing.issue import draw_of, new_sampling, new_seed
+from prime_orchestrator.leasing.games import count_new, lease_turn, turn_seed
+from prime_orchestrator.leasing.issue import new_sampling
 from prime_orchestrator.leasing.policy import LeasePolicy
 from prime_orchestrator.leasing.prompts import Prompts
 from prime_orchestrator.store.tables import GameRow, GameState, LeaseRow, SubmissionRow
@@ -144,8 +144,8 @@ class Conductor:
         context, run, record, fault = self._context, self._context.run, None, None
         try:
             record = stage.answer(cue)
-        except OSError:
-            raise  # this machine's fault, such as a full disk, so the turn is tried again
+        except (OSError, Cancelled):
+            raise  # such as a full disk or a stop, so the turn is tried again
         except Exception as error:  # the tokens are unverified, and no turn may stop the pool
             cause = printable(str(fault := error)[-2000:], keep="\n")
             log.warning("the environment failed", submission=cue.turn.hash, kind=type(error).__name__, cause=cause)
@@ -172,7 +172,7 @@ class Conductor:
             games.end(db, game)
             return
         prefixes = tuple(group.episodes[index].tokens for index in group.running)
-        turn = {"prefixes": prefixes, "group_size": len(prefixes), "seed": new_seed(draw_of(cue.opening))}
+        turn = {"prefixes": prefixes, "group_size": len(prefixes), "seed": turn_seed(db, cue.opening, game.turn)}
         game.sampling, game.state = cue.opening.model_copy(update=turn).encode(), GameState.PARKED
         node = context.members.view.nodes.get(cue.turn.node)
         if node and not self._policy.why_unfit(db, node) and can_cover_a_lease(db, context):

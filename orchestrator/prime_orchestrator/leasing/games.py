@@ -7,16 +7,18 @@ from dataclasses import replace
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from prime_common.protocol.base import Address
+from prime_common.protocol.base import Address, Hash
 from prime_common.protocol.group import PolicyVersion, Sampling
 from prime_common.protocol.work import SignedAssignment
 from prime_orchestrator.context import Run
 from prime_orchestrator.leasing.demand import Demand
 from prime_orchestrator.leasing.issue import draw_of, new_seed, sign_lease
+from prime_orchestrator.leasing.seal import mark
 from prime_orchestrator.store.memory import remembered
 from prime_orchestrator.store.tables import GameRow, GameState, PolicyRow
 from prime_orchestrator.training.batches import Progress
 from prime_orchestrator.verdicts.games import LiveGame, live_games
+from prime_orchestrator.verdicts.states import Condition
 
 _WAITING = (GameState.PARKED, GameState.LEFT, GameState.STALE)
 
@@ -58,7 +60,7 @@ def lease_games(
     newest = progress.policy.version
     for _ in range(count):
         versions = [game.policy_version for game in games_of(db, run, node)[:1]]
-        waiting = GameRow.policy_version.in_(versions or range(max(progress.oldest_version, 0), newest + 1))
+        waiting: Condition = GameRow.policy_version.in_(versions or range(max(progress.oldest_version, 0), newest + 1))
         starting = versions in ([], [newest])
         if starting:
             waiting |= GameRow.state == GameState.STALE
@@ -77,6 +79,11 @@ def lease_games(
         if game.policy_version is None:
             game.policy_version = newest
         yield lease_turn(db, run, game, node, now)
+
+
+def turn_seed(db: Session, opening: Sampling, turn: int) -> Hash:
+    """No node can foresee it. It is the same at every attempt, so letting a game go stale rolls no new dice."""
+    return f"0x{mark(db, f'turn/{opening.seed}/{turn}'.encode())[:24].hex()}{draw_of(opening):016x}"
 
 
 def lease_turn(db: Session, run: Run, game: GameRow, node: Address, now: float) -> SignedAssignment:

@@ -18,10 +18,14 @@ def make_seal_secret(db: Session) -> None:
         set_fact(db, "seal_secret", secrets.token_hex(32))
 
 
+def mark(db: Session, data: bytes) -> bytes:
+    """Only this database can make it."""
+    return hmac.digest(get_fact(db, "seal_secret").encode(), data, "sha256")
+
+
 def seal(db: Session, assignment: Assignment) -> Assignment:
     bare = assignment.model_copy(update={"seal": None})
-    mark = hmac.digest(get_fact(db, "seal_secret").encode(), bare.encode(), "sha256")
-    return bare.model_copy(update={"seal": "0x" + mark.hex()})
+    return bare.model_copy(update={"seal": "0x" + mark(db, bare.encode()).hex()})
 
 
 def is_sealed(db: Session, assignment: Assignment) -> bool:

@@ -58,7 +58,7 @@ def _rollout_group(run: Run, conversation: Conversation, row: SubmissionRow) -> 
         outcome=row.outcome,
         reason=row.reason,
         use=row.use,
-        task_rewards=verdict.task_rewards if verdict and verdict.reward_error is None else (),
+        task_rewards=verdict.task_rewards if verdict and verdict.grading_error is None else (),
         reward_parts=(verdict and verdict.reward_parts) or {},
         episodes=group.episodes if group else None,
     )
