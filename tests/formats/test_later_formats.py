@@ -158,7 +158,7 @@ FORMATS = {
     "the embedded chain": ("chain/*.jsonl", later(), open_chain),
 }
 # No release has stored these yet. Their own tests raise their format.
-NEWER_THAN_THE_FIXTURES = ("Shares", "Charter", "Checksums", "LocalRun", "PinnedCode", "RewardCode", "ToolCode")
+NEWER_THAN_THE_FIXTURES = ("Shares", "Charter", "Checksums", "LocalRun", "PinnedCode")
 
 
 @pytest.mark.parametrize("name", FORMATS)
