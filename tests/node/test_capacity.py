@@ -51,7 +51,7 @@ def test_the_shape_comes_from_a_relay_also_when_the_newest_version_is_a_delta(po
 
 
 def test_a_machine_that_cannot_finish_a_group_within_a_lease_stakes_nothing(make_pool, monkeypatch):
-    monkeypatch.setattr(capacity, "worker_bytes", lambda *_: 0)
+    monkeypatch.setattr(capacity, "serving_bytes", lambda *_: 0)
     worker = Worker(pool := make_pool(max_tokens=10**8, slash_bps=0))
     with pytest.raises(PrimeError, match=r"Nothing was staked\. speed: .* a lease lasts 5 minutes"):
         worker.start().run(threading.Event())

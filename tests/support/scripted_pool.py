@@ -62,12 +62,12 @@ class RulesReply(messages.RulesReply):
 class ScriptedPool:
     """Deals `wanted` leases, by default accepts whatever comes back, and settles only when told to."""
 
-    def __init__(self, dev, folder, stack, chartered=False, **rule_changes):
+    def __init__(self, dev, folder, stack, chartered=False, model=None, sampling=None, **rule_changes):
         self.dev, self.chain, self.folder = dev, dev.chain, folder
         self.operator, self.publisher = dev.funded_key(), new_key()
-        self.model = shutil.copytree(cached_tiny_model(), folder / "model")
+        self.model = shutil.copytree(model or cached_tiny_model(), folder / "model")
         self._policy = Policy(self.model)
-        self.sampling = tiny_sampling(self.model)
+        self.sampling = sampling or tiny_sampling(self.model)
         model_hash = content_hash(self.model)
         facts = ModelFacts(
             name="tiny",
@@ -352,7 +352,7 @@ def make_pool(tmp_path, monkeypatch):
     with ExitStack() as stack:
         dev = stack.enter_context(embedded_chain(tmp_path, replace(DEV_PARAMETERS, appeal_window=120)))
         folders = (tmp_path / f"pool-{number}" if number > 1 else tmp_path for number in itertools.count(1))
-        yield lambda **rule_changes: ScriptedPool(dev, next(folders), stack, **rule_changes)
+        yield lambda kind=ScriptedPool, **rule_changes: kind(dev, next(folders), stack, **rule_changes)
 
 
 @pytest.fixture

@@ -8,10 +8,7 @@ import torch
 from torch import Tensor
 
 from prime_common.policy.model import Policy
-from prime_common.policy.sizes import GIB
-
-_CPU_BYTES = 2 * GIB  # Linux kills a process instead of failing its allocation
-_GPU_SHARE = 0.25
+from prime_common.policy.sizes import KEPT_CPU_BYTES, KEPT_GPU_SHARE
 
 Ids = tuple[int, ...]
 
@@ -64,7 +61,7 @@ class KeptRows:
         """Also forgets any shortage of memory."""
         self.trim(0)
         gpus = (torch.cuda.get_device_properties(device) for device in self._policy.devices if device.type == "cuda")
-        self.most_bytes: float = _GPU_SHARE * sum(gpu.total_memory for gpu in gpus) or _CPU_BYTES
+        self.most_bytes: float = KEPT_GPU_SHARE * sum(gpu.total_memory for gpu in gpus) or KEPT_CPU_BYTES
 
     def check_weights(self) -> None:
         if self._revision != self._policy.revision:

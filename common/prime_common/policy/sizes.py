@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from prime_common.errors import PrimeError
+from prime_common.protocol.rules import Rules
 
 GIB = 2**30
 # Tokens that a prefill computes at once.
@@ -16,6 +17,9 @@ KEPT_FREE_BYTES = GIB  # that a process on the CPU does not give back
 RUNTIME_BYTES = {"cpu": GIB // 2 + KEPT_FREE_BYTES, "cuda": 3 * GIB // 2}
 # Of a weight or a cached value. A CPU computes in fp32, and a GPU in bf16.
 VALUE_BYTES = {"cpu": 4, "cuda": 2}
+# The most that is kept between the turns of episodes. Linux kills a process instead of failing its allocation.
+KEPT_CPU_BYTES = 2 * GIB
+KEPT_GPU_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,16 @@ def worker_bytes(
     cache = rows * (prompt_tokens + max_tokens) * shape.cache_bytes_per_token(device_class)
     held = shape.weight_bytes(device_class) + devices * RUNTIME_BYTES[device_class]
     return held + cache + engine_headroom_bytes(shape, rows, device_class)
+
+
+def serving_bytes(shape: Shape, rules: Rules, device_class: str, devices: int = 1) -> int:
+    """What a worker needs for a group of a run. The rows of a turn are copied, to be kept for the next."""
+    rows, context_tokens = rules.group_size, rules.max_context_tokens
+    running = worker_bytes(shape, context_tokens, rules.max_tokens, rows, device_class, devices)
+    if rules.episode_limits.turns == 1:
+        return running
+    most = KEPT_CPU_BYTES if device_class == "cpu" else int(running * KEPT_GPU_SHARE / (1 - KEPT_GPU_SHARE))
+    return running + min(rows * (context_tokens + rules.max_tokens) * shape.cache_bytes_per_token(device_class), most)
 
 
 def validator_bytes(

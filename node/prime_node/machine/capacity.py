@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from prime_common.errors import PrimeError
-from prime_common.policy.sizes import Shape, worker_bytes
+from prime_common.policy.sizes import Shape, serving_bytes
 from prime_common.protocol.leases import Terms
 from prime_common.protocol.rules import ModelFacts, Rules
 from prime_common.protocol.signing import Key
@@ -45,10 +45,10 @@ def capacity_checks(
 def memory_check(rules: Rules, shape: Shape | None, gpus: Sequence[Gpu], memory_bytes: int) -> Diagnosis:
     caveat = "" if shape else ". No relay gave the model's config.json, so its shape is a guess"
     shape = shape or guess_shape(rules.model)
-    device_class, sizes = "cuda" if gpus else "cpu", (rules.max_prompt_tokens, rules.max_tokens, rules.group_size)
-    need = worker_bytes(shape, *sizes, device_class, max(len(gpus), 1))
+    device_class, longest = "cuda" if gpus else "cpu", "episodes" if rules.episodes else "replies"
+    need = serving_bytes(shape, rules, device_class, max(len(gpus), 1))
     detail = (
-        f"{memory_bytes / GIB:.1f} GiB of {'GPU memory' if gpus else 'RAM'}; one group of the longest replies needs "
+        f"{memory_bytes / GIB:.1f} GiB of {'GPU memory' if gpus else 'RAM'}; one group of the longest {longest} needs "
         f"{need / GIB:.1f} GiB, of which the weights take {shape.weight_bytes(device_class) / GIB:.1f}{caveat}"
     )
     return diagnose("memory", memory_bytes >= need, detail, f"Add GPUs with --gpus, {_SMALLER}")
@@ -95,7 +95,7 @@ def time_one_group(shape: Shape, rules: Rules, settings: WorkerSettings, gpus: S
 
     device = f"cuda:{gpus[0].index}" if gpus else "cpu"
     dtype = getattr(torch, settings.precision) if settings.precision else None
-    context_tokens = (rules.max_prompt_tokens + rules.max_tokens) // 2
+    context_tokens = (rules.max_context_tokens + rules.max_tokens) // 2
     try:
         return time_decode_step(shape, device, dtype, rules.group_size, context_tokens)
     finally:

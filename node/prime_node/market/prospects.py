@@ -84,7 +84,9 @@ def tokens_per_second(speed: float, outlook: Outlook | None, joined: bool = Fals
 def pay_per_hour(pool: Pool, terms: Terms, escrow_left: int, outlook: Outlook, speed: float) -> int:
     """For one more node. It gets at most an equal share of what is left of the run, of the escrow and of the cap."""
     rules, nodes = terms.rules, outlook.nodes + 1
-    tokens_left = outlook.steps_left * outlook.groups_per_step * rules.group_size * rules.max_tokens
+    limits = rules.episode_limits
+    group_tokens = rules.group_size * min(limits.turns * limits.turn_tokens, limits.tokens)
+    tokens_left = outlook.steps_left * outlook.groups_per_step * group_tokens
     money_left = min(escrow_left, pool.cap.most_taken(HOUR_SECONDS)) if pool.cap else escrow_left
     workers_part = money_left * rules.pay(1) // max(rules.pay(1) + rules.wage(1), 1)
     tokens = min(int(HOUR_SECONDS * tokens_per_second(speed, outlook)), tokens_left // nodes)

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import structlog
 
@@ -45,17 +45,18 @@ class Policies:
         self.newest: PolicyVersion | None = None
         self.run: Hash | None = ledger.note("policies_run")  # that they are of, as a lease names it
 
-    def learn(self, policy: PolicyVersion | None, run: Hash | None = None) -> None:
+    def learn(self, policy: PolicyVersion | None, run: Hash | None = None, older: Sequence[PolicyVersion] = ()) -> None:
         with self._lock:
             if run != self.run:  # each run numbers its versions afresh
                 self._known, self.newest, self.run = [], None, run
                 self._ledger.set_note("policies", [])
                 self._ledger.set_note("policies_run", run)
             self.newest = policy or self.newest
-            if policy and policy not in self._known:
-                others = [known for known in self._known if known.version != policy.version]
-                self._known = [*others, policy][-_POLICIES_KEPT:]
-                self._ledger.set_note("policies", [known.encode().decode() for known in self._known])
+            for told in (*older, policy):
+                if told and told not in self._known:
+                    others = [known for known in self._known if known.version != told.version]
+                    self._known = [*others, told][-_POLICIES_KEPT:]
+                    self._ledger.set_note("policies", [known.encode().decode() for known in self._known])
 
     def find(self, assignment: Assignment) -> PolicyVersion | None:
         named = assignment.policy_version, assignment.policy_hash
@@ -81,6 +82,7 @@ class Reports:
         self.finished = False
         self.owed = ledger.totals().owed
         self.called = threading.Event()  # the pool may have work for this node. The work loop clears it.
+        self.awaits_turns = False  # news may then follow news, and each pause would leave the engine idle
         self._news = ""
         self.gaps: tuple[Gap, ...] = ()
         self.epoch_seconds: float | None = None
@@ -106,7 +108,7 @@ class Reports:
             if not news or report.news != news:
                 self.called.set()
             self._news = report.news
-            return _BETWEEN_HOLDS_SECONDS
+            return 0 if self.awaits_turns and report.news != news else _BETWEEN_HOLDS_SECONDS
         if len(report.results) >= _FULL_PAGE and totals.sequence > before:
             return 0
         return max(min(report.next_seconds, MAX_PACE_SECONDS), HEARTBEAT_SECONDS)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future, wait
 
 import structlog
@@ -11,7 +11,6 @@ from prime_common.errors import PrimeError
 from prime_common.protocol.base import Hash
 from prime_common.protocol.leases import MAX_PACE_SECONDS
 from prime_common.protocol.messages import Work
-from prime_common.protocol.work import SignedAssignment
 from prime_common.runtime.retrying import Backoff
 from prime_common.runtime.threads import beside
 from prime_node.work.leases import Leases
@@ -29,21 +28,28 @@ class Asker:
         self._leases, self._called = leases, called
         self._reply: Future[Work] | None = None
         self._next_at, self._backoff = 0.0, Backoff()
+        self._only_turns_of: Collection[Hash] | None = None  # if the last request was for no new group
 
     def is_due(self) -> bool:
         return self._reply is None and (self._called.is_set() or time.monotonic() >= self._next_at)
 
+    def is_out_of_line(self) -> bool:
+        """After a request for turns alone, the pool does not call the node for new groups."""
+        return self._reply is None and self._only_turns_of is not None and not isinstance(self.why_idle, Exception)
+
     def is_asking(self) -> bool:
         return self._reply is not None
 
-    def ask(self, capacity: int, in_hand: Sequence[Hash]) -> None:
+    def ask(self, capacity: int, in_hand: Sequence[Hash], episodes: Collection[Hash]) -> None:
+        """With no capacity, it asks only for the next turns of these groups."""
         self._called.clear()
+        self._only_turns_of = None if capacity else episodes
         self._reply = beside("ask", lambda: self._leases.request(capacity, in_hand))
 
-    def collect(self) -> Sequence[SignedAssignment]:
-        """The reply's leases, once it has come."""
+    def collect(self) -> Work | None:
+        """The reply, once it has come."""
         if self._reply is None or not self._reply.done():
-            return ()
+            return None
         reply, self._reply = self._reply, None
         try:
             work = reply.result()
@@ -53,14 +59,17 @@ class Asker:
                     "cannot ask for work", cause=str(error), exc_info=not isinstance(error, PrimeError | OSError)
                 )
             self._pause(error, self._backoff.delay())
-            return ()
+            return None
         self._backoff.reset()
+        if (wanted := self._only_turns_of) is not None:  # the pool repeats any others, once the node asks for them
+            turns = {name: lease for lease in work.leases if (name := lease.assignment.sampling.episode) in wanted}
+            work = work.model_copy(update={"leases": tuple(turns.values())})
         if work.leases:
             self._pause(None, 0)
         else:
             seconds = min(max(work.retry_seconds, LEAST_PAUSE_SECONDS), MAX_PACE_SECONDS)
             self._pause(work.idle_reason or "The pool needs no work just now.", seconds)
-        return work.leases
+        return work
 
     def hurry(self) -> None:
         """The node has let go of leases, which only a new request brings back. One under way still names them."""

@@ -12,6 +12,7 @@ from prime_common.engines import Engine, OutOfMemory
 from prime_common.engines.engine import Precision
 from prime_common.errors import Cancelled, PrimeError
 from prime_common.policy.stream import Ended
+from prime_common.protocol.base import Hash
 from prime_common.protocol.group import PolicyVersion, Sampling
 from prime_common.protocol.rules import Rules
 from prime_node import metrics
@@ -36,7 +37,7 @@ class EngineFactory(Protocol):
 
 def open_engine(factory: EngineFactory, settings: WorkerSettings, rules: Rules) -> Engine:
     """Refuses an engine or a device that the run's limits were not measured for."""
-    longest = rules.max_prompt_tokens + rules.max_tokens
+    longest = rules.max_context_tokens + rules.max_tokens
     engine = factory(
         settings.engine,
         settings.gpus,
@@ -112,6 +113,10 @@ class Generator:
             metrics.OUT_OF_MEMORY.inc(engine.memory_failures - failures)
             log.warning("out of memory, so fewer rows run at once", rows=engine.rows - engine.waiting_rows)
         return ended
+
+    def free_cache(self, episode: Hash) -> None:
+        if self._engine:
+            self._engine.release(episode)
 
     def release(self) -> None:
         """Gives the device's memory back."""

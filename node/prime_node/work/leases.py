@@ -22,6 +22,7 @@ log = structlog.get_logger()
 
 # A request may name 4,096 leases: half for those in hand or in the outbox, and half for those that the node declined.
 _MAX_HELD = 2048
+_MOST_LEASES = 1024  # in a reply
 # A refused lease expires, which counts against the node. So it soon stops asking, and then tries one lease at a time.
 _REFUSALS_BEFORE_PAUSING = 2
 FIRST_PAUSE_SECONDS = 60
@@ -44,7 +45,10 @@ class Leases:
         self._paused_until, self._complaint = 0.0, ""
 
     def request(self, capacity: int, in_hand: Sequence[Hash]) -> Work:
-        """The reply, with only the leases that are valid and new. Asks for none unless the clock is right."""
+        """The reply, with only the leases that are valid and new. Asks for none unless the clock is right.
+
+        A `capacity` of 0 asks only for next turns.
+        """
         self._clock.look()
         if not self._clock.is_right():
             return Work()
@@ -54,10 +58,12 @@ class Leases:
             declined = tuple(self._declined)
         held = (*[*in_hand, *self._ledger.outbox()][:_MAX_HELD], *declined)
         on_trial = self._refusals >= _REFUSALS_BEFORE_PAUSING
-        work = self._link.call(RequestWork(capacity=1 if on_trial else capacity, held=held))
-        self._policies.learn(work.policy, work.rules_hash)
+        only_turns = None if capacity else True
+        capacity = _MOST_LEASES if only_turns else 1 if on_trial else capacity
+        work = self._link.call(RequestWork(capacity=capacity, held=held, only_turns=only_turns))
+        self._policies.learn(work.policy, work.rules_hash, work.older or ())
         if work.rules_hash != self._member.terms_of(self._rules).rules_hash:
-            return Work(idle_reason="The pool has gone on to another run.")  # which repeats its leases in its own shift
+            return Work(idle_reason="The pool has gone on to another run.", episodes=())  # which has its own shift
         sound, faults = self._sort(work.leases, set(in_hand))
         if sound:
             self._refusals = 0

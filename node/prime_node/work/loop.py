@@ -49,6 +49,7 @@ class WorkLoop:
     def run(self) -> None:
         while not self.stop.is_set() and not self._has_left():
             self._guarded(self._round)
+        self.stake.reports.awaits_turns = False
         until = time.monotonic() + STOP_SECONDS
         while self.hand.running_groups and time.monotonic() < until:
             self._guarded(self._generate)
@@ -61,25 +62,38 @@ class WorkLoop:
 
     def _round(self) -> None:
         """One turn of the protocol. While groups run, it is one step of the engine's, and waits for nothing else."""
-        self.hand.take(self.asker.collect())
-        if (obstacle := self._obstacle()) and not (self.hand and obstacle[0] in _STILL_PAID):
+        if work := self.asker.collect():
+            self.hand.take(work)
+        self.stake.reports.awaits_turns = bool(self.hand.episodes)
+        if (obstacle := self._obstacle()) and not self._works_on(obstacle[0]):
             self._stand_by(*obstacle)
         # The first download can take longer than a lease lasts, so it comes before the first request.
         elif self.generator.loaded is None and not self._load_newest():
             self.stop.wait(_POLICY_SECONDS)
         else:
             self._start_groups()
-            if self.asker.is_due() and not (obstacle or self.leaving.is_set()) and (capacity := self._capacity()):
-                self.asker.ask(capacity, self.hand.names())
+            self._ask(for_groups=not (obstacle or self.leaving.is_set()))
             if self.hand.running_groups:
                 self._generate()
             elif not self.hand and not self._has_left():
-                self._idle()
+                self._idle(obstacle)
+
+    def _works_on(self, obstacle: State) -> bool:
+        """Episodes are finished even if pay is late, since a turn that expired would count against the node."""
+        if self.hand.episodes:
+            return obstacle in (*_STILL_PAID, State.UNPAID)
+        return bool(self.hand) and obstacle in _STILL_PAID
+
+    def _ask(self, for_groups: bool) -> None:
+        if (due := self.asker.is_due()) or self.asker.is_out_of_line():
+            capacity = self._capacity() if for_groups else 0
+            if capacity or (due and self.hand.episodes):
+                self.asker.ask(capacity, self.hand.names(), self.hand.episodes.expecting())
 
     def _start_groups(self) -> None:
         """A lease of another version waits until the engine is empty, and so do all that came after it."""
         self.leases.decline(*self.hand.drop_hopeless())
-        while (lease := self.hand.next) and self.hand.room() and self._allowance() != 0:
+        while (lease := self.hand.next) and (self.hand.next_follows or (self.hand.room() and self._allowance() != 0)):
             version = self.stake.policies.find(lease.assignment)
             if version and version == self.generator.loaded:
                 self.leases.refusal = ""
@@ -108,7 +122,7 @@ class WorkLoop:
         outdated = self.stake.policies.newest != self.generator.loaded
         if self.hand.next or (outdated and self.hand):
             return 0
-        groups, allowance = self.hand.room(self._update_seconds if outdated else 0), self._allowance()
+        groups, allowance = self.hand.spare_room(self._update_seconds if outdated else 0), self._allowance()
         return groups if allowance is None else min(groups, allowance)
 
     def _allowance(self) -> int | None:
@@ -118,9 +132,13 @@ class WorkLoop:
         running = self.hand.running_groups
         return max(allowance - running, 0 if running else 1)
 
-    def _idle(self) -> None:
-        if isinstance(why := self.asker.why_idle, Exception):
+    def _idle(self, obstacle: tuple[State, str] | None) -> None:
+        if obstacle:
+            self.stake.activity.set(*obstacle)
+        elif isinstance(why := self.asker.why_idle, Exception):
             self.stake.activity.set(_state_after(why), str(why))
+        elif self.hand.episodes:
+            self.stake.activity.set(State.WORKING)
         elif why:
             self.stake.activity.set(State.IDLE, self.leases.refusal + why)
             self._backoff.reset()
@@ -160,7 +178,7 @@ class WorkLoop:
         return (State.REFUSING, complaint) if (complaint := self.leases.complaint()) else None
 
     def _has_left(self) -> bool:
-        return self.leaving.is_set() and not self.hand and not self.asker.is_asking()
+        return self.leaving.is_set() and not (self.hand or self.hand.episodes or self.asker.is_asking())
 
     def _stand_by(self, state: State, detail: str) -> None:
         """Groups that have started are finished first, unless the node is accused."""
@@ -170,6 +188,7 @@ class WorkLoop:
             self.leases.decline(*self.hand.drop_hopeless())
             self._generate()
             return
+        self.hand.episodes.end(self.hand.episodes.names())
         self.stake.activity.set(state, detail)
         if state is State.WRONG_CLOCK:
             self.leases.forget_refusals()

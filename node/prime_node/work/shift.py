@@ -30,7 +30,7 @@ class Shift:
         self.ended = threading.Event()  # it ends as at a stop
         settings = stake.member.settings
         self._generator = Generator(partial(open_engine, engine_factory, settings, rules), rules, settings.batch_groups)
-        self._hand = Hand(self._generator, stake.speed, stake.clock, rules.max_tokens)
+        self._hand = Hand(self._generator, stake.speed, stake.clock, rules)
         self._began_at, self._leave_by = time.monotonic(), math.inf
         self._has_loaded = False
         self._owed_before, self._made_before = stake.reports.owed, stake.speed.tokens_made

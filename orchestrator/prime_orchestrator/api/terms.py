@@ -3,7 +3,7 @@
 import json
 
 from prime_common.errors import PrimeError
-from prime_common.policy.sizes import VALUE_BYTES, Shape, worker_bytes
+from prime_common.policy.sizes import VALUE_BYTES, Shape, serving_bytes
 from prime_contracts.deployment import NETWORKS, Deployment
 from prime_contracts.rpc.urls import is_loopback, public_part
 from prime_orchestrator.api.view import RunTerms
@@ -49,5 +49,4 @@ def _memory_bytes(run: Run) -> dict[str, int]:
         shape = Shape.from_config(json.loads((run.plan.base_model_path / "config.json").read_bytes()))
     except (OSError, ValueError, PrimeError):
         return {}
-    sizes = rules.max_prompt_tokens, rules.max_tokens, rules.group_size
-    return {name: worker_bytes(shape, *sizes, name) for name in rules.device_classes if name in VALUE_BYTES}
+    return {name: serving_bytes(shape, rules, name) for name in rules.device_classes if name in VALUE_BYTES}
