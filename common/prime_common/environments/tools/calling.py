@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
+from prime_common.environments.episodes.interface import SessionLost
 from prime_common.environments.rewards import calling as rewards
 from prime_common.environments.sandbox.process import Limits, Sandbox, memory_file
 from prime_common.environments.tools.code import ToolCode
@@ -74,6 +75,7 @@ def _run(job: dict[str, Any], limits: Limits) -> bytes:
     with memory_file() as stdin, memory_file() as stdout:
         library = Path(rewards.__file__).parent
         with Sandbox(job, limits, stdin, stdout, program=_RUNNER, packages=True, library=library) as sandbox:
-            sandbox.wait()
+            if (sandbox.wait() or 0) < 0:  # no tool can signal bubblewrap, and a replay would not fail in the same way
+                raise SessionLost("A tool's sandbox was killed from outside.")
         stdout.seek(0)
         return stdout.read()
