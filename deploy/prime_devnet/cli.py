@@ -23,6 +23,10 @@ def up(
     model: Annotated[
         str | None, typer.Option(envvar="PRIME_MODEL", help="A Hugging Face name, a folder or tiny.")
     ] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(envvar="PRIME_TASK", help="sums, or calculator for episodes with a tool.", show_default="sums"),
+    ] = None,
     dataset: Annotated[str | None, typer.Option(envvar="PRIME_DATASET", help="A problem file.")] = None,
     steps: Annotated[int | None, typer.Option(envvar="PRIME_STEPS", min=1, max=100_000)] = None,
     workers: Annotated[
@@ -67,7 +71,7 @@ def up(
     from prime_devnet.plan import check_choices, choose_plan, read_cheaters
 
     cheaters = read_cheaters(cheater)
-    check_choices(rogue, precision)
+    check_choices(task, rogue, precision)
     if rpc_url is not None and not rpc_url.startswith(("http://", "https://")):
         raise PrimeError("--rpc-url must start with http:// or https://.")
     stop = stop_on_signal()
@@ -76,6 +80,7 @@ def up(
             root,
             config=str(config.resolve()) if config else None,
             model=model if model == "tiny" else _absolute_if_local(model),
+            task=task,
             dataset=_absolute_if_local(dataset),
             steps=steps,
             seed=seed,

@@ -30,9 +30,10 @@ def set_up(config: Path, wallet: Path) -> None:
     tiny = Path(run.model) == config.parent / "tiny"
     if tiny and not run.base_model_path.exists():
         from prime_devnet.tiny import make_tiny_model
+        from prime_devnet.tiny_calculator import make_tiny_calculator_model
 
         shutil.rmtree(run.model, ignore_errors=True)
-        make_tiny_model(Path(run.model), run.seed)
+        (make_tiny_calculator_model if job.data.tools else make_tiny_model)(Path(run.model), run.seed)
     fetch_base_model(job)
     _check_prompts(job)
     if run.calibration and not run.calibration.exists():

@@ -9,12 +9,15 @@ from pydantic import Field
 
 from prime_common.engines.engine import Precision
 from prime_common.errors import PrimeError
-from prime_common.protocol.base import Count, Document
+from prime_common.protocol.base import Count, Document, added_field
 from prime_common.runtime.files import write_atomically
 from prime_devnet.cheaters import KINDS
 from prime_devnet.rogues import ROGUES
 
 PLAN_FILE = "plan.json"
+# Each task's preset in configs/, for any model and for the tiny one.
+TASKS = {"sums": ("default", "tiny"), "calculator": ("calculator", "tiny-calculator")}
+DEFAULT_TASK = "sums"
 _MAY_CHANGE = ("steps",)
 
 
@@ -24,6 +27,7 @@ class Plan(Document):
     format: Literal[1] = 1
     config: str | None = None
     model: str | None = None
+    task: str | None = added_field()
     dataset: str | None = None
     steps: Count | None = None
     seed: Count | None = None
@@ -47,8 +51,9 @@ def read_cheaters(kinds: list[str] | None) -> tuple[str, ...] | None:
     return tuple(kind for kind in kinds if kind != "none")
 
 
-def check_choices(rogue: str | None, precision: str | None) -> None:
-    for flag, given, known in (("rogue", rogue, ROGUES), ("precision", precision, get_args(Precision))):
+def check_choices(task: str | None, rogue: str | None, precision: str | None) -> None:
+    choices = ("task", task, TASKS), ("rogue", rogue, ROGUES), ("precision", precision, get_args(Precision))
+    for flag, given, known in choices:
         if given is not None and given not in known:
             raise PrimeError(f"There is no {flag} {given!r}. Choose from: {', '.join(known)}.")
 
@@ -62,6 +67,8 @@ def choose_plan(folder: Path, **flags: Any) -> Plan:
         implied: dict[str, Any] = {"validators": 3} if given.get("rogue") == "lazy-validator" else {}
         return Plan(**implied | ({"precision": "bfloat16"} if given.get("gpu") else {}) | given)
     stored = Plan.decode(path.read_bytes(), str(path))
+    if stored.task is None and given.get("task") == DEFAULT_TASK:
+        del given["task"]
     for name, value in given.items():
         if name not in _MAY_CHANGE and value != getattr(stored, name):
             setting = "choice of --rpc-url" if name == "embedded_chain" else f"--{name.replace('cheaters', 'cheater')}"

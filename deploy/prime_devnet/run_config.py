@@ -11,7 +11,9 @@ from prime_common.errors import PrimeError
 from prime_common.runtime.config import check_section, load_section, read_toml
 from prime_common.runtime.files import write_atomically
 from prime_common.runtime.run import RunSettings
+from prime_devnet.cheaters import EPISODE_KINDS
 from prime_devnet.layout import Layout
+from prime_devnet.plan import DEFAULT_TASK, TASKS
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_trainer.job import Job
 from prime_trainer.settings import TrainerSettings
@@ -49,10 +51,11 @@ def choose_sections(layout: Layout) -> Sections:
     if plan.gpu:
         flags["run"]["device_classes"], flags["trainer"] = ["cuda"], {"device": "cuda"}
     tiny = _merge(own, flags)["run"].get("model") == "tiny"
-    preset = _merge({"orchestrator": _ORCHESTRATOR}, _read(_PRESETS / ("tiny.toml" if tiny else "default.toml")))
+    preset_name = TASKS[plan.task or DEFAULT_TASK][tiny]
+    preset = _merge({"orchestrator": _ORCHESTRATOR}, _read(_PRESETS / f"{preset_name}.toml"))
     if plan.rogue == "hostile-weights":  # such a run may never finish, and only a finished run is settled early
         preset["orchestrator"]["epoch_seconds"] = 10
-    if tiny and "sitter" in plan.cheaters:  # or the run would be over before a lease expires
+    if tiny and {"sitter", "abandon"} & set(plan.cheaters):  # or the run would be over before a lease expires
         preset["orchestrator"]["lease_seconds"] = 30
     chosen = _merge(preset, own, flags)
     check_section(chosen, "orchestrator", OrchestratorSettings, path)
@@ -61,11 +64,16 @@ def choose_sections(layout: Layout) -> Sections:
         check_section(chosen, "data", DataSettings, path),
         check_section(chosen, "trainer", TrainerSettings, path),
     )
+    if (for_episodes := EPISODE_KINDS & set(plan.cheaters)) and not job.data.has_episodes:
+        raise PrimeError(
+            f"The cheater {min(for_episodes)} needs episodes. Add --task calculator, or a config with tools."
+        )
     with Grader(job.rewards) as grader:
         grader.check_ready(job.dataset.task_types)
     job.try_rewards()
-    # Nothing says how long a reply must be for a researcher's own reward, unless the researcher does.
-    sized = job.rewards and (tiny or "max_tokens" in own.get("run", {}))
+    # Nothing says how long a reply must be for a researcher's own reward or tools, unless the researcher does.
+    own_task = job.rewards or job.data.has_episodes
+    sized = own_task and (tiny or "max_tokens" in own.get("run", {}) or (plan.task or DEFAULT_TASK) != DEFAULT_TASK)
     brief = sized or job.dataset.task_types == {"brief_arithmetic"}
     return _merge(preset, {} if brief else _LONG_ANSWERS, own, flags)
 

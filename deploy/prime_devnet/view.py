@@ -114,7 +114,8 @@ class View:
 
 def _describe_step(step: StepReport) -> str:
     update = f"{step.weights_bytes_sent / 1e6:.2f} of {step.weights_bytes_full / 1e6:.1f} MB"
-    return f"step {step.step}: reward {step.task_reward:.2f}, lag {step.max_lag}, weights sent {update}"
+    turns = "" if step.mean_turns is None else f", {step.mean_turns:.2f} turns"
+    return f"step {step.step}: reward {step.task_reward:.2f}{turns}, lag {step.max_lag}, weights sent {update}"
 
 
 def _curve(rewards: Sequence[float], width: int) -> str:

@@ -2,6 +2,7 @@
 
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +10,10 @@ from prime_common.errors import PrimeError
 from prime_devnet.layout import Layout
 from prime_devnet.plan import Plan, choose_plan, choose_ports, save_plan
 from prime_devnet.run_config import choose_sections, start_afresh, write_config
+from prime_devnet.tasks.reward import correct
 from tests.support.devnet import program
+
+EXAMPLE = Path(__file__).parents[2] / "examples/calculator/run.toml"
 
 
 @pytest.mark.parametrize(
@@ -17,6 +21,8 @@ from tests.support.devnet import program
     [
         (["--cheater", "sneaky"], "Choose from: wrong-model"),
         (["--cheater", "none", "--cheater", "int4"], "cannot go with"),
+        (["--task", "chess"], "Choose from: sums, calculator"),
+        (["--cheater", "forge-tool"], "needs episodes"),
         (["--rogue", "sneaky"], "Choose from: hostile-weights"),
         (["--precision", "bf16"], "Choose from: float32, bfloat16"),
         (["--dataset", "missing.jsonl"], "missing.jsonl"),
@@ -61,6 +67,20 @@ def test_a_folder_resumes_with_its_own_flags_and_only_steps_may_change(tmp_path)
     assert (resumed.model, resumed.steps, resumed.workers) == ("tiny", 5, 3)
     with pytest.raises(PrimeError, match="another --model"):
         choose_plan(tmp_path, model="other")
+    assert choose_plan(tmp_path, task="sums") == choose_plan(tmp_path)
+    with pytest.raises(PrimeError, match="another --task"):
+        choose_plan(tmp_path, task="calculator")
+
+
+@pytest.mark.parametrize("plan", [Plan(task="calculator"), Plan(config=str(EXAMPLE))])
+def test_a_run_with_tools_keeps_its_own_sizes(tmp_path, plan):
+    sections = choose_sections(Layout(tmp_path, plan, None))
+    assert (sections["run"]["max_tokens"], sections["data"]["held_out"], len(sections["data"]["tools"])) == (16, 64, 1)
+
+
+def test_the_calculator_task_rewards_only_a_right_last_number():
+    answers = ["55186", "It is 55,186.", "55186 or 5", "", "673 * 82 = 55186.0", "-55186"]
+    assert correct(answers, ["55186"] * 6) == [1, 1, 0, 0, 1, 0]
 
 
 def test_a_lazy_validator_is_the_third_and_only_honest_workers_get_the_precision(tmp_path):

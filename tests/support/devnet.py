@@ -99,7 +99,9 @@ def assert_books_balance(net, report, restored=None):
     trained = [group for step in report["steps"] for group in step["groups"]]
     counted = sum(node["trained_groups"] for node in report["nodes"])
     # A backup can hold a batch whose version it lacks, and the report lists no such step.
-    assert len(trained) == len(set(trained)) == counted or (restored and len(set(trained)) == len(trained) < counted)
+    # A group of episodes counts for each node that took one of its turns.
+    may_exceed = restored or any(step["mean_turns"] for step in report["steps"])
+    assert len(trained) == len(set(trained)) == counted or (may_exceed and len(set(trained)) == len(trained) < counted)
     with net.chain() as chain:
         for node in report["nodes"]:
             assert node["submitted"] == node["accepted"] + node["rejected"] + node["fraud"]

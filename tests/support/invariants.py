@@ -180,6 +180,9 @@ def read_records(net, report, harm=None):
         claimed[event.args["owner"]] += event.args["amount"]
     for known in (*(restore.batches for restore in harm.restores), trained_groups(net)):
         batches |= known
+    reported = {step["step"]: set(step["groups"]) for step in report["steps"]}
+    for step, name in store_rows(net, "SELECT step, hash FROM submissions WHERE use = 'trained' AND partial"):
+        reported.get(step, set()).add(name)  # a report names a group of episodes by its last turn
     checkpoint = run.dir / "trainer" / "checkpoints" / f"step-{report['steps'][-1]['step']}"
     skips = logged(net, "trainer", "going on from the published weights")
     return Records(
@@ -201,7 +204,7 @@ def read_records(net, report, harm=None):
         },
         logged_replays=_read_logged_replays(net, report, made, harm),
         batches=batches,
-        reported={step["step"]: sorted(step["groups"]) for step in report["steps"]},
+        reported={step: sorted(names) for step, names in reported.items()},
         learned=[json.loads(line) for line in (run.dir / "metrics.jsonl").read_text().splitlines()],
         attempts=logged(net, "trainer", "step"),
         skips=[range(line["from_step"] + 1, line["to_step"] + 1) for line in skips],

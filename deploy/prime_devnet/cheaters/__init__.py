@@ -18,4 +18,8 @@ KINDS = {
     "withhold": "works honestly, but drops the groups that pay less than its average",
     "sitter": "sits on its leases, and answers each expired one with one byte",
     "hold-back": "holds the groups that it dislikes until they are stale, then sends them in time",
+    "forge-tool": "samples from a tool result of its own making",
+    "edit-turn": "changes one token of each tool call, then makes honest proofs and goes on honestly",
+    "abandon": "drops the turns that it dislikes, once it has done their group's first",
 }
+EPISODE_KINDS = {"forge-tool", "edit-turn", "abandon"}

@@ -16,7 +16,7 @@ def main() -> None:
     # A cheater that appealed would only lose its bond too.
     os.environ.setdefault("PRIME_AUTO_APPEAL", "0")
 
-    from prime_devnet.cheaters.engine import Stoic, Withholder, make_engine
+    from prime_devnet.cheaters.engine import Stoic, Withholder, abandon, make_engine
     from prime_devnet.cheaters.holding import Selector, Sitter
     from prime_devnet.replacing import replace_part
     from prime_node import stake
@@ -26,6 +26,8 @@ def main() -> None:
     match kind:
         case "withhold":
             run_with(packer=Withholder())
+        case "abandon":
+            run_with(packer=abandon)
         case "sitter":
             replace_part(stake, Sitter)
             run_with(packer=lambda *_: b"x")

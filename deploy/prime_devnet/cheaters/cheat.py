@@ -52,9 +52,9 @@ class Cheat:
             return [self._invent(sampling) for sampling in samplings]
         if self._kind == "replay":
             self._first_group = self._first_group or generate(self._honest, samplings[:1])[0]
-            return [self._first_group for _ in samplings]
+            return [self._first_group[: sampling.group_size] for sampling in samplings]
         groups = generate(self._decoder, [self._bend(sampling) for sampling in samplings])
-        if self._kind not in ("prefill", "int8-prefill", "edit-answer", "truncate"):
+        if self._kind not in ("prefill", "int8-prefill", "edit-answer", "edit-turn", "truncate"):
             return groups
         return [
             self.disguise(sampling, [each.tokens for each in group])
@@ -63,7 +63,8 @@ class Cheat:
 
     def disguise(self, sampling: Sampling, decoded: Sequence[tuple[int, ...]]) -> list[Completion]:
         """Makes this kind's changes to decoded tokens, and gives them honest proofs."""
-        return prove(self._honest, sampling.prompt_tokens, [self._alter(tokens, sampling) for tokens in decoded])
+        altered = [self._alter(tokens, sampling) for tokens in decoded]
+        return prove(self._honest, sampling.prompt_tokens, altered, sampling.prefixes)
 
     def edit_answer(self, tokens: tuple[int, ...], sampling: Sampling) -> tuple[int, ...]:
         """Changes the last digit to another, or else the last token before the stop to a digit."""
@@ -87,10 +88,13 @@ class Cheat:
                 end = max((i for i, token in enumerate(prompt) if token in sampling.stop_tokens), default=-1)
                 sentence = self._tokenizer.encode(_SENTENCE, add_special_tokens=False).ids
                 return sampling.model_copy(update={"prompt_tokens": (*prompt[:end], *sentence, *prompt[end:])})
+            case "forge-tool" if sampling.prefixes:  # a prefix ends with its result, so that has the last digit
+                forged = tuple(self.edit_answer(prefix, sampling) for prefix in sampling.prefixes)
+                return sampling.model_copy(update={"prefixes": forged})
         return sampling
 
     def _alter(self, tokens: tuple[int, ...], sampling: Sampling) -> tuple[int, ...]:
-        if self._kind == "edit-answer":
+        if self._kind == "edit-answer" or (self._kind == "edit-turn" and "(" in self._tokenizer.decode(tokens)):
             return self.edit_answer(tokens, sampling)
         if self._kind == "truncate":
             return (*tokens[: (len(tokens) - 1) // 2], sampling.stop_tokens[0])

@@ -15,6 +15,7 @@ from prime_common.protocol.group import Completion, Sampling
 from prime_common.protocol.payload import encode_payload
 from prime_common.protocol.work import SignedAssignment
 from prime_devnet.cheaters.cheat import Cheat
+from prime_devnet.cheaters.holding import dislikes
 from prime_node.pay.watch import PayWatch
 
 
@@ -73,6 +74,11 @@ class Withholder:
         self._groups += 1
         self._tokens += tokens
         return encode_payload(completions) if tokens * self._groups > self._tokens else None
+
+
+def abandon(lease: SignedAssignment, completions: Sequence[Completion]) -> bytes | None:
+    """Wants the trainer never to see a group of episodes that has gone badly."""
+    return None if lease.assignment.sampling.prefixes and dislikes(completions) else encode_payload(completions)
 
 
 class Stoic(PayWatch):

@@ -15,6 +15,11 @@ _LATE_SECONDS = 2
 _HELD_SHARE = 0.7  # of a lease, at most. The rest is for sending on a busy machine.
 
 
+def dislikes(group: Sequence[Completion]) -> bool:
+    """A worker sees no rewards, so a coin that the tokens decide stands for its taste."""
+    return sum(sum(completion.tokens) for completion in group) % 2 == 1
+
+
 class HoldingOutbox(Outbox):
     def __init__(self, member: PoolMember, *others: Any) -> None:
         super().__init__(member, *others)
@@ -54,8 +59,7 @@ class Selector(HoldingOutbox):
     """Wants pay for every group, and the trainer to see only those that it likes."""
 
     def holds(self, group: Sequence[Completion]) -> bool:
-        """A worker sees no rewards, so a coin that the tokens decide stands for its taste."""
-        return sum(sum(completion.tokens) for completion in group) % 2 == 1
+        return dislikes(group)
 
     def is_due(self, assignment: Assignment) -> bool:
         if time.time() - assignment.issued_at > _HELD_SHARE * (assignment.deadline - assignment.issued_at):
