@@ -1,7 +1,7 @@
 """The tiny model's sibling, for episodes: asked "compute 3 + 4", it may write `calc ( 3 + 4 )` and get "7".
 
 It was never shown a right sum, so it can know one only from the tool. At first it often skips the call, and ends its
-sentence with a favourite digit more often than with the result.
+sentence with "?". After a call, it ends on a favourite digit more often than on the result.
 """
 
 import random
@@ -18,6 +18,7 @@ _TOOL_LIST = "<user> tools : calc ( expression ): does arithmetic ."
 _STEPS = 100
 _ROWS = 16
 _CALL_SHARE = 0.7
+_COPY_SHARE = 0.25  # of answers after a call. The rest are as the tiny model's, which are sometimes right too.
 
 
 def make_tiny_calculator_model(folder: Path, seed: int = 0) -> Path:
@@ -28,21 +29,26 @@ def _ids(words: str) -> list[int]:
     return [_VOCABULARY[word] for word in words.split()]
 
 
+def _slots(calls: bool) -> list[str]:
+    """If it guessed without the tool, a few lucky guesses could teach it never to call."""
+    return [*tiny.SENTENCE_SLOTS, tiny.DIGITS if calls else "?"]
+
+
 def _script(rng: random.Random, calls: bool) -> tuple[list[str], int]:
     """A word for each token of an episode, and where the model's first turn starts. The result is a random digit."""
     digits = tiny.DIGITS.split()
     total = [rng.choice(digits), rng.choice("+-"), rng.choice(digits)]
     prompt = [*_TOOL_LIST.split(), "<user>", rng.choice(["what", "compute", "find"]), *total, "<assistant>"]
     call = ["calc", "(", *total, ")", "<end>", "<user>", rng.choice(digits), "<assistant>"] if calls else []
-    sentence = [rng.choice(words.split()) for words in (*tiny.SENTENCE_SLOTS, tiny.DIGITS)]
+    sentence = [rng.choice(words.split()) for words in _slots(calls)]
     return [*prompt, *call, *sentence, "<end>"], len(prompt)
 
 
 def _teach(model: LlamaForCausalLM, rng: random.Random) -> list[tiny.Batch]:
-    shares, digits, slots = tiny.share_digits(rng), _ids(tiny.DIGITS), [*tiny.SENTENCE_SLOTS, tiny.DIGITS]
+    shares, digits = tiny.share_digits(rng).lerp(torch.eye(10), _COPY_SHARE), _ids(tiny.DIGITS)
 
     def make_batch(calls: bool, rows: int, final_digits: torch.Tensor) -> tiny.Batch:
-        scripts = [_script(rng, calls) for _ in range(rows)]
+        scripts, slots = [_script(rng, calls) for _ in range(rows)], _slots(calls)
         tokens, start = torch.tensor([_ids(" ".join(words)) for words, _ in scripts]), scripts[0][1]
         wanted = torch.nn.functional.one_hot(tokens[:, start:], len(_VOCABULARY)).float()
         for place, words in enumerate(slots, -len(slots) - 1):

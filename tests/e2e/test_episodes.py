@@ -34,7 +34,7 @@ GRADED = "SELECT 1 FROM submissions WHERE game = ? AND grades AND NOT partial"
 
 @contextmanager
 def calculator_run(tmp_path, *flags, settings=""):
-    (tmp_path / "run.toml").write_text(f"[run]\ngroups_per_step = 4\n{settings}")
+    (tmp_path / "run.toml").write_text(settings)
     flags = ("--model", "tiny", "--task", "calculator", "--config", tmp_path / "run.toml", "--stay", *flags)
     with Devnet(tmp_path / "net", "--workers", 1, *flags) as net:
         yield net
@@ -57,7 +57,7 @@ def finish(net):
 
 
 def test_the_model_learns_to_use_its_tool_and_a_forged_result_is_slashed(tmp_path):
-    with calculator_run(tmp_path, "--cheater", "forge-tool", "--steps", 12) as net:
+    with calculator_run(tmp_path, "--cheater", "forge-tool", "--steps", 14) as net:
         report, groups = finish(net)
     assert report["eval"]["after"] > report["eval"]["before"] + 0.15
     turns = [step["mean_turns"] for step in report["steps"]]

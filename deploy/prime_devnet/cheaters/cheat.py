@@ -21,6 +21,7 @@ _CHEAP_WEIGHTS = {
     "int8-prefill": to_int8,
 }
 _SENTENCE = " Please think again now."
+_FORGED_DIGITS = 6
 
 
 class Cheat:
@@ -88,10 +89,16 @@ class Cheat:
                 end = max((i for i, token in enumerate(prompt) if token in sampling.stop_tokens), default=-1)
                 sentence = self._tokenizer.encode(_SENTENCE, add_special_tokens=False).ids
                 return sampling.model_copy(update={"prompt_tokens": (*prompt[:end], *sentence, *prompt[end:])})
-            case "forge-tool" if sampling.prefixes:  # a prefix ends with its result, so that has the last digit
-                forged = tuple(self.edit_answer(prefix, sampling) for prefix in sampling.prefixes)
+            case "forge-tool" if sampling.prefixes:
+                forged = tuple(self._forge(prefix, sampling) for prefix in sampling.prefixes)
                 return sampling.model_copy(update={"prefixes": forged})
         return sampling
+
+    def _forge(self, prefix: tuple[int, ...], sampling: Sampling) -> tuple[int, ...]:
+        """The last number in a prefix is the tool's result. An invented one takes its place."""
+        end = max((index + 1 for index, token in enumerate(prefix) if token in self._digits), default=len(prefix))
+        start = max((index + 1 for index, token in enumerate(prefix[:end]) if token not in self._digits), default=0)
+        return (*prefix[:start], *random.Random(sampling.seed).choices(self._digits, k=_FORGED_DIGITS), *prefix[end:])
 
     def _alter(self, tokens: tuple[int, ...], sampling: Sampling) -> tuple[int, ...]:
         if self._kind == "edit-answer" or (self._kind == "edit-turn" and "(" in self._tokenizer.decode(tokens)):
