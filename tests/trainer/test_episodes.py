@@ -92,7 +92,7 @@ def test_the_loss_on_episodes_is_the_plain_one_over_sampled_tokens_alone(tmp_pat
         torch.testing.assert_close(gradients[name], weight.grad, rtol=1e-3, atol=1e-5)
 
 
-def test_data_check_shows_the_tools_and_a_pool_refuses_them(tmp_path):
+def test_data_check_shows_the_tools_and_a_pool_refuses_fixed_limits_for_them(tmp_path):
     config = configure(tmp_path)
     preview = run("data", "check", "--config", config, "--json")
     assert (preview["tools"], preview["samples"][0]["prompt"]) == (
@@ -100,5 +100,5 @@ def test_data_check_shows_the_tools_and_a_pool_refuses_them(tmp_path):
         "Tools:\ncalc(expression): Does arithmetic.\n\nwhat 0 + 0",
     )
     assert preview["lengths"]["tokens"]["max"] == 16
-    with pytest.raises(PrimeError, match="prime-trainer local"):
+    with pytest.raises(PrimeError, match="only fixed limits"):
         prepare_job(config)
