@@ -51,8 +51,8 @@ def test_a_false_accusation_is_appealed_through_the_orchestrator_and_work_resume
     assert pool.chain.node(worker.address).stake == pool.pool.min_stake
 
 
-def reorder(_, group):
-    return encode_payload([*group[1:], group[0]])
+def reorder(_, group, experts):
+    return encode_payload([*group[1:], group[0]], experts)
 
 
 def test_a_node_appeals_its_own_work_even_if_its_replay_finds_fraud(pool, worker):

@@ -4,6 +4,7 @@ import struct
 from types import SimpleNamespace
 
 from prime_common.p2p.frames import pack, unpack_reply
+from prime_common.protocol.experts import ExpertFacts, pack_routes
 from prime_common.protocol.messages import Batch, ExpertRoutes, TrainingGroup
 from prime_common.protocol.payload import unpack_tokens
 from prime_trainer.learning.shares import read_samples
@@ -17,11 +18,15 @@ def packed(group, **changes):
     return TrainingGroup.decode(group.model_copy(update={"completions": (), "packed": tokens} | changes).encode())
 
 
-def routed(group, layers, layer_bytes):
-    """Each byte of a packed group's routes is its token plus its layer."""
-    tokens = (*group.prompt_tokens, *unpack_tokens(b"".join(group.packed)))
-    choices = b"".join(bytes([token + layer]) * layer_bytes for token in tokens for layer in range(layers))
-    return group.model_copy(update={"routes": ExpertRoutes(layers=layers, layer_bytes=layer_bytes, choices=choices)})
+def made_up_routes(tokens, layers, chosen):
+    """At each position but the last, consecutive experts from the token plus the layer."""
+    return bytes(token + layer + rank for token in tokens[:-1] for layer in range(layers) for rank in range(chosen))
+
+
+def routed(group, layers, chosen):
+    experts = ExpertFacts(layers=layers, count=64, chosen=chosen)
+    routes = [made_up_routes((*group.prompt_tokens, *unpack_tokens(each)), layers, chosen) for each in group.packed]
+    return group.model_copy(update={"routes": ExpertRoutes(experts=experts, rows=(*pack_routes(routes, experts),))})
 
 
 def write_frames(groups, size):
@@ -51,7 +56,6 @@ def read_frames(frames):
             assert 0 < sample.trained_tokens <= len(sample.completion) == len(sample.sampler_logprobs)
             assert sample.mask is None or len(sample.mask) == len(sample.completion)
             if sample.routes is not None:
-                assert (len(sample.prompt_routes), len(sample.routes)) == (len(sample.prompt), len(sample.completion))
-                assert sample.routes.shape[1:] == sample.prompt_routes.shape[1:]
+                assert len(sample.routes) % (len(sample.prompt) + len(sample.completion) - 1) == 0
             assert abs(sample.advantage) < len(samples)
     return groups

@@ -18,7 +18,7 @@ from prime_trainer.learning.learner import Learner
 from prime_trainer.learning.shares import deal_shares, read_samples
 from prime_trainer.settings import TrainerSettings
 from tests.support.batches import ALONE, TEMPERATURE, make_groups, make_model
-from tests.support.pages import VOCABULARY_SIZE, packed, read_frames, routed, write_frames
+from tests.support.pages import VOCABULARY_SIZE, made_up_routes, packed, read_frames, routed, write_frames
 
 
 def learn(folder, groups, loss):
@@ -93,20 +93,19 @@ def test_routes_reach_only_the_rank_that_trains_on_their_completion():
             assert_own_routes(each, 8, 4)
 
 
-def assert_own_routes(sample, layers, layer_bytes):
-    for tokens, routes in ((sample.prompt, sample.prompt_routes), (sample.completion, sample.routes)):
-        assert routes.tolist() == [[[token + layer] * layer_bytes for layer in range(layers)] for token in tokens]
+def assert_own_routes(sample, layers, chosen):
+    assert sample.routes == made_up_routes((*sample.prompt, *sample.completion), layers, chosen)
 
 
 @given(st.integers(1, 4), st.integers(1, 3), st.integers(-12, 12), st.integers(1, 3))
-def test_each_token_keeps_its_routes_and_any_other_length_is_refused(layers, layer_bytes, surplus, size):
-    groups = [routed(packed(group), layers, layer_bytes) for group in make_groups(3)]
+def test_each_token_keeps_its_routes_and_any_other_length_is_refused(layers, chosen, surplus, size):
+    groups = [routed(packed(group), layers, chosen) for group in make_groups(3)]
     for samples in read_frames(write_frames(groups, size)):
         for sample in samples:
-            assert_own_routes(sample, layers, layer_bytes)
-    choices = groups[0].routes.choices
-    wrong = choices[:surplus] if surplus < 0 else choices + bytes(surplus + 1)
-    groups[0] = groups[0].model_copy(update={"routes": groups[0].routes.model_copy(update={"choices": wrong})})
+            assert_own_routes(sample, layers, chosen)
+    *rows, last = groups[0].routes.rows
+    wrong = (*rows, last[:surplus] if surplus < 0 else last + bytes(surplus)) if surplus else tuple(rows)
+    groups[0] = groups[0].model_copy(update={"routes": groups[0].routes.model_copy(update={"rows": wrong})})
     with pytest.raises(PrimeError, match=f"{groups[0].submission_hash} has expert routes that do not fit"):
         read_frames(write_frames(groups, size))
 

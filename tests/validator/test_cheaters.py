@@ -62,7 +62,7 @@ def test_every_cheater_passes_the_workers_self_check(scene, kind):
 def test_the_withholder_sends_only_its_longer_groups_unchanged(scene):
     short, full = scene.work(scene.sampling(max_tokens=2)), scene.work(scene.sampling())
     withhold = Withholder()
-    assert [withhold(None, group) for group in (short, full, short)] == [None, encode_payload(full), None]
+    assert [withhold(None, group, None) for group in (short, full, short)] == [None, encode_payload(full), None]
     assert max(gap for each in replay(scene.policy, scene.sampling(), full) for gap in each.gaps) < 1e-3
 
 

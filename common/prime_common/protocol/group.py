@@ -58,6 +58,10 @@ class Sampling(Document):
         """All that precedes this completion's first token."""
         return self.prompt_tokens + self.prefixes[completion] if self.prefixes else self.prompt_tokens
 
+    def positions(self, completion: int, tokens: int) -> int:
+        """How many inputs the model reads to sample so many tokens of this completion."""
+        return len(self.prompt_tokens) + (len(self.prefixes[completion]) if self.prefixes else 0) + tokens - 1
+
     def contexts(self) -> list[tuple[int, ...]]:
         """The distinct ones."""
         return [self.prompt_tokens + prefix for prefix in dict.fromkeys(self.prefixes or [()])]
@@ -71,6 +75,7 @@ class Completion(Document):
 
     tokens: tuple[int, ...]
     proofs: tuple[bytes, ...]
+    routes: bytes | None = added_field()  # of a mixture: see `protocol.experts`
 
 
 class TopLogits(Document):

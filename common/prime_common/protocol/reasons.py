@@ -30,8 +30,10 @@ class Reason(StrEnum):
     PROOF_LENGTH = "proof-length"
     PROOF_MODULUS = "proof-modulus"
     TOOL_SPANS = "tool-spans"
+    BAD_ROUTES = "bad-routes"
     TOPLOC_MISMATCH = "toploc-mismatch"
     SAMPLING_MISMATCH = "sampling-mismatch"
+    ROUTE_MISMATCH = "route-mismatch"
     UNCHECKED = "unchecked"  # validators kept failing to replay or grade it
     DISPUTED = "disputed"  # validators disagreed, so the work is neither paid nor slashed
 

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from prime_common.protocol.base import Address, Amount, Count, Document, Hash, added_field
 from prime_common.protocol.calibration import Calibration
 from prime_common.protocol.episode import EpisodeLimits, EpisodeRules
+from prime_common.protocol.experts import ExpertFacts
 from prime_common.protocol.relative import RelativeLimits
 from prime_common.protocol.signing import HashedDocument
 
@@ -28,6 +29,7 @@ class ModelFacts(Document):
     vocabulary_size: Count
     hidden_size: Count
     stop_tokens: tuple[Count, ...]
+    experts: ExpertFacts | None = added_field()  # of a mixture
 
 
 class VerifiersPin(Document):

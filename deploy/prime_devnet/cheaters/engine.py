@@ -11,6 +11,7 @@ from prime_common.engines.torch_engine import TorchEngine
 from prime_common.policy import choose_devices
 from prime_common.policy.reference import is_reference_check
 from prime_common.policy.stream import Ended
+from prime_common.protocol.experts import ExpertFacts
 from prime_common.protocol.group import Completion, Sampling
 from prime_common.protocol.payload import encode_payload
 from prime_common.protocol.work import SignedAssignment
@@ -69,16 +70,18 @@ class Withholder:
     def __init__(self) -> None:
         self._groups = self._tokens = 0
 
-    def __call__(self, lease: SignedAssignment, completions: Sequence[Completion]) -> bytes | None:
+    def __call__(
+        self, lease: SignedAssignment, completions: Sequence[Completion], experts: ExpertFacts | None
+    ) -> bytes | None:
         tokens = sum(len(completion.tokens) for completion in completions)
         self._groups += 1
         self._tokens += tokens
-        return encode_payload(completions) if tokens * self._groups > self._tokens else None
+        return encode_payload(completions, experts) if tokens * self._groups > self._tokens else None
 
 
-def abandon(lease: SignedAssignment, completions: Sequence[Completion]) -> bytes | None:
+def abandon(lease: SignedAssignment, group: Sequence[Completion], experts: ExpertFacts | None) -> bytes | None:
     """Wants the trainer never to see a group of episodes that has gone badly."""
-    return None if lease.assignment.sampling.prefixes and dislikes(completions) else encode_payload(completions)
+    return None if lease.assignment.sampling.prefixes and dislikes(group) else encode_payload(group, experts)
 
 
 class Stoic(PayWatch):

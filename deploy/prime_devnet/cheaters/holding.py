@@ -23,7 +23,6 @@ def dislikes(group: Sequence[Completion]) -> bool:
 class HoldingOutbox(Outbox):
     def __init__(self, member: PoolMember, *others: Any) -> None:
         super().__init__(member, *others)
-        self._runs = member.runs
         self._held: list[tuple[SignedAssignment, Sequence[Completion]]] = []
 
     def holds(self, group: Sequence[Completion]) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import structlog
 
 from prime_common.p2p.client import Link, Refused
+from prime_common.protocol.experts import ExpertFacts
 from prime_common.protocol.group import Completion
 from prime_common.protocol.messages import RefusalCode, Submit
 from prime_common.protocol.payload import encode_payload
@@ -21,11 +22,11 @@ log = structlog.get_logger()
 
 _DRAIN_SECONDS = 15
 # Makes the payload that the node signs. None sends nothing.
-Packer = Callable[[SignedAssignment, Sequence[Completion]], bytes | None]
+Packer = Callable[[SignedAssignment, Sequence[Completion], ExpertFacts | None], bytes | None]
 
 
-def pack(_: SignedAssignment, completions: Sequence[Completion]) -> bytes:
-    return encode_payload(completions)
+def pack(_: SignedAssignment, completions: Sequence[Completion], experts: ExpertFacts | None) -> bytes:
+    return encode_payload(completions, experts)
 
 
 class Outbox:
@@ -34,12 +35,13 @@ class Outbox:
     ) -> None:
         self.sender = Chore("send", self._send_next, 10)
         self._key, self._domain, self._standing = member.key, member.chain.domain, member.standing
-        self._skew_seconds = member.parameters.clock_skew
+        self._runs, self._skew_seconds = member.runs, member.parameters.clock_skew
         self._link, self._ledger, self._packer, self._on_stored = link, ledger, packer, on_stored
 
     def put(self, lease: SignedAssignment, group: Sequence[Completion]) -> bool:
         """Signs the group and stores it for sending. False if the packer holds it back."""
-        if (payload := self._packer(lease, group)) is None:
+        rules = self._runs.named(self._standing.pool, lease.assignment.rules_hash) if group[0].routes else None
+        if (payload := self._packer(lease, group, rules.model.experts if rules else None)) is None:
             return False
         submission = sign_submission(self._key, self._domain, lease, payload)
         self._ledger.add(submission.hash(self._domain), submission, sum(len(one.tokens) for one in group))

@@ -20,9 +20,7 @@ class TrainingSample:
     sampler_logprobs: Tensor
     replayed: bool = True  # or else a spot check passed it over, and `sampler_logprobs` is NaN
     mask: Tensor | None = None  # false for a token that is only context
-    # A mixture's experts, as bytes by token and layer. A group's samples share one tensor for their prompt.
-    routes: Tensor | None = None
-    prompt_routes: Tensor | None = None
+    routes: bytes | None = None  # as in a `Completion`
 
     @property
     def trained_tokens(self) -> int:

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from prime_common.errors import PrimeError
+from prime_common.protocol.experts import unpack_routes
 from prime_common.protocol.messages import TrainingGroup
+from prime_common.protocol.reasons import InvalidSubmission
 from prime_trainer.learning.loss import group_advantages
 from prime_trainer.learning.packing import TrainingSample, deal_rows, plan_rows
 from prime_trainer.learning.ranks import Ranks
@@ -81,21 +83,21 @@ def read_samples(group: TrainingGroup, loss: str, vocabulary_size: int) -> list[
 
     masks = [None] * len(lengths) if group.mask is None else split(np.frombuffer(group.mask, np.uint8) != 0)
     logprobs, advantages = split(np.frombuffer(group.logprobs, "<f4")), group_advantages(group.rewards, loss)
-    routes: Sequence[torch.Tensor | None] = [None] * len(lengths)
-    prompt_routes = None
-    if group.routes:
-        prompt, layers, layer_bytes = len(group.prompt_tokens), group.routes.layers, group.routes.layer_bytes
-        if len(group.routes.choices) != (prompt + sum(lengths)) * layers * layer_bytes:
-            raise _unusable(group, "has expert routes that do not fit its tokens")
-        choices = np.frombuffer(group.routes.choices, np.uint8).reshape(-1, layers, layer_bytes)
-        prompt_routes, routes = torch.from_numpy(choices[:prompt].copy()), split(choices[prompt:])
-    members = zip(
-        completions, advantages, logprobs, replayed, masks, routes, [prompt_routes] * len(lengths), strict=True
-    )
+    members = zip(completions, advantages, logprobs, replayed, masks, _read_routes(group), strict=True)
     samples = [TrainingSample(group.prompt_tokens, *member) for member in members]
     if not all(sample.trained_tokens for sample in samples):
         raise _unusable(group)
     return samples
+
+
+def _read_routes(group: TrainingGroup) -> Sequence[bytes | None]:
+    positions = [len(group.prompt_tokens) + length - 1 for length in group.lengths]
+    if not group.routes:
+        return [None] * len(positions)
+    try:
+        return [*unpack_routes(group.routes.rows, positions, group.routes.experts)]
+    except (InvalidSubmission, ValueError):  # the second, for too few rows or too many
+        raise _unusable(group, "has expert routes that do not fit its tokens") from None
 
 
 def _unusable(group: TrainingGroup, fault: str = "lacks tokens, rewards or log-probabilities") -> PrimeError:

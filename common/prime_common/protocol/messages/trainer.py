@@ -6,17 +6,17 @@ from pydantic import Field
 
 from prime_common.protocol.base import Address, Count, Hash, added_field
 from prime_common.protocol.episode import Episode, EpisodeGroup
+from prime_common.protocol.experts import ExpertFacts
 from prime_common.protocol.group import ChatMessage, PolicyVersion, Problem
 from prime_common.protocol.messages.base import Done, Message, Request
 from prime_common.protocol.reasons import Outcome, Reason
 
 
 class ExpertRoutes(Message):
-    """The experts that a mixture chose, in the same number of bytes for each token and layer."""
+    """The experts that a mixture chose, for the prompt and each completion's tokens but the last."""
 
-    layers: Annotated[int, Field(ge=1, le=1024)]
-    layer_bytes: Annotated[int, Field(ge=1, le=256)]
-    choices: bytes  # by token and then by layer: the prompt's tokens once, and then each completion's
+    experts: ExpertFacts
+    rows: tuple[bytes, ...]  # one for each completion, as `pack_routes` stores them
 
 
 class TrainingGroup(Message):

@@ -19,8 +19,10 @@ const REASONS = {
   "proof-length": "A proof has the wrong size",
   "proof-modulus": "A proof is malformed",
   "tool-spans": "It calls tools, and the run has none",
+  "bad-routes": "Its list of experts is malformed",
   "toploc-mismatch": "The proofs do not fit this model and prompt",
   "sampling-mismatch": "The tokens do not fit this model and seed",
+  "route-mismatch": "The experts are not those that this model chooses",
   unchecked: "No validator could check it",
   disputed: "The validators disagreed",
 };
