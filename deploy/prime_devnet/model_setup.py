@@ -33,7 +33,7 @@ def set_up(config: Path, wallet: Path) -> None:
         from prime_devnet.tiny_calculator import make_tiny_calculator_model
 
         shutil.rmtree(run.model, ignore_errors=True)
-        (make_tiny_calculator_model if job.data.tools else make_tiny_model)(Path(run.model), run.seed)
+        (make_tiny_calculator_model if job.data.has_episodes else make_tiny_model)(Path(run.model), run.seed)
     fetch_base_model(job)
     _check_prompts(job)
     if run.calibration and not run.calibration.exists():

@@ -29,7 +29,7 @@ from prime_devnet.layout import Layout
 from prime_devnet.plan import PLAN_FILE, choose_ports, save_plan
 from prime_devnet.referee import Referee, Stalled
 from prime_devnet.report import build_report
-from prime_devnet.run_config import choose_sections, start_afresh, write_config
+from prime_devnet.run_config import choose_sections, share_sidecars, start_afresh, write_config
 from prime_devnet.supervisor import Child, Supervisor, last_error, spawn
 from prime_devnet.view import View
 from prime_devnet.watching import Watch
@@ -89,6 +89,7 @@ class Network:
         layout.key("trainer")
         self._run([sys.executable, "-m", "prime_devnet.model_setup", str(layout.config), str(layout.wallet("trainer"))])
         save_plan(layout.folder, layout.plan)
+        share_sidecars(layout)
         if layout.plan.embedded_chain:
             self._supervisor.start(layout.chain())
             self._wait(lambda: _accepts(layout.plan.ports["chain"]))

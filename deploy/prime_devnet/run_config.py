@@ -7,6 +7,7 @@ from typing import Any
 import tomli_w
 
 from prime_common.environments import DataSettings, Grader
+from prime_common.environments.bridge.installation import read_pin
 from prime_common.errors import PrimeError
 from prime_common.runtime.config import check_section, load_section, read_toml
 from prime_common.runtime.files import write_atomically
@@ -17,6 +18,7 @@ from prime_devnet.plan import DEFAULT_TASK, TASKS
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_trainer.job import Job
 from prime_trainer.settings import TrainerSettings
+from prime_validator.sidecars import locate_venv
 
 Sections = dict[str, dict[str, Any]]
 
@@ -69,7 +71,7 @@ def choose_sections(layout: Layout) -> Sections:
             f"The cheater {min(for_episodes)} needs episodes. Add --task calculator, or a config with tools."
         )
     with Grader(job.rewards) as grader:
-        grader.check_ready(job.dataset.task_types)
+        grader.check_ready(job.dataset.task_types - {each.task_type for each in job.data.sidecars})
     job.try_rewards()
     # Nothing says how long a reply must be for a researcher's own reward or tools, unless the researcher does.
     own_task = job.rewards or job.data.has_episodes
@@ -110,6 +112,15 @@ def write_config(layout: Layout, sections: Sections, pool_id: int | None = None)
     text = _HEADER + tomli_w.dumps(_merge(sections, {"run": run, "orchestrator": orchestrator}))
     write_atomically(layout.config, text.encode(), mode=0o600)  # a database URL may hold a password
     return load_section(layout.config, "run", RunSettings)
+
+
+def share_sidecars(layout: Layout) -> None:
+    """The validators' owner is the operator, so they use the venvs that `prime-trainer env setup` made."""
+    for settings in load_section(layout.config, "data", DataSettings).sidecars:
+        for link in (locate_venv(read_pin(settings), layout.folder / name) for name in layout.validators):
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(settings.venv)
 
 
 def _read(path: Path) -> Sections:

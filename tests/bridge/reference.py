@@ -16,7 +16,10 @@ async def serve(scripts):
 
     async def complete(request):
         body = await request.json()
-        message = scripts[int(body["model"])][sum(each["role"] == "assistant" for each in body["messages"])]
+        script, turn = scripts[int(body["model"])], sum(each["role"] == "assistant" for each in body["messages"])
+        if turn == len(script):  # a limit on tokens ended it
+            return web.json_response({"error": {"message": "This model's maximum context length is 1."}}, status=400)
+        message = script[turn]
         head = {"id": "x", "created": 0, "model": body["model"]}
         choice = {"index": 0, "finish_reason": "tool_calls" if message.get("tool_calls") else "stop"}
         if not body.get("stream"):

@@ -5,4 +5,4 @@ FOLDER=${PRIME_VERIFIERS_FOLDER:-.venv-verifiers}
 mkdir -p "$FOLDER"
 cp -R tests/bridge/environments/. "$FOLDER"
 .venv/bin/prime-trainer env setup --config "$FOLDER/run.toml"
-PRIME_VERIFIERS_FOLDER="$(cd "$FOLDER" && pwd)" exec .venv/bin/pytest tests/bridge "$@"
+PRIME_VERIFIERS_FOLDER="$(cd "$FOLDER" && pwd)" exec .venv/bin/pytest -m '' tests/bridge tests/e2e/test_verifiers.py "$@"
