@@ -1,5 +1,6 @@
 """Small random models of each supported architecture, and the default model for benchmarks."""
 
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -23,9 +24,12 @@ def random_model(folder, kind="llama", seed=0, shard_size="1GB", **overrides):
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
         "head_dim": 32,
+        "pad_token_id": None,
     }
     torch.manual_seed(seed)
-    model = architecture(architecture.config_class(**settings | overrides)).eval()
+    model = architecture(architecture.config_class(**deepcopy(settings | overrides))).eval()
+    if getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # transformers' default kernel drops the cap
     for name, parameter in model.named_parameters():
         parameter.data = (0.1 * torch.randn_like(parameter) + ("norm" in name)).bfloat16()
     model.save_pretrained(folder, max_shard_size=shard_size)

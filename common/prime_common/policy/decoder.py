@@ -1,14 +1,15 @@
 """transformers' own model, built and run in one way for inference and for training."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 from prime_common.errors import PrimeError
-from prime_common.policy.attention import KERNELS, Attend
+from prime_common.policy.attention import KERNELS, Attend, soft_cap
 from prime_common.policy.families import FAMILIES
 from prime_common.policy.folder import check_weights, read_config
 
@@ -30,6 +31,12 @@ def outline_model(folder: Path, device: torch.device, attention: str = "sdpa", d
     check_weights(folder, {name: weight.shape for name, weight in model.named_parameters()})
     # Its frequencies are computed, not stored, and must stay in fp32.
     model.model.rotary_emb = type(model.model.rotary_emb)(settings).to(device)
+    if hasattr(embeddings := model.model.embed_tokens, "embed_scale"):
+        # Gemma's would be scaled in the type that they are held in. `final_states` does it in the pass's own.
+        embeddings.forward, embeddings.embed_scale = partial(nn.Embedding.forward, embeddings), None
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0  # it would train another policy than the one that sampled
     return model
 
 
@@ -37,6 +44,16 @@ def final_states(
     model: Any, tokens: Tensor, positions: Tensor, attend: Attend, dtype: torch.dtype | None = None
 ) -> Tensor:
     """The hidden states after the last norm, for [batch, tokens] inputs. The embeddings are cast to any `dtype`."""
-    inputs = {"inputs_embeds": model.model.embed_tokens(tokens).to(dtype)} if dtype else {"input_ids": tokens}
-    states: Tensor = model.model(**inputs, position_ids=positions, attend=attend).last_hidden_state
+    inputs = model.model.embed_tokens(tokens).to(dtype=dtype)
+    if hasattr(model.model.embed_tokens, "embed_scale"):
+        inputs = inputs * torch.tensor(model.config.hidden_size**0.5, dtype=inputs.dtype)
+    states: Tensor = model.model(inputs_embeds=inputs, position_ids=positions, attend=attend).last_hidden_state
     return states
+
+
+def finish_logits(settings: Any, logits: Tensor) -> Tensor:
+    """What the model with these settings does to its head's product. It keeps the type, as bf16 engines do."""
+    family = FAMILIES[settings.model_type]
+    if family.logit_divisor:
+        logits = logits / getattr(settings, family.logit_divisor)
+    return soft_cap(logits, getattr(settings, family.logit_cap)) if family.logit_cap else logits

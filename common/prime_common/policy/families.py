@@ -1,20 +1,72 @@
 """The kinds of model that can be sampled, replayed and trained."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+ALWAYS = ""
 
 
 class Family(NamedTuple):
-    """A decoder whose logits are a plain product with the final hidden state."""
+    """What transformers' own decoder does not tell us about a kind of model."""
 
     architecture: str  # the class's name in transformers and in vLLM
     debug_options: dict[str, Any]  # turn on all that is unusual, for the tests that compare it with transformers
+    # The widths of a layer's biases, and of its norms beyond two, by the switch in config.json that adds them.
+    vectors: Mapping[str, str] = {}
+    defaults: Mapping[str, Any] = {}  # for the sizes that a config.json may leave out
+    logit_divisor: str | None = None  # the key in config.json of what the logits are divided by
+    logit_cap: str | None = None  # and of the bound that tanh then holds them within
 
+
+_ATTENTION_BIAS = {"attention_bias": "queries keys keys hidden"}
+_BIASES = _ATTENTION_BIAS | {"mlp_bias": "mlp mlp hidden"}
+_GEMMA_DEFAULTS = {"head_dim": 256, "num_key_value_heads": 4, "tie_word_embeddings": True}
 
 _SECOND_LAYER_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+_FIRST_LAYER_WINDOW = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA_OPTIONS = _FIRST_LAYER_WINDOW | {"head_dim": 16, "query_pre_attn_scalar": 24, "final_logit_softcapping": 3.0}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.7,
+}
+
 # By the `model_type` in config.json.
 FAMILIES = {
-    "llama": Family("LlamaForCausalLM", {"tie_word_embeddings": True}),
+    "llama": Family("LlamaForCausalLM", {"tie_word_embeddings": True}, _BIASES),
     "mistral": Family("MistralForCausalLM", {"sliding_window": 4}),
-    "qwen2": Family("Qwen2ForCausalLM", _SECOND_LAYER_WINDOW),
-    "qwen3": Family("Qwen3ForCausalLM", _SECOND_LAYER_WINDOW | {"head_dim": 16}),
+    "qwen2": Family("Qwen2ForCausalLM", _SECOND_LAYER_WINDOW, {ALWAYS: "queries keys keys"}),
+    "qwen3": Family(
+        "Qwen3ForCausalLM",
+        _SECOND_LAYER_WINDOW | {"head_dim": 16},
+        _ATTENTION_BIAS | {ALWAYS: "head head"},
+        {"head_dim": 128},
+    ),
+    "gemma2": Family(
+        "Gemma2ForCausalLM",
+        _GEMMA_OPTIONS | {"attn_logit_softcapping": 1.5},
+        _ATTENTION_BIAS | {ALWAYS: "hidden hidden"},
+        _GEMMA_DEFAULTS | {"attn_logit_softcapping": 50.0},
+        logit_cap="final_logit_softcapping",
+    ),
+    "gemma3_text": Family(
+        "Gemma3ForCausalLM",
+        _GEMMA_OPTIONS | {"rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        _ATTENTION_BIAS | {ALWAYS: "hidden hidden head head"},
+        _GEMMA_DEFAULTS,
+        logit_cap="final_logit_softcapping",
+    ),
+    "granite": Family("GraniteForCausalLM", _MULTIPLIERS, _BIASES, logit_divisor="logits_scaling"),
+    "olmo2": Family("Olmo2ForCausalLM", {"attention_bias": True}, _ATTENTION_BIAS | {ALWAYS: "queries keys"}),
+    "phi3": Family(
+        "Phi3ForCausalLM",
+        {"sliding_window": 4, "partial_rotary_factor": 0.5, "resid_pdrop": 0.3, "pad_token_id": None},
+    ),
+    "smollm3": Family(
+        "SmolLM3ForCausalLM",
+        {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5, "pad_token_id": None},
+        _BIASES,
+        {"num_key_value_heads": 4, "tie_word_embeddings": True},
+    ),
 }

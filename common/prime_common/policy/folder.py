@@ -29,8 +29,9 @@ def read_config(folder: Path) -> dict[str, Any]:
     layers = config.get("num_hidden_layers")
     if not isinstance(layers, int) or not 1 <= layers <= _MAX_LAYERS:
         raise PrimeError(f"{path} must give num_hidden_layers from 1 to {_MAX_LAYERS}.")
-    rope = config.get("rope_parameters") or config.get("rope_scaling")
-    if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope"):
+    ropes = [rope for key in ("rope_parameters", "rope_scaling") if isinstance(rope := config.get(key), dict)]
+    ropes += [by_layer for rope in ropes for by_layer in rope.values() if isinstance(by_layer, dict)]
+    if any(rope.get("rope_type", rope.get("type")) == "dynamic" or "long_factor" in rope for rope in ropes):
         raise PrimeError(
             f"{path} scales positions by the longest sequence in a batch, which a replay cannot reproduce. "
             "Use a fixed scaling, such as yarn or llama3."

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from prime_common.errors import PrimeError
 from prime_common.policy.attention import Attend, Kernel
-from prime_common.policy.decoder import final_states, outline_model
+from prime_common.policy.decoder import final_states, finish_logits, outline_model
 from prime_common.policy.devices import keep_freed_memory, reporting_memory
 from prime_common.policy.folder import EMBEDDINGS, HEAD, check_weights, is_derived, read_config, read_weights
 from prime_common.policy.linear import multiply_widely, pack_linears
@@ -135,8 +135,7 @@ class Policy:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In fp32, and the caller's to overwrite."""
-        logits: Tensor = self._model.lm_head(hidden)
-        return logits.float()
+        return finish_logits(self._model.config, self._model.lm_head(hidden)).float()
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
         """On CUDA an id out of range would break the device for the rest of the process."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from prime_common.errors import PrimeError
+from prime_common.policy.families import ALWAYS, FAMILIES, Family
 from prime_common.protocol.rules import Rules
 
 GIB = 2**30
@@ -12,6 +13,7 @@ GIB = 2**30
 BLOCK_TOKENS = {"cpu": 256, "cuda": 1024}
 # Logits that a replay holds at once: 24 MiB on a CPU, which its allocator reuses, and 256 MiB on a GPU.
 LOGIT_VALUES = {"cpu": 6 * 2**20, "cuda": 2**26}
+CAPPED_QUERIES = 256  # whose scores a trainer holds at once, where attention has a cap
 KEPT_FREE_BYTES = GIB  # that a process on the CPU does not give back
 # Held beside the tensors: Python with its libraries, or each GPU's context, kernels and workspaces.
 RUNTIME_BYTES = {"cpu": GIB // 2 + KEPT_FREE_BYTES, "cuda": 3 * GIB // 2}
@@ -36,21 +38,21 @@ class Shape:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
+        family = FAMILIES.get(str(config.get("model_type")), Family("", {}))
+        config = {**family.defaults, **config}
+
         def size(name: str, default: int | None = None) -> int:
             value = default if config.get(name) is None else config[name]
             if type(value) is not int or not 0 < value < 2**31:
                 raise PrimeError(f"The model's config.json must give {name} as a positive whole number.")
             return value
 
-        kind, hidden, mlp = config.get("model_type"), size("hidden_size"), size("intermediate_size")
-        heads = size("num_attention_heads")
-        head_size = size("head_dim", 128 if kind == "qwen3" else hidden // heads)
+        hidden, mlp, heads = size("hidden_size"), size("intermediate_size"), size("num_attention_heads")
+        head_size = size("head_dim", hidden // heads)
         queries, keys = heads * head_size, size("num_key_value_heads", heads) * head_size
-        vectors = 2 * hidden + {"qwen2": queries + 2 * keys, "qwen3": 2 * head_size}.get(str(kind), 0)
-        if config.get("attention_bias") and kind in ("llama", "qwen3"):
-            vectors += queries + 2 * keys + hidden
-        if config.get("mlp_bias") and kind == "llama":
-            vectors += 2 * mlp + hidden
+        widths = {"hidden": hidden, "mlp": mlp, "head": head_size, "queries": queries, "keys": keys}
+        added = [names for switch, names in family.vectors.items() if switch == ALWAYS or config.get(switch)]
+        vectors = 2 * hidden + sum(widths[name] for names in added for name in names.split())
         tied = bool(config.get("tie_word_embeddings"))
         return cls(size("num_hidden_layers"), hidden, mlp, queries, keys, heads, size("vocab_size"), tied, vectors)
 

@@ -44,9 +44,10 @@ def assert_plainly_sampled(model, sampling, group):
     assert len(group) == sampling.group_size
     for index, completion in enumerate(group):
         tokens, length = completion.tokens, len(completion.tokens)
-        hidden = model.model(torch.tensor([sampling.context(index) + tokens[:-1]])).last_hidden_state[0, -length:]
+        output = model(torch.tensor([sampling.context(index) + tokens[:-1]]), output_hidden_states=True)
+        hidden, logits = output.hidden_states[-1][0, -length:], output.logits[0, -length:]
         keys = row_keys(torch.full((length,), completion_key(sampling.seed, index)), torch.arange(length))
-        scores = model.lm_head(hidden) / sampling.temperature + gumbel(keys, VOCABULARY)
+        scores = logits / sampling.temperature + gumbel(keys, VOCABULARY)
         assert tuple(scores.argmax(1).tolist()) == tokens
         assert not set(tokens[:-1]) & set(sampling.stop_tokens)
         assert tokens[-1] in sampling.stop_tokens or length == sampling.max_tokens

@@ -102,6 +102,8 @@ def test_half_replaced_or_infinite_weights_never_generate(folder):
         (lambda folder: edit_config(folder, vocab_size=10**12), "of shape"),
         (lambda folder: edit_config(folder, hidden_size="wide"), "does not describe a model"),
         (lambda folder: edit_config(folder, rope_parameters={"rope_type": "dynamic"}), "cannot reproduce"),
+        (lambda folder: edit_config(folder, rope_scaling={"type": "su", "long_factor": [2]}), "cannot reproduce"),
+        (lambda folder: edit_config(folder, rope_parameters={"full": {"type": "dynamic"}}), "cannot reproduce"),
         (lambda folder: edit_config(folder, num_hidden_layers=1), r"'model\.layers\.1\..*no place for"),
         (lambda folder: edit_config(folder, tie_word_embeddings=True), r"'lm_head\.weight'.*no place for"),
         (lambda folder: add_weight(folder, "model.layers.0.self_attn.sinks", torch.ones(4)), "sinks.*no place for"),
@@ -141,7 +143,7 @@ def test_a_config_cannot_change_what_the_forward_pass_returns_or_turn_on_dropout
 @pytest.mark.parametrize(
     ("kind", "architecture", "options", "name"),
     [
-        ("gemma2", "Gemma2ForCausalLM", {"attn_logit_softcapping": 50.0}, "softcap"),
+        ("gemma3_text", "Gemma3ForCausalLM", {"use_bidirectional_attention": True}, "is_causal"),
         ("gpt_oss", "GptOssForCausalLM", {"num_local_experts": 2, "num_experts_per_tok": 1}, "s_aux"),
         ("llama", "LlamaForCausalLM", {"is_causal": False}, "is_causal"),
     ],

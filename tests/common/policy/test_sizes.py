@@ -23,7 +23,7 @@ SIZES = {"vocab_size": 97, "hidden_size": 48, "intermediate_size": 80, "num_hidd
 )
 def test_the_counts_are_those_of_the_model_that_transformers_builds(kind, options):
     architecture = getattr(transformers, FAMILIES[kind].architecture)
-    model = architecture(architecture.config_class(**SIZES | options))
+    model = architecture(architecture.config_class(**SIZES | options, pad_token_id=None))
     shape = Shape.from_config({"model_type": kind} | SIZES | options)
     assert shape.parameters == sum(weight.numel() for weight in model.parameters())
     cache = model(torch.zeros(1, 5, dtype=torch.long), use_cache=True).past_key_values

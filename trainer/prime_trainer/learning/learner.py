@@ -132,7 +132,7 @@ class Learner:
         row = build_row([TrainingSample(start, rest, 0.0, torch.zeros(len(rest)))], self._ranks.device)
         with self.network.rounded():
             states = self.network(row)[2].float()
-            logits = states @ whole(self.network.model.lm_head.weight).T
+            logits = self.network.logits(whole(self.network.model.lm_head.weight), states)
         if not logits.isfinite().all():
             raise PrimeError(
                 f"After step {self.step} the model's output is not finite, so it is not published. "

@@ -1,19 +1,20 @@
 """GRPO and its variants, and token log-probabilities that never hold a whole row's logits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from prime_common.policy.linear import multiply
 from prime_trainer.learning.packing import PackedRow
 from prime_trainer.settings import TrainerSettings
 
 # exp() of more than this would overflow in a gradient long before any clip could matter.
 _MAX_LOG_RATIO = 20.0
+
+Head = Callable[[Tensor], Tensor]  # from final hidden states to logits in fp32
 
 
 def group_advantages(rewards: Sequence[float], loss: str = "grpo") -> list[float]:
@@ -23,7 +24,7 @@ def group_advantages(rewards: Sequence[float], loss: str = "grpo") -> list[float
 
 
 def score_tokens(
-    hidden: Tensor, head: Tensor, sources: Tensor, targets: Tensor, temperature: float, chunk_tokens: int
+    hidden: Tensor, head: Head, sources: Tensor, targets: Tensor, temperature: float, chunk_tokens: int
 ) -> tuple[Tensor, Tensor]:
     """The log-probability of each target under `hidden[source]`, and the entropy there. `sources` ascends.
 
@@ -44,9 +45,9 @@ def score_tokens(
 
 
 def _score_chunk(
-    hidden: Tensor, head: Tensor, sources: Tensor, targets: Tensor, temperature: float
+    hidden: Tensor, head: Head, sources: Tensor, targets: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor]:
-    logprobs = (multiply(hidden, head).float() / temperature).log_softmax(-1)
+    logprobs = (head(hidden) / temperature).log_softmax(-1)
     entropy = -(logprobs.exp() * logprobs).sum(-1)
     return logprobs[sources, targets], entropy[sources]
 

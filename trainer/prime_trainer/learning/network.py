@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prime_common.policy.decoder import final_states, outline_model
+from prime_common.policy.decoder import final_states, finish_logits, outline_model
 from prime_common.policy.folder import read_weights
 from prime_common.policy.linear import multiply
 from prime_trainer.learning.attention import PackAttention
@@ -34,9 +34,12 @@ class TokenScorer(nn.Module):
         with torch.autocast("cuda", torch.bfloat16, enabled=pack.tokens.is_cuda, cache_enabled=False):
             states = final_states(self.model, pack.tokens[None], pack.positions[None], PackAttention(pack))
             hidden = states[0, row.predictors]
-            head = self.model.lm_head.weight
+            head = partial(self.logits, self.model.lm_head.weight)
             scores = score_tokens(hidden, head, row.sources, row.targets, self._temperature, self._chunk_tokens)
         return *scores, hidden.detach()
+
+    def logits(self, head: Tensor, hidden: Tensor) -> Tensor:
+        return finish_logits(self.model.config, multiply(hidden, head).float())
 
     def weights(self) -> dict[str, Tensor]:
         """By their names in the model's files. A tied weight appears once."""
