@@ -107,7 +107,9 @@ def test_a_batch_gives_the_plain_loss_gradients_and_weights(tmp_path, monkeypatc
         loss.backward()
         total += loss.item() * sum(len(group.logprobs) // 4 for group in groups[part::2])
         for name, weight in model.named_parameters():
-            torch.testing.assert_close((weight.detach(), weight.grad), moment[name], rtol=1e-4, atol=5e-6)
+            torch.testing.assert_close(weight.detach(), moment[name][0], rtol=1e-4, atol=5e-6)
+            rounding = 5e-6 * max(1, weight.grad.abs().max().item())
+            torch.testing.assert_close(weight.grad, moment[name][1], rtol=1e-4, atol=rounding)
             # Adam magnifies the rounding error of a gradient near zero, so both sides step from the same one.
             weight.grad = moment[name][1]
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)

@@ -45,4 +45,4 @@ class PackAttention:
 
 def _gather(states: Tensor, parts: Sequence[Tensor]) -> Sequence[Tensor]:
     """In one call: a gather each would allocate a whole row's gradient each."""
-    return states.index_select(2, torch.cat([*parts])).split([*map(len, parts)], dim=2)
+    return [*states.index_select(2, torch.cat([*parts])).split([*map(len, parts)], dim=2)]
