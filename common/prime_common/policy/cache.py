@@ -10,8 +10,9 @@ from torch import Tensor
 
 from prime_common.policy.attention import Kernel, additive_mask
 from prime_common.policy.kept import KeptRow
+from prime_common.policy.mixture.routing import RouteLog, pad_routes, read_routes
 from prime_common.policy.model import Policy
-from prime_common.policy.packing import Pack, Tokens
+from prime_common.policy.packing import Given, Pack, Tokens
 from prime_common.policy.prefill import Prefill
 from prime_common.policy.resuming import resume
 
@@ -37,6 +38,7 @@ class DecodeCache:
 
     def __init__(self, policy: Policy) -> None:
         self.lengths: dict[int, int] = {}  # the tokens held of each row
+        self.routes: dict[int, bytearray] = {}  # a mixture's experts for those tokens
         self._policy = policy
         self._shelves: list[_Shelf] = []
 
@@ -45,11 +47,15 @@ class DecodeCache:
         shared: Sequence[int],
         sequences: Sequence[Tokens],
         rows: Sequence[Sequence[int]],
+        routes: Sequence[bytes],
         between_blocks: Callable[[], None],
     ) -> Tensor:
-        """Computes each sequence once for all its rows, and gives its last hidden state. `shared` is as in a Pack."""
-        pack = Pack(sequences, shared, self._policy.device)
-        prefill = Prefill(self._policy, pack)
+        """Computes each sequence once for all its rows, and gives its last hidden state. `shared` is as in a Pack.
+
+        A mixture follows each sequence's `routes` as far as they go.
+        """
+        pack, log = Pack(sequences, shared, self._policy.device, self._given(sequences, routes)), RouteLog()
+        prefill, log.paths = Prefill(self._policy, pack, log), dict(enumerate(pack.paths))
         ends = list(accumulate(len(sequence) - common for sequence, common in zip(sequences, shared, strict=True)))
         last_states: list[Tensor] = []
         for start, hidden in prefill.blocks():
@@ -63,6 +69,7 @@ class DecodeCache:
                 }
                 self._shelves.append(_Shelf(layers, dict.fromkeys(rows[index], 0), length))
                 self.lengths |= dict.fromkeys(rows[index], length)
+        self._note_routes(rows, [b""] * len(rows), log)
         return torch.stack(last_states)
 
     def resume(
@@ -70,10 +77,13 @@ class DecodeCache:
         kept: Sequence[KeptRow],
         sequences: Sequence[Tokens],
         rows: Sequence[Sequence[int]],
+        routes: Sequence[bytes],
         between_blocks: Callable[[], None],
     ) -> Tensor:
         """Like `prefill`, for sequences that go on from these kept rows."""
-        last_states = resume(self._policy, kept, sequences, between_blocks)
+        log = RouteLog()
+        last_states = resume(self._policy, kept, sequences, between_blocks, self._given(sequences, routes), log)
+        self._note_routes(rows, [earlier.routes for earlier in kept], log)
         for earlier, sequence, own in zip(kept, sequences, rows, strict=True):
             self._shelves.append(_Shelf(earlier.layers, dict.fromkeys(own, 0), len(sequence)))
             self.lengths |= dict.fromkeys(own, len(sequence))
@@ -91,6 +101,7 @@ class DecodeCache:
         """Their places are filled or freed at the next step. Rows that it does not hold are ignored."""
         for row in rows:
             self.lengths.pop(row, None)
+            self.routes.pop(row, None)
             for shelf in self._shelves:
                 shelf.slots.pop(row, None)
         self._shelves = [shelf for shelf in self._shelves if shelf.slots]
@@ -104,7 +115,10 @@ class DecodeCache:
         self._sizes = [len(shelf.slots) for shelf in self._shelves]
         self._positions = positions.split(self._sizes)
         self._widths = [self._longest(shelf.slots) + 1 for shelf in self._shelves]
-        hidden = self._policy.forward(tokens, positions, self)[:, 0]
+        hidden = self._policy.forward(tokens, positions, self, routing := self._policy.routing())[:, 0]
+        if routing:
+            for row, used in zip(rows, routing.used.cpu().numpy(), strict=True):
+                self.routes[row] += used.tobytes()
         for shelf in self._shelves:
             shelf.end += 1
             shelf.masks.clear()
@@ -126,6 +140,16 @@ class DecodeCache:
                 shelf.masks[kind] = additive_mask(ages <= reach[:, None, None], own)
             outputs.append(kernel(own, states[0], states[1], shelf.masks[kind]))
         return torch.cat(outputs).reshape(len(queries), 1, -1, values.shape[3])
+
+    def _given(self, sequences: Sequence[Tokens], routes: Sequence[bytes]) -> list[Given] | None:
+        if (mixture := self._policy.mixture) is None:
+            return None
+        return [pad_routes(read_routes(mixture, own), len(each)) for each, own in zip(sequences, routes, strict=True)]
+
+    def _note_routes(self, rows: Sequence[Sequence[int]], earlier: Sequence[bytes], log: RouteLog) -> None:
+        for place, own in enumerate(rows if self._policy.mixture else ()):
+            routes = earlier[place] + log.of(place).numpy().tobytes()
+            self.routes |= {row: bytearray(routes) for row in own}
 
     def _longest(self, rows: Iterable[int]) -> int:
         return max(self.lengths[row] for row in rows)

@@ -48,7 +48,7 @@ def generate(
 class Decoding:
     """A Stream over a policy, whose weights must not change while it has rows. `greedy` ignores seed and temperature.
 
-    A preempted row keeps its tokens and its proofs' states. Only its keys and values are computed again.
+    A preempted row keeps its tokens, its routes and its proofs' states. Only its keys and values are computed again.
     A row of an episode keeps those when it ends, in whatever room the others leave.
     """
 
@@ -148,6 +148,7 @@ class Decoding:
                     row.tops = first.tops
         for row, token in zip(rows, tokens, strict=True):
             row.tokens.append(token)
+            row.routes += self._cache.routes.get(row.number, b"")[len(row.routes) :]
         self._keep(ending)
         self._free([row.number for row in ending])
         ended = self._roster.finish(ending)
@@ -174,7 +175,7 @@ class Decoding:
         if not joining:
             return rows, hidden, [*range(len(rows))]
         check = partial(_check_cancelled, cancel)
-        found = [(own, self.kept.take(own[0].sampling.episode, own[0].sequence)) for own in _alike(joining)]
+        found = [(own, self._take_kept(own[0])) for own in _alike(joining)]
         self.kept.trim(self.cache_tokens - sum(row.length for row in (*rows, *joining)))
         resumed, fresh = [own for own, kept in found if kept], [own for own, kept in found if not kept]
         if resumed:
@@ -186,6 +187,9 @@ class Decoding:
         sources = [*range(len(rows)), *(len(rows) + index for index, own in enumerate(alike) for _ in own)]
         return [*rows, *chain(*alike)], torch.cat(parts), sources
 
+    def _take_kept(self, row: StreamRow) -> KeptRow | None:
+        return self.kept.take(row.sampling.episode, row.sequence, bytes(row.routes))
+
     def _keep(self, rows: Sequence[StreamRow]) -> None:
         """Their last tokens were never inputs. Lack of memory loses only what is kept."""
         try:
@@ -193,7 +197,7 @@ class Decoding:
                 for row in rows:
                     if row.sampling.episode and self.kept.most_bytes:
                         layers = self._cache.copy_row(row.number)
-                        self.kept.add(row.sampling.episode, KeptRow(row.sequence[:-1], layers))
+                        self.kept.add(row.sampling.episode, KeptRow(row.sequence[:-1], layers, bytes(row.routes)))
         except OutOfMemory:
             self._give_up_kept(self.kept.bytes)
 
@@ -216,14 +220,18 @@ def _alike(rows: Sequence[StreamRow]) -> list[list[StreamRow]]:
     return [*alike.values()]
 
 
-def _sequences(alike: Sequence[Sequence[StreamRow]]) -> tuple[list[tuple[int, ...]], list[list[int]]]:
-    """Each sequence, and its rows' numbers."""
-    return [own[0].sequence for own in alike], [[row.number for row in own] for own in alike]
+def _sequences(alike: Sequence[Sequence[StreamRow]]) -> tuple[list[tuple[int, ...]], list[list[int]], list[bytes]]:
+    """Each sequence, its rows' numbers, and the routes that it has taken before."""
+    numbers = [[row.number for row in own] for own in alike]
+    return [own[0].sequence for own in alike], numbers, [bytes(own[0].routes) for own in alike]
 
 
 def _shared_tokens(before: StreamRow, row: StreamRow) -> int:
     """Preempted rows share their prompt, and the prompts of a reference check extend each other."""
     start = before.sampling.prompt_tokens
+    # A row that has routes must keep them, and another's prompt may have been given others.
+    if row.routes and not before.routes.startswith(row.routes[: len(row.routes) // (row.length - 1) * len(start)]):
+        return 0
     return min(len(start), row.length - 1) if row.sampling.prompt_tokens[: len(start)] == start else 0
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from prime_common.errors import PrimeError
 from prime_common.policy.families import FAMILIES
@@ -40,12 +40,14 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_weights(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    """Every tensor, mapped from its file: reading only the shapes costs almost nothing."""
+    """Every tensor, mapped from its file: reading only the shapes costs almost nothing. Draft layers are left out."""
+    drafts = draft_prefixes(folder)
     for path in weight_files(folder):
         try:
             with safe_open(path, framework="pt") as file:
                 for name in file.offset_keys():
-                    yield name, file.get_tensor(name)
+                    if not name.startswith(drafts):
+                        yield name, file.get_tensor(name)
         except (OSError, SafetensorError) as error:
             raise PrimeError(f"Cannot read {path}: {error!s:.200}. Fetch the model again.") from None
 
@@ -53,6 +55,25 @@ def read_weights(folder: Path) -> Iterator[tuple[str, Tensor]]:
 def is_derived(name: str) -> bool:
     """Older releases of transformers also stored the position frequencies, which a model computes from its config."""
     return name.endswith(".rotary_emb.inv_freq")
+
+
+def is_fixed(name: str) -> bool:
+    """A router's bias is neither trained nor rounded to bf16."""
+    return name.endswith(".e_score_correction_bias")
+
+
+def draft_prefixes(folder: Path) -> tuple[str, ...]:
+    """GLM's files hold layers after the last, which only speculative decoding uses."""
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    layers, drafts = config.get("num_hidden_layers"), config.get("num_nextn_predict_layers")
+    if not isinstance(layers, int) or not isinstance(drafts, int):
+        return ()
+    return tuple(f"model.layers.{layers + index}." for index in range(min(drafts, _MAX_LAYERS)))
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """What a model's files hold, by name. A tied weight appears once."""
+    return dict(model.named_parameters()) | {name: each for name, each in model.named_buffers() if is_fixed(name)}
 
 
 def check_weights(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> None:

@@ -17,6 +17,7 @@ Ids = tuple[int, ...]
 class KeptRow:
     tokens: Ids  # those that it has the keys and values of
     layers: dict[int, Tensor]  # as [2, 1, heads, columns, size], with some columns to spare
+    routes: bytes = b""  # a mixture's experts for those tokens
 
 
 class KeptRows:
@@ -35,9 +36,12 @@ class KeptRows:
             self.tokens, self.bytes = self.tokens + len(row.tokens), self.bytes + size
             self.trim()
 
-    def take(self, episode: str | None, sequence: Ids) -> KeptRow | None:
-        """The longest row that this sequence goes on from. It is the caller's to write to."""
-        if episode is None or not (row := _longest(self._episodes.get(episode, ()), sequence)):
+    def take(self, episode: str | None, sequence: Ids, routes: bytes = b"") -> KeptRow | None:
+        """The longest row that this sequence goes on from, with any routes that it has. It is the caller's."""
+        if episode is None:
+            return None
+        rows = (row for row in self._episodes.get(episode, ()) if not routes or routes.startswith(row.routes))
+        if not (row := _longest(rows, sequence)):
             return None
         self._remove(episode, [row])
         return row

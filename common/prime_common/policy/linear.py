@@ -6,6 +6,7 @@ and rounds the sums, as bf16 hardware does: most CPUs have none, and torch's own
 
 import ctypes
 import platform
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -46,6 +47,44 @@ class PackedLinear(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.float()
         return _onednn(inputs.float(), self._packed, bias).to(inputs.dtype)
+
+
+class StackedLinear(nn.Module):
+    """The same layer of many experts, in one weight."""
+
+    def __init__(self, count: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(count, outputs, inputs))
+
+    def forward(self, inputs: Tensor, counts: Sequence[int]) -> Tensor:
+        """Expert i takes the next `counts[i]` rows."""
+        wide = torch.promote_types(inputs.dtype, self.weight.dtype)
+        parts = zip(inputs.to(wide).split([*counts]), self.weight.unbind(), strict=True)
+        return torch.cat([multiply(rows, weight.to(wide)) for rows, weight in parts if len(rows)]).to(inputs.dtype)
+
+
+class PackedStack(nn.Module):
+    """What a PackedLinear is to a linear layer, for a StackedLinear."""
+
+    def __init__(self, shape: torch.Size) -> None:
+        super().__init__()
+        self._layers, self._size = [PackedLinear(None) for _ in range(shape[0])], shape[1:].numel()
+
+    def set_weight(self, weight: Tensor) -> None:
+        for layer, matrix in zip(self._layers, weight, strict=True):
+            layer.set_weight(matrix)
+
+    def read_weight(self) -> Tensor:
+        return torch.stack([layer.read_weight() for layer in self._layers])
+
+    def add_to_bits(self, places: NDArray[np.int64], steps: Words) -> None:
+        owners, within = np.divmod(places, self._size)
+        for owner in np.unique(owners):
+            self._layers[owner].add_to_bits(within[owners == owner], steps[owners == owner])
+
+    def forward(self, inputs: Tensor, counts: Sequence[int]) -> Tensor:
+        parts = zip(inputs.float().split([*counts]), self._layers, counts, strict=True)
+        return torch.cat([layer.forward(rows) for rows, layer, count in parts if count]).to(inputs.dtype)
 
 
 def _pack(weight: Tensor) -> Tensor:
@@ -108,13 +147,15 @@ def _onednn(inputs: Tensor, weight: Tensor | None, bias: Tensor | None = None) -
     return outputs
 
 
-def pack_linears(model: nn.Module, keep: nn.Module | None) -> dict[str, PackedLinear]:
+def pack_linears(model: nn.Module, keep: nn.Module | None) -> dict[str, PackedLinear | PackedStack]:
     """Swaps a CPU model's large linear layers, but for `keep`. Gives them by the name of their weight."""
     if not _HAS_ONEDNN:
         return {}
-    packed = {}
+    packed: dict[str, PackedLinear | PackedStack] = {}
     for name, module in list(model.named_modules()):
-        if isinstance(module, nn.Linear) and module is not keep and module.weight.numel() >= _MIN_WEIGHTS:
-            packed[f"{name}.weight"] = PackedLinear(module.bias)
+        if not isinstance(module, nn.Linear | StackedLinear) or module is keep:
+            continue
+        if (shape := module.weight.shape)[-2:].numel() >= _MIN_WEIGHTS:
+            packed[f"{name}.weight"] = PackedLinear(module.bias) if isinstance(module, nn.Linear) else PackedStack(shape)
             model.set_submodule(name, packed[f"{name}.weight"])
     return packed

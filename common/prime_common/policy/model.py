@@ -15,8 +15,10 @@ from prime_common.errors import PrimeError
 from prime_common.policy.attention import Attend, Kernel
 from prime_common.policy.decoder import final_states, finish_logits, outline_model
 from prime_common.policy.devices import keep_freed_memory, reporting_memory
-from prime_common.policy.folder import EMBEDDINGS, HEAD, check_weights, is_derived, read_config, read_weights
-from prime_common.policy.linear import multiply_widely, pack_linears
+from prime_common.policy.folder import EMBEDDINGS, HEAD, check_weights, is_derived, is_fixed, read_config, read_weights, stored_tensors
+from prime_common.policy.linear import StackedLinear, multiply_widely, pack_linears
+from prime_common.policy.mixture.routing import Routing
+from prime_common.policy.mixture.shape import read_mixture
 from prime_common.policy.patching import WeightUpdate, Words, add_to_bits, read_bits
 
 _UNFINISHED = "The last change of weights did not finish. Load the policy again."
@@ -65,14 +67,14 @@ class Policy:
                 model = outline_model(folder, self.device, self._attention, held)
                 self._config, self._whole = None, False
                 self._place(model.eval().requires_grad_(False))
-                self._config = config
+                self._config, self.mixture = config, read_mixture(config)
             self.load_weights(read_weights(folder))
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Replaces every weight. If this fails midway, the policy refuses to run until a later call succeeds."""
         self._whole, self.revision = False, self.revision + 1
-        pending, parameters = dict(self._shapes), dict(self._model.named_parameters())
+        pending, parameters = dict(self._shapes), stored_tensors(self._model)
         for name, weight in weights:
             if is_derived(name) or (name == HEAD and HEAD not in self._shapes):
                 continue
@@ -81,7 +83,7 @@ class Policy:
             if name in self._packed:
                 self._packed[name].set_weight(weight.to(self.device, torch.bfloat16))
             if name in parameters:
-                parameters[name].copy_(weight.to(torch.bfloat16))
+                parameters[name].copy_(weight if is_fixed(name) else weight.to(torch.bfloat16))
         if pending:
             raise PrimeError(f"The new weights lack {next(iter(pending))}.")
         self._whole = True
@@ -91,7 +93,7 @@ class Policy:
         if not self._whole:
             raise PrimeError(_UNFINISHED)
         self._whole, self.revision = False, self.revision + 1
-        parameters = dict(self._model.named_parameters())
+        parameters = stored_tensors(self._model)
 
         def read(name: str) -> Iterator[Words]:
             """Incomplete unless the model holds that weight, and any two copies of it agree."""
@@ -120,7 +122,11 @@ class Policy:
         variant.dtype, variant._attention = dtype, attention
         return variant
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def routing(self, given: Tensor | None = None) -> Routing | None:
+        """For one `forward` of a mixture, to learn or to dictate its experts."""
+        return Routing(self.mixture, given) if self.mixture else None
+
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, routing: Routing | None = None) -> Tensor:
         """The final hidden states, after the last norm, for [batch, tokens] inputs."""
         if not self._whole:
             raise PrimeError(_UNFINISHED)
@@ -128,7 +134,7 @@ class Policy:
         def own_kernel(queries: Tensor, keys: Tensor, values: Tensor, kernel: Kernel) -> Tensor:
             return attend(queries, keys, values, kernel._replace(eager=self._attention == "eager"))
 
-        final = final_states(self._model, tokens, positions, own_kernel, self.dtype)
+        final = final_states(self._model, tokens, positions, own_kernel, self.dtype, routing)
         if not final.isfinite().all():
             raise PrimeError("The model's output is not finite. Check the weights and the device.")
         return final
@@ -144,7 +150,7 @@ class Policy:
 
     def _place(self, model: Any) -> None:
         self._model, decoder = model, model.model
-        self._shapes = {name: weight.shape for name, weight in model.named_parameters()}
+        self._shapes = {name: weight.shape for name, weight in stored_tensors(model).items()}
         self.vocabulary_size: int = model.config.vocab_size
         self.hidden_size: int = model.config.hidden_size
         places = dict(zip(decoder.layers, _spread(model, self.devices), strict=True)) | {decoder.norm: self.device}
@@ -156,7 +162,7 @@ class Policy:
         for module in model.modules():
             if isinstance(module, nn.Linear):
                 module.forward = partial(multiply_widely, module)  # type: ignore[method-assign]
-            elif not isinstance(module, nn.Embedding):
+            elif not isinstance(module, nn.Embedding | StackedLinear):
                 for vector in module.parameters(recurse=False):
                     vector.data = vector.data.to(torch.bfloat16)
         for part, device in places.items():

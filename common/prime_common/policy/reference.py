@@ -25,6 +25,9 @@ _TOP_TOKENS = 16
 _DRAWS = 64  # at each place. They share one prefill.
 MAX_MEAN_GAP = 0.02
 _GROSS_MEAN_GAP = 0.5  # rounding alone does not come near this
+# Rounding may flip a router's near tie, which moves that token's state as far as a fault would. But a fault moves every
+# token's. So a mixture's reference has more states, and an engine is judged where it does best.
+_EARLIER_STATES = 7
 
 Generate = Callable[[Sequence[Sampling]], Sequence[Sequence[Completion]]]
 
@@ -36,7 +39,7 @@ def make_reference(policy: "Policy", prompt_tokens: Sequence[int]) -> Reference:
 
     start, rest = split_prompt(prompt_tokens)
     (states,) = completion_states(policy, start, [rest])
-    return encode_reference(prompt_tokens, states[-1], policy.logits(states.float()))
+    return encode_reference(prompt_tokens, states, policy.logits(states.float()), policy.mixture is not None)
 
 
 def split_prompt(prompt_tokens: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -45,9 +48,10 @@ def split_prompt(prompt_tokens: Sequence[int]) -> tuple[tuple[int, ...], tuple[i
     return tuple(prompt_tokens[:half]), (*prompt_tokens[half:], 0)
 
 
-def encode_reference(prompt_tokens: Sequence[int], state: Tensor, logits: Tensor) -> Reference:
-    """`logits` has a row for each place of `split_prompt`. An error shows best where the choice is most open."""
-    bits = state.to(torch.bfloat16).view(torch.int16).cpu().numpy()
+def encode_reference(prompt_tokens: Sequence[int], states: Tensor, logits: Tensor, mixture: bool = False) -> Reference:
+    """Both have a row for each place of `split_prompt`. An error shows best where the choice is most open."""
+    bits = states[-1 - _EARLIER_STATES :].to(torch.bfloat16).view(torch.int16).cpu().numpy()
+    *earlier, last = (row.astype("<i2").tobytes() for row in bits)
     top = logits.topk(min(_TOP_TOKENS, logits.shape[1]))
     shares = logits.softmax(dim=1).gather(1, top.indices)
     rows = (shares * (1 - shares)).sum(dim=1).topk(min(_PLACES, len(logits))).indices.tolist()
@@ -59,7 +63,7 @@ def encode_reference(prompt_tokens: Sequence[int], state: Tensor, logits: Tensor
         )
         for row in sorted(rows)
     )
-    return Reference(prompt_tokens=tuple(prompt_tokens), hidden_state=bits.astype("<i2").tobytes(), logits=places)
+    return Reference(prompt_tokens=tuple(prompt_tokens), hidden_state=last, logits=places, earlier_states=tuple(earlier) if mixture else None)
 
 
 def is_reference_check(sampling: Sampling) -> bool:
@@ -69,12 +73,16 @@ def is_reference_check(sampling: Sampling) -> bool:
 
 def check_reference(reference: Reference, generate: Generate) -> None:
     """Checks the engine's hidden state, and its tokens if the reference has logits. Raises ReferenceMismatch."""
-    if not reference.hidden_state or len(reference.hidden_state) % 2:
+    prompt, states = reference.prompt_tokens, (*(reference.earlier_states or ()), reference.hidden_state)
+    if len(states) > len(prompt) or any(not state or len(state) % 2 for state in states):
         raise ReferenceMismatch("The pool's reference holds no bf16 hidden state. Tell the pool's operator.")
     # In one call and shortest first, so that an engine computes the prompt once.
-    *groups, (completion,) = generate([*_draws(reference), _one_token(reference.prompt_tokens, 1, 1, 0)])
-    _check_state(reference, completion)
-    if reference.logits is None or (gap := _mean_gap(reference, groups)) <= MAX_MEAN_GAP:
+    lengths = range(len(prompt) + 1 - len(states), len(prompt) + 1)
+    groups = generate([*_draws(reference), *(_one_token(prompt[:length], 1, 1, 0) for length in lengths)])
+    faults = [_compare_state(state, group[0]) for state, group in zip(states, groups[-len(states) :], strict=True)]
+    if all(faults):
+        raise ReferenceMismatch(faults[-1])
+    if reference.logits is None or (gap := _mean_gap(reference, groups[: -len(states)])) <= MAX_MEAN_GAP:
         return
     cause = (
         "Its LM head or its sampling noise is wrong. Try another --engine, or tell the pool's operator."
@@ -108,7 +116,8 @@ def _draws(reference: Reference) -> list[Sampling]:
 
 def _mean_gap(reference: Reference, groups: Sequence[Sequence[Completion]]) -> float:
     places = zip(reference.logits or (), _draws(reference), groups, strict=True)
-    return torch.cat([_gaps(*place) for place in places]).mean().item()
+    gaps = torch.stack([_gaps(*place) for place in places])
+    return (gaps.mean() if reference.earlier_states is None else gaps.mean(dim=1).min()).item()
 
 
 def _gaps(place: TopLogits, sampling: Sampling, group: Sequence[Completion]) -> Tensor:
@@ -134,20 +143,21 @@ def _one_token(prompt_tokens: tuple[int, ...], draws: int, temperature: float, s
     )
 
 
-def _check_state(reference: Reference, completion: Completion) -> None:
-    """Verifies the proof of the token after the whole prompt against the published state."""
-    state = torch.from_numpy(np.frombuffer(reference.hidden_state, "<i2").astype(np.int16)).view(torch.bfloat16)
+def _compare_state(published: bytes, completion: Completion) -> str | None:
+    """The fault, if the proof of the completion's one token is not that of the published state."""
+    state = torch.from_numpy(np.frombuffer(published, "<i2").astype(np.int16)).view(torch.bfloat16)
     try:
         (result,) = verify_proofs_bytes([state], completion.proofs, PROOF_CHUNK_TOKENS, PROOF_TOPK, skip_prefill=True)
     except ProofError as error:
-        raise ReferenceMismatch(f"This engine's proof does not fit the pool's reference: {error}") from None
+        return f"This engine's proof does not fit the pool's reference: {error}"
     if (
         result.exp_mismatches > _MAX_EXPONENT_MISMATCHES
         or result.mant_err_mean > _MAX_MANTISSA_ERROR_MEAN
         or result.mant_err_median > _MAX_MANTISSA_ERROR_MEDIAN
     ):
-        raise ReferenceMismatch(
+        return (
             f"This engine does not reproduce the pool's reference ({result.exp_mismatches} of {PROOF_TOPK} exponents "
             f"differ, mean mantissa error {result.mant_err_mean:.1f}), so its work would be refused. "
             "Check the GPU and its driver, or try another --engine."
         )
+    return None

@@ -5,13 +5,15 @@ from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from prime_common.policy.attention import Kernel, additive_mask
 from prime_common.policy.kept import KeptRow
+from prime_common.policy.mixture.routing import RouteLog
 from prime_common.policy.model import Policy
-from prime_common.policy.packing import Tokens
+from prime_common.policy.packing import Given, Tokens
 from prime_common.policy.prefill import block_bounds
 
 
@@ -26,11 +28,12 @@ class _Piece(NamedTuple):
 
 
 def resume(
-    policy: Policy, rows: Sequence[KeptRow], sequences: Sequence[Tokens], between_blocks: Callable[[], None]
+    policy: Policy, rows: Sequence[KeptRow], sequences: Sequence[Tokens], between_blocks: Callable[[], None], routes: Sequence[Given] | None, log: RouteLog
 ) -> Tensor:
     """Extends each row's layers to its whole sequence, and gives its last hidden state.
 
     The rows share each matrix product. Each attends alone, since they share few keys.
+    A mixture uses the sequences' `routes`, and its `log` gets the new positions.
     """
     spans = [range(len(row.tokens), len(sequence)) for row, sequence in zip(rows, sequences, strict=True)]
     flat = [
@@ -38,6 +41,10 @@ def resume(
     ]
     tokens, positions = torch.tensor([*zip(*flat, strict=True)], device=policy.device)
     ends, last_states = list(accumulate(map(len, spans))), []
+    given = None
+    if routes is not None:
+        given = torch.from_numpy(np.concatenate([own[span.start :] for own, span in zip(routes, spans, strict=True)]))
+        log.paths = dict(enumerate(torch.arange(len(flat)).split([*map(len, spans)])))
     for start, end in block_bounds(policy, len(flat)):
         between_blocks()
         pieces = [
@@ -45,7 +52,11 @@ def resume(
             for row, span, stop in zip(rows, spans, ends, strict=True)
             if (part := span[max(0, start + len(span) - stop) : max(0, end + len(span) - stop)])
         ]
-        hidden = policy.forward(tokens[None, start:end], positions[None, start:end], partial(_attend, pieces))[0]
+        routing = policy.routing(None if given is None else given[start:end].to(policy.device))
+        inputs = tokens[None, start:end], positions[None, start:end]
+        hidden = policy.forward(*inputs, partial(_attend, pieces), routing)[0]
+        if routing:
+            log.add(routing)
         last_states.append(hidden[[stop - 1 - start for stop in ends if start < stop <= end]])
     return torch.cat(last_states)
 

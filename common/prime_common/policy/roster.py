@@ -19,6 +19,7 @@ class StreamRow:
     context: tuple[int, ...]  # the prompt and any prefix
     tokens: list[int] = field(default_factory=list)
     tops: list[Top] = field(default_factory=list)
+    routes: bytearray = field(default_factory=bytearray)  # a mixture's experts for all but the last of `sequence`
 
     @property
     def length(self) -> int:
@@ -64,7 +65,7 @@ class StreamRoster:
         proofs = dict(zip(distinct, encode_proofs([*distinct.values()], PROOF_TOPK), strict=True))
         return {
             ticket: [
-                Completion(tokens=tuple(row.tokens), proofs=tuple(proofs[top.tobytes()] for top in row.tops))
+                Completion(tokens=tuple(row.tokens), proofs=tuple(proofs[top.tobytes()] for top in row.tops), routes=bytes(row.routes) or None)
                 for row in own
             ]
             for ticket, own in groups.items()

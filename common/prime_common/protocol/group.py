@@ -101,6 +101,8 @@ class Reference(Document):
     prompt_tokens: Annotated[tuple[Count, ...], Field(min_length=1, max_length=256)]
     hidden_state: bytes
     logits: Annotated[tuple[TopLogits, ...], Field(min_length=1, max_length=8)] | None = added_field()
+    # Of a mixture: the states at the places just before, in order.
+    earlier_states: Annotated[tuple[bytes, ...], Field(max_length=16)] | None = added_field()
 
 
 class PolicyVersion(Document):
