@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Document
@@ -28,6 +28,21 @@ class Note(Document):
     format: Literal[1] = 1
     reference: Reference
     seconds: float = 0
+
+
+class _Place(NamedTuple):
+    """Where a tensor lies in a safetensors file."""
+
+    path: Path
+    offset: int
+    size: int
+    dtype: str
+    shape: list[int]
+
+    def write(self, data: bytes | memoryview) -> None:
+        with self.path.open("r+b") as file:
+            file.seek(self.offset)
+            file.write(data)
 
 
 class Origin:
@@ -73,7 +88,7 @@ class Origin:
         """Writes bf16 weights over a copy of the base model, so every version has the same layout and small deltas."""
         import torch
 
-        from prime_common.policy.folder import HEAD, is_derived, weight_files
+        from prime_common.policy.folder import HEAD, draft_prefixes, is_derived, is_fixed, weight_files
 
         if not self._staging.is_dir():
             _copy_whole(self._run.base_model_path, self._staging)
@@ -81,15 +96,23 @@ class Origin:
         for path in self._run.base_model_path.iterdir():
             if path.is_file() and path.suffix != ".safetensors" and not path.name.startswith("."):
                 shutil.copyfile(path, self._staging / path.name)
-        places = _locate_tensors(weight_files(self._staging))
+        places, drafts = _locate_tensors(weight_files(self._staging)), draft_prefixes(self._staging)
+        for name, place in _locate_tensors(weight_files(self._run.base_model_path)).items():
+            if is_fixed(name) or name.startswith(drafts):  # never trained
+                if (target := places.pop(name, None)) is None or target[1:] != place[1:]:
+                    raise PrimeError(f"{self._staging} does not have the base model's {name}. {_RESTAGE}")
+                with place.path.open("rb") as source:
+                    source.seek(place.offset)
+                    target.write(source.read(place.size))
+        places = {name: place for name, place in places.items() if place.dtype == "BF16"}
         for name, weight in weights:
+            if is_fixed(name):
+                continue
             if name == HEAD and name not in places:
                 continue  # tied to the embeddings, or the model would not have loaded
-            if (place := places.pop(name, None)) is None or place[2] != list(weight.shape):
+            if (target := places.pop(name, None)) is None or target.shape != list(weight.shape):
                 raise PrimeError(f"{self._staging} has no bf16 weight {name} of shape {list(weight.shape)}. {_RESTAGE}")
-            with place[0].open("r+b") as file:
-                file.seek(place[1])
-                file.write(weight.bfloat16().cpu().contiguous().view(torch.int16).numpy().data)
+            target.write(weight.bfloat16().cpu().contiguous().view(torch.int16).numpy().data)
         if stale := [name for name in places if not is_derived(name)]:
             raise PrimeError(f"{self._staging} has a weight {stale[0]} that the trainer does not. {_RESTAGE}")
         return self._staging
@@ -135,14 +158,14 @@ def _copy_whole(source: Path, folder: Path, expected_hash: str | None = None) ->
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _locate_tensors(files: Iterable[Path]) -> dict[str, tuple[Path, int, list[int]]]:
-    """The file, offset and shape of each bf16 tensor."""
+def _locate_tensors(files: Iterable[Path]) -> dict[str, _Place]:
     places = {}
     for path in files:
         with path.open("rb") as file:
             header_bytes = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(header_bytes))
         for name, entry in header.items():
-            if name != "__metadata__" and entry["dtype"] == "BF16":
-                places[name] = (path, 8 + header_bytes + entry["data_offsets"][0], entry["shape"])
+            if name != "__metadata__":
+                start, end = entry["data_offsets"]
+                places[name] = _Place(path, 8 + header_bytes + start, end - start, entry["dtype"], entry["shape"])
     return places

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from prime_common.errors import PrimeError
+from prime_common.policy.folder import is_fixed
 from prime_trainer.learning.learner import Learner
 from prime_trainer.learning.network import whole
 
@@ -16,3 +17,4 @@ def published_weights(learner: Learner) -> Iterator[tuple[str, Tensor]]:
         if not rounded.sum().isfinite():
             raise PrimeError(f"{name} is not finite, so it is not published. Lower [trainer] learning_rate.")
         yield name, rounded
+    yield from ((name, bias) for name, bias in learner.network.model.named_buffers() if is_fixed(name))

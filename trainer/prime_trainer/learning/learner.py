@@ -14,6 +14,7 @@ from prime_common.policy.folder import read_weights
 from prime_common.policy.reference import encode_reference, split_prompt
 from prime_common.protocol.group import Reference
 from prime_common.protocol.messages import TrainingGroup
+from prime_trainer.learning.idle_experts import sparing_idle_experts
 from prime_trainer.learning.loss import token_emphasis, token_losses
 from prime_trainer.learning.network import TokenScorer, dither, load_network, local_shard, shard_like, whole
 from prime_trainer.learning.packing import PackedRow, TrainingSample, build_row
@@ -97,7 +98,7 @@ class Learner:
 
         Only the leader's `groups` are read. It sends each rank its own rows.
         """
-        shares = take_shares(groups, self._settings, self._ranks, self.network.model.config.vocab_size)
+        shares = take_shares(groups, self._settings, self._ranks, self.network.model.config.vocab_size, self.network.mixture)
         parts = len(shares)
         totals: dict[str, float] = defaultdict(float)
         norms, learned_tokens, replayed_tokens = [], 0, 0
@@ -138,7 +139,7 @@ class Learner:
                 f"After step {self.step} the model's output is not finite, so it is not published. "
                 "Lower [trainer] learning_rate and start again."
             )
-        return encode_reference(prompt, states[-1], logits)
+        return encode_reference(prompt, states, logits, self.network.mixture is not None)
 
     def _accumulate(
         self, rows: Sequence[PackedRow], starts: Sequence[Tensor | None], tokens: int, completions: int
@@ -147,7 +148,7 @@ class Learner:
         sums: dict[str, float] = defaultdict(float)
         for row, start in zip(rows, starts, strict=True):
             with torch.no_grad():
-                base_logprobs = self._base(row)[0] if self._base else None
+                base_logprobs = self._base(row, own_routes=True)[0] if self._base else None
             logprobs, entropy, _ = self.network(row)
             emphasis = token_emphasis(self._settings.loss, row, tokens / completions, self._max_tokens)
             start = logprobs.detach() if start is None else start
@@ -178,6 +179,7 @@ class Learner:
             self.updates += 1
             warmth = min(1.0, self.updates / max(settings.warmup_steps, 1))
             self._optimizer.param_groups[0]["lr"] = settings.learning_rate * warmth * decay
-            self._optimizer.step()
+            with sparing_idle_experts(self.network):
+                self._optimizer.step()
         self._optimizer.zero_grad()
         return norm.item() if finite else None

@@ -7,7 +7,8 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from prime_common.policy.packing import Pack, shared_lengths
+from prime_common.policy.mixture.routing import Routes
+from prime_common.policy.packing import Pack, pack_sorted
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,12 @@ def deal_rows(rows: Sequence[list[TrainingSample]], rank: int, ranks: int) -> li
 
 def build_row(samples: Sequence[TrainingSample], device: torch.device) -> PackedRow:
     """In sorted order, a sample shares its longest common prefix with the sample before it."""
-    ordered = sorted(samples, key=lambda sample: (*sample.prompt, *sample.completion)) or [_FILLER]
+    samples = sorted(samples, key=lambda sample: (*sample.prompt, *sample.completion)) or [_FILLER]
     # The last token predicts nothing, so it needs no node.
-    inputs = [(*sample.prompt, *sample.completion[:-1]) for sample in ordered]
-    pack = Pack(inputs, shared_lengths(inputs), device)
+    inputs = [(*sample.prompt, *sample.completion[:-1]) for sample in samples]
+    routes = [sample.routes for sample in samples if sample.routes is not None]
+    pack, places = pack_sorted(inputs, device, routes or None)
+    ordered = [samples[place] for place in places]
     lengths = [len(sample.completion) for sample in ordered]
     sources = torch.cat([path[len(path) - length :] for path, length in zip(pack.paths, lengths, strict=True)])
     masks = [torch.ones(len(each.completion), dtype=torch.bool) if each.mask is None else each.mask for each in ordered]
