@@ -7,9 +7,11 @@ import torch
 import transformers
 
 from prime_common.policy.families import FAMILIES
+from prime_common.policy.folder import is_fixed
 from prime_common.protocol.group import Sampling
 
 VOCABULARY = 96
+MIXTURES = [kind for kind, family in FAMILIES.items() if family.experts]
 _FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 
 
@@ -26,12 +28,17 @@ def random_model(folder, kind="llama", seed=0, shard_size="1GB", **overrides):
         "head_dim": 32,
         "pad_token_id": None,
     }
+    if kind in MIXTURES:  # by default, they have up to 128 large experts
+        settings |= FAMILIES[kind].debug_options
     torch.manual_seed(seed)
     model = architecture(architecture.config_class(**deepcopy(settings | overrides))).eval()
     if getattr(model.config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # transformers' default kernel drops the cap
     for name, parameter in model.named_parameters():
         parameter.data = (0.1 * torch.randn_like(parameter) + ("norm" in name)).bfloat16()
+    for name, bias in model.named_buffers():
+        if is_fixed(name):
+            bias.copy_(3 + 0.05 * torch.randn_like(bias))  # as in GLM's files, too fine for bf16
     model.save_pretrained(folder, max_shard_size=shard_size)
     return model.float()
 

@@ -79,7 +79,7 @@ def test_a_stale_token_that_the_policy_has_ruled_out_barely_moves_it():
 @pytest.mark.parametrize(
     ("architecture", "dense_nodes", "layout"),
     [
-        *((name, nodes, {}) for name in FAMILIES for nodes in (0, 1024)),
+        *((name, nodes, {}) for name, family in FAMILIES.items() if not family.experts for nodes in (0, 1024)),
         ("llama", 1024, {"row_tokens": 1, "gradient_checkpointing": False}),
         ("llama", 1024, {"row_tokens": 14, "loss_chunk_tokens": 3}),
     ],

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from prime_common.errors import PrimeError
-from prime_common.policy.folder import read_config, read_json, read_weights
+from prime_common.policy.folder import is_fixed, read_config, read_json, read_weights
 
 # A fixed list, copied byte for byte, so that the hash depends on no library's version.
 _FILES = (
@@ -33,7 +33,7 @@ def write_base_model(model: str, folder: Path) -> Path:
     """Copies a folder or a Hugging Face model to `folder`, which must not exist. Weights are rounded to bf16."""
     source = _find(model, _FILES)
     read_config(source)
-    rounding = any(weight.is_floating_point() and weight.dtype != torch.bfloat16 for _, weight in read_weights(source))
+    rounding = any(_needs_rounding(*each) for each in read_weights(source))
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
         (draft := Path(scratch) / "model").mkdir()
@@ -41,7 +41,7 @@ def write_base_model(model: str, folder: Path) -> Path:
             if not any(fnmatch(path.name, pattern) for pattern in _FILES):
                 continue
             if rounding and path.suffix == ".safetensors":
-                weights = {name: w.bfloat16() if w.is_floating_point() else w for name, w in load_file(path).items()}
+                weights = {name: w.bfloat16() if _needs_rounding(name, w) else w for name, w in load_file(path).items()}
                 save_file(weights, draft / path.name, {"format": "pt"})
             else:
                 shutil.copyfile(path, draft / path.name)
@@ -63,6 +63,10 @@ def read_stop_tokens(folder: Path) -> tuple[int, ...]:
     if not tokens or not all(isinstance(token, int) and token >= 0 for token in tokens):
         raise PrimeError(f"{folder} names no end-of-sequence token. Set eos_token_id in its generation_config.json.")
     return tuple(sorted(set(tokens)))
+
+
+def _needs_rounding(name: str, weight: torch.Tensor) -> bool:
+    return weight.is_floating_point() and weight.dtype != torch.bfloat16 and not is_fixed(name)
 
 
 def _find(name: str, files: Sequence[str]) -> Path:

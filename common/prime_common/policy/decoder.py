@@ -11,9 +11,12 @@ from torch import Tensor, nn
 from prime_common.errors import PrimeError
 from prime_common.policy.attention import KERNELS, Attend, soft_cap
 from prime_common.policy.families import FAMILIES
-from prime_common.policy.folder import check_weights, read_config
+from prime_common.policy.folder import check_weights, read_config, stored_tensors
+from prime_common.policy.mixture.layers import install_experts
+from prime_common.policy.mixture.routing import Routing
 
 _OUTPUTS = {"use_cache": False, "return_dict": True, "output_attentions": False, "output_hidden_states": False}
+_OUTPUTS |= {"output_router_logits": False}
 
 
 def outline_model(folder: Path, device: torch.device, attention: str = "sdpa", dtype: torch.dtype | None = None) -> Any:
@@ -28,7 +31,8 @@ def outline_model(folder: Path, device: torch.device, attention: str = "sdpa", d
             model = architecture(settings).to(dtype or torch.float32)
     except Exception as error:  # transformers refuses a bad config with many kinds of exception
         raise PrimeError(f"{folder / 'config.json'} does not describe a model: {str(error)!r:.300}") from None
-    check_weights(folder, {name: weight.shape for name, weight in model.named_parameters()})
+    install_experts(model, config)
+    check_weights(folder, {name: weight.shape for name, weight in stored_tensors(model).items()})
     # Its frequencies are computed, not stored, and must stay in fp32.
     model.model.rotary_emb = type(model.model.rotary_emb)(settings).to(device)
     if hasattr(embeddings := model.model.embed_tokens, "embed_scale"):
@@ -41,13 +45,19 @@ def outline_model(folder: Path, device: torch.device, attention: str = "sdpa", d
 
 
 def final_states(
-    model: Any, tokens: Tensor, positions: Tensor, attend: Attend, dtype: torch.dtype | None = None
+    model: Any,
+    tokens: Tensor,
+    positions: Tensor,
+    attend: Attend,
+    dtype: torch.dtype | None = None,
+    routing: Routing | None = None,
 ) -> Tensor:
     """The hidden states after the last norm, for [batch, tokens] inputs. The embeddings are cast to any `dtype`."""
     inputs = model.model.embed_tokens(tokens).to(dtype=dtype)
     if hasattr(model.model.embed_tokens, "embed_scale"):
         inputs = inputs * torch.tensor(model.config.hidden_size**0.5, dtype=inputs.dtype)
-    states: Tensor = model.model(inputs_embeds=inputs, position_ids=positions, attend=attend).last_hidden_state
+    hooks = {"attend": attend} | ({"routing": routing} if routing else {})
+    states: Tensor = model.model(inputs_embeds=inputs, position_ids=positions, **hooks).last_hidden_state
     return states
 
 

@@ -6,6 +6,16 @@ from typing import Any, NamedTuple
 ALWAYS = ""
 
 
+class ExpertLayout(NamedTuple):
+    """How a family's files name a sparse layer's weights, and what its config.json can change."""
+
+    block: str
+    projections: tuple[str, ...]  # an expert's gate, up and down. With none, all experts are in two weights.
+    width_key: str
+    options: dict[str, Any] = {}  # with their defaults
+    biased: bool = False  # it scores by sigmoid and chooses with a bias, where others use softmax
+
+
 class Family(NamedTuple):
     """What transformers' own decoder does not tell us about a kind of model."""
 
@@ -16,6 +26,7 @@ class Family(NamedTuple):
     defaults: Mapping[str, Any] = {}  # for the sizes that a config.json may leave out
     logit_divisor: str | None = None  # the key in config.json of what the logits are divided by
     logit_cap: str | None = None  # and of the bound that tanh then holds them within
+    experts: ExpertLayout | None = None
 
 
 _ATTENTION_BIAS = {"attention_bias": "queries keys keys hidden"}
@@ -30,6 +41,16 @@ _MULTIPLIERS = {
     "attention_multiplier": 0.1,
     "residual_multiplier": 0.6,
     "logits_scaling": 1.7,
+}
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_FEW_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+_GLM_OPTIONS = {
+    "first_k_dense_replace": 1,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.0,
 }
 
 # By the `model_type` in config.json.
@@ -68,5 +89,36 @@ FAMILIES = {
         {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5, "pad_token_id": None},
         _BIASES,
         {"num_key_value_heads": 4, "tie_word_embeddings": True},
+    ),
+    "qwen3_moe": Family(
+        "Qwen3MoeForCausalLM",
+        {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "norm_topk_prob": False}
+        | {"mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 5},
+        _ATTENTION_BIAS | {ALWAYS: "head head"},
+        experts=ExpertLayout(
+            "mlp",
+            _PROJECTIONS,
+            "moe_intermediate_size",
+            {"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": False},
+        ),
+    ),
+    "glm4_moe": Family(
+        "Glm4MoeForCausalLM",
+        {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "n_shared_experts": 2}
+        | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, "attention_bias": True, "use_qk_norm": True},
+        {"attention_bias": "queries keys keys", "use_qk_norm": "head head"},
+        experts=ExpertLayout("mlp", _PROJECTIONS, "moe_intermediate_size", _GLM_OPTIONS, biased=True),
+    ),
+    "granitemoe": Family(
+        "GraniteMoeForCausalLM",
+        _FEW_EXPERTS | _MULTIPLIERS,
+        _ATTENTION_BIAS,
+        logit_divisor="logits_scaling",
+        experts=ExpertLayout("block_sparse_moe", (), "intermediate_size"),
+    ),
+    "mixtral": Family(
+        "MixtralForCausalLM",
+        _FEW_EXPERTS | {"router_jitter_noise": 0.3, "sliding_window": 4},
+        experts=ExpertLayout("block_sparse_moe", ("w1", "w3", "w2"), "intermediate_size"),
     ),
 }

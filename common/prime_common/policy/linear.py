@@ -156,6 +156,8 @@ def pack_linears(model: nn.Module, keep: nn.Module | None) -> dict[str, PackedLi
         if not isinstance(module, nn.Linear | StackedLinear) or module is keep:
             continue
         if (shape := module.weight.shape)[-2:].numel() >= _MIN_WEIGHTS:
-            packed[f"{name}.weight"] = PackedLinear(module.bias) if isinstance(module, nn.Linear) else PackedStack(shape)
+            packed[f"{name}.weight"] = (
+                PackedLinear(module.bias) if isinstance(module, nn.Linear) else PackedStack(shape)
+            )
             model.set_submodule(name, packed[f"{name}.weight"])
     return packed

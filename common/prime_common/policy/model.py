@@ -15,7 +15,16 @@ from prime_common.errors import PrimeError
 from prime_common.policy.attention import Attend, Kernel
 from prime_common.policy.decoder import final_states, finish_logits, outline_model
 from prime_common.policy.devices import keep_freed_memory, reporting_memory
-from prime_common.policy.folder import EMBEDDINGS, HEAD, check_weights, is_derived, is_fixed, read_config, read_weights, stored_tensors
+from prime_common.policy.folder import (
+    EMBEDDINGS,
+    HEAD,
+    check_weights,
+    is_derived,
+    is_fixed,
+    read_config,
+    read_weights,
+    stored_tensors,
+)
 from prime_common.policy.linear import StackedLinear, multiply_widely, pack_linears
 from prime_common.policy.mixture.routing import Routing
 from prime_common.policy.mixture.shape import read_mixture

@@ -21,7 +21,13 @@ class Pack:
     With `routes`, a node is also its experts, so sequences may share only what is equal in both.
     """
 
-    def __init__(self, sequences: Sequence[Tokens], shared: Sequence[int], device: torch.device, routes: Sequence[Given] | None = None) -> None:
+    def __init__(
+        self,
+        sequences: Sequence[Tokens],
+        shared: Sequence[int],
+        device: torch.device,
+        routes: Sequence[Given] | None = None,
+    ) -> None:
         self.shared = shared
         self.routes: Tensor | None = None  # per node
         if routes is not None:

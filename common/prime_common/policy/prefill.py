@@ -55,7 +55,12 @@ def block_bounds(policy: Policy, tokens: int) -> Iterator[tuple[int, int]]:
     return pairwise(tokens * index // count for index in range(count + 1))
 
 
-def sampled_states(policy: Policy, spans: Sequence[tuple[Tokens, Tokens]], routes: Sequence[bytes] | None = None, log: RouteLog | None = None) -> Iterator[dict[int, Tensor]]:
+def sampled_states(
+    policy: Policy,
+    spans: Sequence[tuple[Tokens, Tokens]],
+    routes: Sequence[bytes] | None = None,
+    log: RouteLog | None = None,
+) -> Iterator[dict[int, Tensor]]:
     """Takes completions as (context, tokens), and gives the hidden states that each was sampled from, by its place.
 
     They come a few at a time, in the order that shares the most. So an earlier turn is computed as part of a later one.
@@ -90,7 +95,9 @@ def sampled_states(policy: Policy, spans: Sequence[tuple[Tokens, Tokens]], route
             yield finished
 
 
-def completion_states(policy: Policy, prompt: Tokens, completions: Sequence[Tokens], routes: Sequence[bytes] | None = None) -> list[Tensor]:
+def completion_states(
+    policy: Policy, prompt: Tokens, completions: Sequence[Tokens], routes: Sequence[bytes] | None = None
+) -> list[Tensor]:
     """The same for a few completions of one prompt, all at once and in their own order."""
     found = ChainMap(*sampled_states(policy, [(prompt, tokens) for tokens in completions], routes))
     return [found[place] for place in range(len(completions))]

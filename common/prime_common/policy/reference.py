@@ -63,7 +63,12 @@ def encode_reference(prompt_tokens: Sequence[int], states: Tensor, logits: Tenso
         )
         for row in sorted(rows)
     )
-    return Reference(prompt_tokens=tuple(prompt_tokens), hidden_state=last, logits=places, earlier_states=tuple(earlier) if mixture else None)
+    return Reference(
+        prompt_tokens=tuple(prompt_tokens),
+        hidden_state=last,
+        logits=places,
+        earlier_states=tuple(earlier) if mixture else None,
+    )
 
 
 def is_reference_check(sampling: Sampling) -> bool:

@@ -28,7 +28,12 @@ class _Piece(NamedTuple):
 
 
 def resume(
-    policy: Policy, rows: Sequence[KeptRow], sequences: Sequence[Tokens], between_blocks: Callable[[], None], routes: Sequence[Given] | None, log: RouteLog
+    policy: Policy,
+    rows: Sequence[KeptRow],
+    sequences: Sequence[Tokens],
+    between_blocks: Callable[[], None],
+    routes: Sequence[Given] | None,
+    log: RouteLog,
 ) -> Tensor:
     """Extends each row's layers to its whole sequence, and gives its last hidden state.
 

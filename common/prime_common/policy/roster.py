@@ -65,7 +65,11 @@ class StreamRoster:
         proofs = dict(zip(distinct, encode_proofs([*distinct.values()], PROOF_TOPK), strict=True))
         return {
             ticket: [
-                Completion(tokens=tuple(row.tokens), proofs=tuple(proofs[top.tobytes()] for top in row.tops), routes=bytes(row.routes) or None)
+                Completion(
+                    tokens=tuple(row.tokens),
+                    proofs=tuple(proofs[top.tobytes()] for top in row.tops),
+                    routes=bytes(row.routes) or None,
+                )
                 for row in own
             ]
             for ticket, own in groups.items()

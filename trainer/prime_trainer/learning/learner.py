@@ -98,12 +98,14 @@ class Learner:
 
         Only the leader's `groups` are read. It sends each rank its own rows.
         """
-        shares = take_shares(groups, self._settings, self._ranks, self.network.model.config.vocab_size, self.network.mixture)
+        shares = take_shares(groups, self._settings, self._ranks, self.network.model.config.vocab_size)
         parts = len(shares)
         totals: dict[str, float] = defaultdict(float)
         norms, learned_tokens, replayed_tokens = [], 0, 0
         with reporting_memory("training", _MEMORY_FIX):
-            rows = [[build_row(row, self._ranks.device) for row in share.rows] for share in shares]
+            rows = [
+                [build_row(row, self._ranks.device, self.network.mixture) for row in share.rows] for share in shares
+            ]
             # The first part is scored by the starting policy anyway. The others need a pass before it changes.
             with torch.no_grad():
                 starts = [[self.network(row)[0] if part else None for row in rows[part]] for part in range(parts)]

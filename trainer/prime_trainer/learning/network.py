@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from prime_common.policy.decoder import final_states, finish_logits, outline_model
-from prime_common.policy.folder import read_weights
+from prime_common.policy.folder import is_fixed, read_config, read_weights
 from prime_common.policy.linear import multiply
+from prime_common.policy.mixture.routing import Routing
+from prime_common.policy.mixture.shape import Mixture, read_mixture
 from prime_trainer.learning.attention import PackAttention
 from prime_trainer.learning.loss import score_tokens
 from prime_trainer.learning.packing import PackedRow
@@ -22,17 +24,23 @@ from prime_trainer.learning.ranks import Ranks
 class TokenScorer(nn.Module):
     """The head runs inside `forward`, so that FSDP gathers its weight for the chunked loss."""
 
-    def __init__(self, model: Any, temperature: float, chunk_tokens: int) -> None:
+    def __init__(self, model: Any, mixture: Mixture | None, temperature: float, chunk_tokens: int) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.mixture = model, mixture
         self._temperature = temperature
         self._chunk_tokens = chunk_tokens
 
-    def forward(self, row: PackedRow) -> tuple[Tensor, Tensor, Tensor]:
-        """Per completion token, its log-probability and the entropy; per predictor, the final hidden state."""
+    def forward(self, row: PackedRow, own_routes: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        """Per completion token, its log-probability and the entropy; per predictor, the final hidden state.
+
+        A mixture uses the experts that the sampler did, unless it is told to choose its own.
+        """
         pack = row.pack
+        routing = self.mixture and Routing(self.mixture, None if own_routes else pack.routes, record=False)
         with torch.autocast("cuda", torch.bfloat16, enabled=pack.tokens.is_cuda, cache_enabled=False):
-            states = final_states(self.model, pack.tokens[None], pack.positions[None], PackAttention(pack))
+            states = final_states(
+                self.model, pack.tokens[None], pack.positions[None], PackAttention(pack), None, routing
+            )
             hidden = states[0, row.predictors]
             head = partial(self.logits, self.model.lm_head.weight)
             scores = score_tokens(hidden, head, row.sources, row.targets, self._temperature, self._chunk_tokens)
@@ -99,8 +107,13 @@ def load_network(
     folder: Path, ranks: Ranks, temperature: float, chunk_tokens: int, convert: Callable[[Tensor, str], Tensor]
 ) -> TokenScorer:
     """Loads and shards one layer at a time, so no rank ever holds the whole model. `convert` gives each weight."""
-    network = TokenScorer(outline_model(folder, ranks.device), temperature, chunk_tokens)
+    network = TokenScorer(
+        outline_model(folder, ranks.device), read_mixture(read_config(folder)), temperature, chunk_tokens
+    )
     stored = dict(read_weights(folder))
+    for name, bias in network.model.named_buffers():
+        if is_fixed(name):
+            torch.utils.swap_tensors(bias, stored[name].to(ranks.device, torch.float32, copy=True))
     names = {id(weight): name for name, weight in network.weights().items()}
     for layer in network.modules():
         if isinstance(layer, nn.Linear):

@@ -7,7 +7,8 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from prime_common.policy.mixture.routing import Routes
+from prime_common.policy.mixture.routing import pad_routes, read_routes
+from prime_common.policy.mixture.shape import Mixture
 from prime_common.policy.packing import Pack, pack_sorted
 
 
@@ -22,6 +23,12 @@ class TrainingSample:
     replayed: bool = True  # or else a spot check passed it over, and `sampler_logprobs` is NaN
     mask: Tensor | None = None  # false for a token that is only context
     routes: bytes | None = None  # as in a `Completion`
+
+    @property
+    def stem(self) -> tuple[tuple[int, ...], bytes]:
+        """Samples with the same one share their prompt's nodes."""
+        routes, positions = self.routes or b"", len(self.prompt) + len(self.completion) - 1
+        return self.prompt, routes and routes[: len(routes) // positions * len(self.prompt)]
 
     @property
     def trained_tokens(self) -> int:
@@ -49,7 +56,7 @@ _FILLER = TrainingSample((0,), (), 0.0, torch.zeros(0))
 def plan_rows(samples: Sequence[TrainingSample], row_tokens: int) -> list[list[TrainingSample]]:
     """First-fit decreasing, keeping a group together where it fits. A sample above `row_tokens` gets its own row."""
     pieces: list[list[TrainingSample]] = []
-    for prompt, group in groupby(samples, key=lambda sample: sample.prompt):
+    for (prompt, _), group in groupby(samples, key=lambda sample: sample.stem):
         members = [(len(sample.completion), [sample]) for sample in group]
         pieces += _first_fit_decreasing(members, row_tokens - len(prompt))
     return _first_fit_decreasing([(count_tokens(piece), piece) for piece in pieces], row_tokens)
@@ -57,8 +64,8 @@ def plan_rows(samples: Sequence[TrainingSample], row_tokens: int) -> list[list[T
 
 def count_tokens(samples: Sequence[TrainingSample]) -> int:
     """An upper bound on the nodes of their row."""
-    prompts = {sample.prompt for sample in samples}
-    return sum(map(len, prompts)) + sum(len(sample.completion) for sample in samples)
+    stems = {sample.stem for sample in samples}
+    return sum(len(prompt) for prompt, _ in stems) + sum(len(sample.completion) for sample in samples)
 
 
 def _first_fit_decreasing(items: list[tuple[int, list[TrainingSample]]], capacity: int) -> list[list[TrainingSample]]:
@@ -80,13 +87,16 @@ def deal_rows(rows: Sequence[list[TrainingSample]], rank: int, ranks: int) -> li
     return [*ordered, *[[] for _ in range(-len(rows) % ranks)]][rank::ranks]
 
 
-def build_row(samples: Sequence[TrainingSample], device: torch.device) -> PackedRow:
+def build_row(samples: Sequence[TrainingSample], device: torch.device, mixture: Mixture | None = None) -> PackedRow:
     """In sorted order, a sample shares its longest common prefix with the sample before it."""
     samples = sorted(samples, key=lambda sample: (*sample.prompt, *sample.completion)) or [_FILLER]
     # The last token predicts nothing, so it needs no node.
     inputs = [(*sample.prompt, *sample.completion[:-1]) for sample in samples]
-    routes = [sample.routes for sample in samples if sample.routes is not None]
-    pack, places = pack_sorted(inputs, device, routes or None)
+    routes = None
+    if mixture:
+        given = (read_routes(mixture, sample.routes or b"") for sample in samples)
+        routes = [*map(pad_routes, given, map(len, inputs))]
+    pack, places = pack_sorted(inputs, device, routes)
     ordered = [samples[place] for place in places]
     lengths = [len(sample.completion) for sample in ordered]
     sources = torch.cat([path[len(path) - length :] for path, length in zip(pack.paths, lengths, strict=True)])

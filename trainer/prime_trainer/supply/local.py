@@ -14,9 +14,10 @@ from prime_common.errors import PrimeError
 from prime_common.policy import Policy
 from prime_common.policy.replaying import replay_turns
 from prime_common.protocol.episode import Episode, Turn, mean_counts
+from prime_common.protocol.experts import pack_routes
 from prime_common.protocol.filtering import has_signal, should_give_up
 from prime_common.protocol.group import Sampling
-from prime_common.protocol.messages import Batch, Evaluation, RolloutGroup, TrainingGroup
+from prime_common.protocol.messages import Batch, Evaluation, ExpertRoutes, RolloutGroup, TrainingGroup
 from prime_common.protocol.payload import pack_logprobs
 from prime_common.protocol.reasons import Outcome
 from prime_trainer.job import Job
@@ -181,7 +182,16 @@ class LocalSupply:
             task_rewards=rewards,
             rewards=penalize_lengths(rewards, sampled, target_tokens, self._job.run.length_penalty),
             target_tokens=target_tokens,
+            routes=self._routes(group),
         )
+
+    def _routes(self, group: _Group) -> ExpertRoutes | None:
+        """Those of an episode's last turn cover all of it."""
+        if (mixture := self._sampler.policy.mixture) is None:
+            return None
+        last = {owner: each for turn in group.turns for owner, each in zip(turn.owners, turn.completions, strict=True)}
+        rows = pack_routes((last[owner].routes or b"" for owner in sorted(last)), mixture.facts)
+        return ExpertRoutes(experts=mixture.facts, rows=tuple(rows))
 
     def _mean_reward(self) -> float:
         return fmean(fmean(group.scores.rewards) for group in self._seen) if self._seen else 0

@@ -6,8 +6,7 @@ from typing import Any
 
 from prime_common.errors import PrimeError
 from prime_common.policy.families import FAMILIES
-
-_MAX_EXPERTS = 256  # a route names an expert in one byte
+from prime_common.protocol.experts import MAX_EXPERTS, ExpertFacts
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,10 @@ class Mixture:
     @property
     def layers(self) -> int:
         return len(self.sparse_layers)
+
+    @property
+    def facts(self) -> ExpertFacts:
+        return ExpertFacts(layers=self.layers, count=self.count, chosen=self.chosen)
 
     @property
     def position_bytes(self) -> int:
@@ -49,7 +52,9 @@ def read_mixture(config: Mapping[str, Any]) -> Mixture | None:
     step, dense = number("decoder_sparse_step", default=1), options.get("mlp_only_layers", [])
     scale, width = options.get("routed_scaling_factor", 1), number(layout.width_key)
     if not isinstance(dense, list) or not isinstance(scale, int | float):
-        raise PrimeError("In the model's config.json, mlp_only_layers must be a list and routed_scaling_factor a number.")
+        raise PrimeError(
+            "In the model's config.json, mlp_only_layers must be a list and routed_scaling_factor a number."
+        )
     mixture = Mixture(
         sparse_layers=tuple(layer for layer in layers if (layer + 1) % step == 0 and layer not in dense),
         count=number("num_local_experts", "num_experts", "n_routed_experts"),
@@ -66,8 +71,8 @@ def read_mixture(config: Mapping[str, Any]) -> Mixture | None:
 
 
 def _check(mixture: Mixture) -> None:
-    if mixture.count > _MAX_EXPERTS:
-        raise PrimeError(f"The model has {mixture.count} experts a layer. Use one with at most {_MAX_EXPERTS}.")
+    if mixture.count > MAX_EXPERTS:
+        raise PrimeError(f"The model has {mixture.count} experts a layer. Use one with at most {MAX_EXPERTS}.")
     size, rest = divmod(mixture.count, mixture.groups)
     uneven = mixture.groups > 1 and (rest or size < 2)
     if uneven or mixture.chosen_groups > mixture.groups or mixture.chosen > size * mixture.chosen_groups:
