@@ -111,7 +111,7 @@ def test_recomputed_layers_follow_the_routes_and_the_base_model_does_not(tmp_pat
 
 @pytest.mark.parametrize("kind", ["glm4_moe", "granitemoe"])
 def test_a_step_leaves_idle_experts_the_bias_and_a_draft_layer_as_they_were(tmp_path, kind):
-    run = RunSettings(dir=tmp_path)
+    run = RunSettings(model="unused", dir=tmp_path)
     make_mixture(base := run.base_model_path, kind)
     before = {name: weight.clone() for name, weight in load_file(base / "model.safetensors").items()}
     before |= {"model.layers.2.enorm.weight": torch.ones(4).bfloat16()} if kind == "glm4_moe" else {}

@@ -12,7 +12,7 @@ class ExpertLayout(NamedTuple):
     block: str
     projections: tuple[str, ...]  # an expert's gate, up and down. With none, all experts are in two weights.
     width_key: str
-    options: dict[str, Any] = {}  # with their defaults
+    options: Mapping[str, Any] = {}  # with their defaults
     biased: bool = False  # it scores by sigmoid and chooses with a bias, where others use softmax
 
 

@@ -29,6 +29,7 @@ from prime_common.policy.linear import StackedLinear, multiply_widely, pack_line
 from prime_common.policy.mixture.routing import Routing
 from prime_common.policy.mixture.shape import read_mixture
 from prime_common.policy.patching import WeightUpdate, Words, add_to_bits, read_bits
+from prime_common.protocol.experts import ExpertFacts
 
 _UNFINISHED = "The last change of weights did not finish. Load the policy again."
 
@@ -130,6 +131,10 @@ class Policy:
         variant = copy.copy(self)
         variant.dtype, variant._attention = dtype, attention
         return variant
+
+    @property
+    def experts(self) -> ExpertFacts | None:
+        return self.mixture.facts if self.mixture else None
 
     def routing(self, given: Tensor | None = None) -> Routing | None:
         """For one `forward` of a mixture, to learn or to dictate its experts."""

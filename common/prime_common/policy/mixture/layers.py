@@ -122,11 +122,11 @@ def install_experts(model: Any, config: Mapping[str, Any]) -> None:
                 del layer.mlp
                 vars(layer)["mlp"] = sparse  # for transformers to call, but no part of any weight's name
             setattr(layer, layout.block, sparse)
-        layer.register_forward_pre_hook(partial(_hand_over, sparse), with_kwargs=True)
+        layer.self_attn.register_forward_pre_hook(partial(_hand_over, sparse), with_kwargs=True)
 
 
-def _hand_over(sparse: SparseLayer | None, _layer: nn.Module, inputs: Any, named: dict[str, Any]) -> Any:
-    """A layer passes its arguments only to its attention. This runs again if a backward pass recomputes the layer."""
+def _hand_over(sparse: SparseLayer | None, _attention: nn.Module, inputs: Any, named: dict[str, Any]) -> Any:
+    """A layer passes its arguments only to its attention. That runs again if a backward pass recomputes it."""
     if sparse is not None:
         sparse.routing = named.get("routing")
     return inputs, {name: value for name, value in named.items() if name != "routing"}

@@ -39,7 +39,7 @@ def read_mixture(config: Mapping[str, Any]) -> Mixture | None:
     """None for a dense model."""
     if (layout := FAMILIES[config["model_type"]].experts) is None:
         return None
-    options = layout.options | {name: config[name] for name in layout.options if config.get(name) is not None}
+    options = {name: usual if config.get(name) is None else config[name] for name, usual in layout.options.items()}
 
     def number(*names: str, least: int = 1, default: int | None = None) -> int:
         source = config if default is None else options
