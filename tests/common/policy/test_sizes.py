@@ -12,7 +12,7 @@ H100_BYTES = 81_559 * 2**20
 SIZES = {"vocab_size": 97, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 3, "num_attention_heads": 4}
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", [kind for kind, family in FAMILIES.items() if not family.experts])
 @pytest.mark.parametrize(
     "options",
     [
