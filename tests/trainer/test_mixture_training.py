@@ -1,6 +1,8 @@
 """A mixture of experts in the trainer: its samplers' routes, its idle experts, and its shards."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -27,13 +29,14 @@ from prime_trainer.settings import TrainerSettings
 from prime_trainer.weights import published_weights
 from tests.support.batches import ALONE, make_groups
 from tests.support.models import MIXTURES, VOCABULARY, random_model
+from tests.trainer.test_local import own_config, read_lines, run
 
 RECIPE = {"learning_rate": 0.01, "warmup_steps": 0, "optimizer_steps": 1, "weight_decay": 0.5, "row_tokens": 12}
 RUN_HASH = "0x" + "11" * 32
 
 
-def make_mixture(folder, kind):
-    return random_model(folder, kind, hidden_size=32, intermediate_size=24, head_dim=8)
+def make_mixture(folder, kind, **options):
+    return random_model(folder, kind, hidden_size=32, intermediate_size=24, head_dim=8, **options)
 
 
 def routed_groups(folder, count=3):
@@ -111,15 +114,15 @@ def test_recomputed_layers_follow_the_routes_and_the_base_model_does_not(tmp_pat
 
 @pytest.mark.parametrize("kind", ["glm4_moe", "granitemoe"])
 def test_a_step_leaves_idle_experts_the_bias_and_a_draft_layer_as_they_were(tmp_path, kind):
-    run = RunSettings(model="unused", dir=tmp_path)
-    make_mixture(base := run.base_model_path, kind)
+    origin = Origin(settings := RunSettings(model="unused", dir=tmp_path))
+    make_mixture(base := settings.base_model_path, kind)
     before = {name: weight.clone() for name, weight in load_file(base / "model.safetensors").items()}
     before |= {"model.layers.2.enorm.weight": torch.ones(4).bfloat16()} if kind == "glm4_moe" else {}
     save_file(before, base / "model.safetensors")
     learner, _, _ = learn(base)
-    staged = Origin(run).stage(published_weights(learner)) / "model.safetensors"
+    staged = origin.stage(published_weights(learner)) / "model.safetensors"
     save_file({name: 0 * weight for name, weight in before.items()}, staged)  # damage that must not be published
-    after = load_file(Origin(run).stage(published_weights(learner)) / "model.safetensors")
+    after = load_file(origin.stage(published_weights(learner)) / "model.safetensors")
     for name, weight in before.items():
         if weight.dim() == 3:
             assert (weight != after[name]).flatten(1).any(1).tolist() == [True] * 5 + [False]
@@ -127,6 +130,26 @@ def test_a_step_leaves_idle_experts_the_bias_and_a_draft_layer_as_they_were(tmp_
             untouched = is_fixed(name) or "layers.2." in name or any(f"experts.{idle}." in name for idle in (6, 7))
             assert weight.equal(after[name]) == untouched, name
     Policy(base).load_weights(published_weights(learner))
+
+
+def test_a_local_run_trains_on_the_routes_that_it_sampled(tiny_model, tmp_path, monkeypatch):
+    config, routes = json.loads((tiny_model / "config.json").read_text()), []
+    make_mixture(model := tmp_path / "model", "glm4_moe", vocab_size=config["vocab_size"])
+    for path in tiny_model.iterdir():
+        if path.name not in ("config.json", "model.safetensors"):
+            shutil.copyfile(path, model / path.name)
+    step = Learner.learn
+    monkeypatch.setattr(
+        Learner,
+        "learn",
+        lambda own, groups, *rest, **named: (
+            routes.extend(g.routes for g in groups) or step(own, groups, *rest, **named)
+        ),
+    )
+    run("local", "--config", own_config(tmp_path, model))
+    assert len(routes) == 6 and all(routes)
+    assert read_lines(tmp_path / "run/metrics.jsonl")[0]["sampler_logprob_gap"] < 0.02
+    assert Policy(tmp_path / "run/final-model").mixture
 
 
 @pytest.mark.slow

@@ -36,7 +36,7 @@ class TokenScorer(nn.Module):
         A mixture uses the experts that the sampler did, unless it is told to choose its own.
         """
         pack = row.pack
-        routing = self.mixture and Routing(self.mixture, None if own_routes else pack.routes, record=False)
+        routing = Routing(self.mixture, None if own_routes else pack.routes, record=False) if self.mixture else None
         with torch.autocast("cuda", torch.bfloat16, enabled=pack.tokens.is_cuda, cache_enabled=False):
             states = final_states(
                 self.model, pack.tokens[None], pack.positions[None], PackAttention(pack), None, routing

@@ -86,8 +86,10 @@ class SparseLayer(nn.Module):
         counts = experts.flatten().bincount(minlength=self._mixture.count).tolist()
         outputs = self._run(states.index_select(0, order // experts.shape[1]), counts)
         outputs = outputs.index_select(0, order.argsort()).unflatten(0, experts.shape)
-        mixed = (outputs * weights[..., None].to(outputs.dtype)).sum(1).view_as(inputs)
-        return mixed + self.shared_experts(inputs) if self._mixture.shared_width else mixed
+        mixed: Tensor = (outputs * weights[..., None].to(outputs.dtype)).sum(1).to(inputs.dtype).view_as(inputs)
+        if self._mixture.shared_width:
+            mixed = mixed + self.shared_experts(inputs)
+        return mixed
 
     def _run(self, states: Tensor, counts: list[int]) -> Tensor:
         """Expert i takes the next `counts[i]` states."""

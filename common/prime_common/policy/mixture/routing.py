@@ -119,4 +119,4 @@ def shortfalls(mixture: Mixture, scores: Tensor, experts: Tensor) -> Tensor:
 
 
 def _group_scores(mixture: Mixture, scores: Tensor) -> Tensor:
-    return scores.unflatten(-1, (mixture.groups, -1)).topk(2).values.sum(-1)
+    return torch.unflatten(scores, -1, (mixture.groups, -1)).topk(2).values.sum(-1)
