@@ -8,6 +8,7 @@ from prime_common.policy import Policy, generate, read_weights, replay
 from prime_common.policy import attention as kernels
 from prime_common.policy.families import FAMILIES
 from prime_common.policy.reference import make_reference
+from prime_common.protocol.payload import pack_logprobs
 from prime_common.runtime.run import RunSettings
 from prime_trainer.learning import attention
 from prime_trainer.learning.learner import Learner
@@ -68,8 +69,9 @@ def test_the_worker_and_the_trainer_give_transformers_logprobs(run, monkeypatch)
 
 def test_after_a_step_transformers_loads_the_published_folder_as_the_trainer_changed_it(run):
     learner = Learner(run.base_model_path, SETTINGS, SAMPLING.temperature, 0, ALONE)
-    prompts = torch.randint(96, (4, 40), generator=torch.Generator().manual_seed(0)).tolist()  # to reach every expert
-    learner.learn([g.model_copy(update={"prompt_tokens": (*p,)}) for g, p in zip(make_groups(), prompts, strict=True)])
+    replies = torch.randint(96, (4, 60), generator=torch.Generator().manual_seed(0)).tolist()  # to reach every expert
+    long = {"completions": (*map(tuple, replies),), "logprobs": pack_logprobs([-5.0] * 240)}
+    learner.learn([group.model_copy(update=long) for group in make_groups(2)])
     trained = learner.network.weights()
     folder = Origin(run).stage((name, weight.detach()) for name, weight in trained.items())
 
