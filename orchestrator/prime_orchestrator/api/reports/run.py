@@ -96,7 +96,7 @@ def step_reports(db: Session, page: Page) -> list[StepReport]:
             seconds=policy.seconds,
             weights_bytes_sent=policy.weights_bytes_sent,
             weights_bytes_full=policy.weights_bytes_full,
-            **batch.episode_means or {},
+            **batch.episode_means or dict.fromkeys(("mean_turns", "mean_tool_calls", "mean_tool_errors")),
         )
         for batch, policy in rows
     ]
