@@ -18,7 +18,7 @@ from prime_common.policy.mixture.routing import Routing
 from prime_common.policy.mixture.shape import Mixture, read_mixture
 
 
-class Router(nn.Module):
+class ExpertRouter(nn.Module):
     def __init__(self, mixture: Mixture, hidden_size: int, biased: bool) -> None:
         super().__init__()
         self._mixture = mixture
@@ -65,7 +65,7 @@ class SparseLayer(nn.Module):
         self.routing: Routing | None = None  # that of the pass which is about to run it
         self._mixture, self._number, self._stacked = mixture, number, not layout.projections
         size, activation = settings.hidden_size, settings.hidden_act
-        router = Router(mixture, size, layout.biased)
+        router = ExpertRouter(mixture, size, layout.biased)
         if self._stacked:
             self.router = nn.ModuleDict({"layer": router})
             self.input_linear = StackedLinear(mixture.count, size, 2 * mixture.width)
