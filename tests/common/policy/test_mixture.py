@@ -72,6 +72,13 @@ def test_a_completion_names_the_experts_that_transformers_chooses(tmp_path, kind
         torch.testing.assert_close(ours, theirs[-len(ours) :], atol=1e-4, rtol=0)
 
 
+def test_routes_pass_through_layers_that_are_spread_over_devices(folder):
+    alone, spread = (make_fickle(Policy(folder, devices)) for devices in (["cpu"], ["cpu", "cpu"]))
+    (group,) = generate(spread, [sampling := random_sampling(1, max_tokens=6)])
+    assert_follows_its_routes(alone, sampling, group)
+    assert_follows_its_routes(spread, sampling, group)
+
+
 def test_sequences_share_only_what_is_equal_in_tokens_and_routes(folder, monkeypatch):
     monkeypatch.setitem(prefill.BLOCK_TOKENS, "cpu", 4)
     policy, span, log = Policy(folder), ((1, 2, 3, 4), (5, 6, 7)), RouteLog()
