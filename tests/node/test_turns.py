@@ -8,6 +8,7 @@ import pytest
 
 from prime_common.policy import Policy, replay
 from prime_common.protocol.episode import EpisodeRules
+from prime_common.protocol.reasons import Outcome, Reason
 from prime_node.machine.capacity import guess_shape, memory_check
 from prime_node.state.activity import State
 from tests.node.test_defence import finding, is_appealed
@@ -50,6 +51,27 @@ def test_turns_go_on_from_the_kept_cache_which_is_freed_at_the_end_and_a_turn_ca
         eventually(is_appealed(pool, case_id))
         assert finding(worker, case_id).replay == "disagrees"
     assert_sampled_from_the_base_model(pool, turns)
+
+
+def test_turns_that_were_built_on_the_nodes_own_refused_one_are_no_debt_of_the_pools(pool, worker):
+    validator, pool.wanted = pool.dev.add_validator(pool.operator, pool.pool), 2
+
+    def take_back(turn, refused):
+        with pool._lock:
+            pool.decide(turn, Outcome.REJECT, reason=Reason.UNCHECKED, signed=False)
+            results = pool.results[worker.address]
+            results[-1] = results[-1].model_copy(update={"follows": refused.hash(pool.chain.domain)})
+
+    with worker.running():
+        eventually(lambda: worker.read(lambda ledger: ledger.totals().accept == 6))
+        (first, second, third), (*_, unrelated) = pool.played.values()
+        pool.decide(second, Outcome.REJECT, validator, Reason.TOPLOC_MISMATCH)
+        for turn in (third, first, unrelated):
+            take_back(turn, second)
+        pool.tell()
+        eventually(lambda: worker.read(lambda ledger: ledger.totals().reject == 4))
+    names = [turn.hash(pool.chain.domain) for turn in (second, third, first, unrelated)]
+    assert worker.read(lambda ledger: [bool(ledger.owed_for(name)) for name in names]) == [False, False, True, True]
 
 
 def test_a_full_node_still_takes_its_next_turns_and_then_a_new_group(pool, worker, monkeypatch):

@@ -8,7 +8,7 @@ from prime_common.protocol.base import Address, Hash
 from prime_common.protocol.judging import judge
 from prime_common.protocol.leases import Terms
 from prime_common.protocol.messages import Result
-from prime_common.protocol.reasons import Outcome
+from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.rules import Rules
 from prime_common.protocol.verdict import Verdict
 from prime_contracts.claims import Entitlement
@@ -39,6 +39,20 @@ def fate_of(result: Result, terms: Terms, is_validator: Callable[[Address], bool
     )
     signers = {signer for signed in refusals if (signer := signed.signer(terms.domain))}
     return Fate.EXCUSED if any(map(is_validator, signers)) else Fate.WITHHELD
+
+
+def follows_own_fault(ledger: Ledger, result: Result) -> bool:
+    """Whether it is a turn that was built on an earlier one of this node's, which a bonded validator refused."""
+    if not result.follows or not (effort := ledger.effort(result.follows)) or effort.fate is not Fate.EXCUSED:
+        return False
+    refused, turn = ledger.submission(result.follows), ledger.submission(result.submission_hash)
+    if not (refused and turn) or effort.cause == Reason.LATE:
+        return False
+    before, after = refused.assignment.sampling, turn.assignment.sampling
+    if not before.episode or before.episode != after.episode:
+        return False
+    starts = before.contexts()
+    return all(any(len(own) > len(it) and own[: len(it)] == it for it in starts) for own in after.contexts())
 
 
 def _shows_a_fault(verdict: Verdict, rules: Rules) -> bool:

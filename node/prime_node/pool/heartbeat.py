@@ -17,7 +17,7 @@ from prime_common.protocol.work import Assignment
 from prime_common.text import printable
 from prime_contracts.units import TOKEN
 from prime_node import metrics
-from prime_node.pay.earnings import amount_owed, fate_of, was_settled
+from prime_node.pay.earnings import amount_owed, fate_of, follows_own_fault, was_settled
 from prime_node.state.efforts import Effort, Fate
 from prime_node.state.ledger import Ledger
 
@@ -126,6 +126,8 @@ class Reports:
         terms = self._terms_of(name)
         rules = terms.rules
         fate, cause = fate_of(result, terms, self._is_validator), str(result.reason or result.outcome)
+        if fate is Fate.WITHHELD and follows_own_fault(self._ledger, result):
+            fate = Fate.EXCUSED
         effort, owed_before = self._ledger.effort(name), self._ledger.owed_for(name)
         owed = amount_owed(result, fate, owed_before, effort.tokens if effort else 0, rules)
         if effort is None and owed_before:  # an accept that is taken back is a loss, even if its row was pruned

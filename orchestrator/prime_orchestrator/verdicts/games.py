@@ -134,16 +134,16 @@ def _is_spoiled(row: SubmissionRow) -> bool:
     return bool(life_of(row) & Life.REFUSED) and row.reason not in BLAMELESS
 
 
-def follows_own_spoiled(db: Session, row: SubmissionRow) -> bool:
-    """Such a turn is unpaid, or a forged turn would buy its owner any number of long ones."""
-    return any(turn.owner == row.owner and _is_spoiled(turn) for turn in turns_up_to(db, row)[:-1])
+def own_spoiled_before(db: Session, row: SubmissionRow) -> Hash | None:
+    """The first of its node's turns that it rests on and that is spoiled. Else a forged turn would buy long ones."""
+    return next((turn.hash for turn in turns_up_to(db, row)[:-1] if turn.node == row.node and _is_spoiled(turn)), None)
 
 
 def built_on(db: Session, row: SubmissionRow) -> list[SubmissionRow]:
-    """Its owner's later turns that are accepted and not yet settled, if `row` is spoiled."""
+    """Its node's later turns that are accepted and not yet settled, if `row` is spoiled."""
     turns = _all_turns(db, row.game if _is_spoiled(row) else None)
     unpaid = [turn for turn in turns.values() if life_of(turn) & (Life.ACCEPTED | Life.PAID) == Life.ACCEPTED]
-    return [turn for turn in unpaid if turn.owner == row.owner and row in _line_to(turn.hash, turns)]
+    return [turn for turn in unpaid if turn.node == row.node and row in _line_to(turn.hash, turns)]
 
 
 def note_accept(db: Session, row: SubmissionRow, verdict: Verdict, confirmed: bool) -> None:

@@ -40,7 +40,7 @@ _ACCEPTED_TOKENS = Counter("prime_orchestrator_accepted_tokens", "Completion tok
 def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decision, now: float) -> None:
     node = db.get_one(NodeRow, row.node)
     # Such a turn is replayed all the same, or a mild reject could shield the fraud after it.
-    if decision.outcome is Outcome.ACCEPT and games.follows_own_spoiled(db, row):
+    if follows := games.own_spoiled_before(db, row) if decision.outcome is Outcome.ACCEPT else None:
         decision = _FOLLOWS_REFUSED
     states.decide(row, decision.outcome)
     if decision.outcome is not Outcome.ACCEPT:
@@ -86,16 +86,19 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
         detail=decision.detail,
         pay=run.rules.pay(row.tokens) if decision.outcome is Outcome.ACCEPT else 0,
         verdicts=tuple(vote.signed for vote in decision.backers),
+        follows=follows,
     )
     db.add(told := ResultRow(node=row.node, document=result.encode()))
-    if any(vote.outcome is Outcome.FRAUD for vote in decision.backers):
+    # The node can excuse a turn only once it has the votes on the one that it follows, so it is told again then.
+    awaits_votes = follows and count_rows(db, WithheldRow.submission == follows)
+    if awaits_votes or any(vote.outcome is Outcome.FRAUD for vote in decision.backers):
         db.flush()
-        db.add(WithheldRow(result=told.sequence, submission=row.hash))
+        db.add(WithheldRow(result=told.sequence, submission=follows or row.hash))
     _DECISIONS.labels(decision.outcome, decision.reason or "").inc()
     log.info("decided", submission=row.hash, node=row.node, outcome=decision.outcome, reason=decision.reason)
     for later in games.built_on(db, row):
         reopen(db, later)
-        record_decision(db, run, later, _FOLLOWS_REFUSED, now)
+        record_decision(db, run, later, Decision(Outcome.ACCEPT), now)  # which it can no longer be
 
 
 def _has_clean_history(db: Session, node: NodeRow) -> bool:

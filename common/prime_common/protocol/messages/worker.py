@@ -24,6 +24,7 @@ class Result(Message):
     detail: str = ""
     pay: Amount = 0
     verdicts: tuple[SignedVerdict, ...] = ()
+    follows: Hash | None = added_field()  # the node's own refused turn, if this one is unpaid because of it
 
 
 class Gap(Message):
