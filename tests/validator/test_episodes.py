@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from prime_common.environments import DataSettings, GraderFault
 from prime_common.environments.tools import environment as tools
-from prime_common.errors import FatalError, PrimeError
+from prime_common.errors import Cancelled, FatalError, PrimeError
 from prime_common.policy import Policy, generate
 from prime_common.protocol.episode import GroupScores
 from prime_common.protocol.group import PolicyVersion, Problem
@@ -224,6 +224,34 @@ def test_other_turns_do_not_wait_for_the_environment_and_this_machines_fault_is_
     assert (check.turn.number, report.verdict.verdict.outcome) == (0, ACCEPT)
     replayed.set()
     assert [str(answer) for _, answer in answers] == ["no sandbox"]
+
+
+def test_a_sidecar_that_loads_and_fails_on_a_group_costs_the_rewards_and_not_the_pay(played, checker, monkeypatch):
+    def fail(*_):
+        raise GraderFault("It quotes a secret.")
+
+    checker.code = checker.code._replace(sidecars=["stood in for by the tools"])
+    monkeypatch.setattr(tools.ToolEnvironment, "score", fail)
+    (verdict,) = verdicts_on(checker, played[0][1:])
+    assert (verdict.outcome, verdict.environment_error) == (ACCEPT, "The environment failed on this group")
+    monkeypatch.setattr(tools.ToolEnvironment, "check_ready", fail)
+    assert isinstance(*verdicts_on(checker, played[0][1:]), GraderFault)
+
+
+def test_closing_ends_a_grade_that_is_under_way(played, checker, monkeypatch):
+    calls, called, closed, call_tool = [], threading.Event(), threading.Event(), tools.call_tool
+
+    def hang(*arguments):
+        calls.append(called.set() or closed.wait(20))
+        return call_tool(*arguments)
+
+    monkeypatch.setattr(tools, "call_tool", hang)
+    monkeypatch.setattr(tools.ToolEnvironment, "close", lambda _: closed.set())
+    answers = checker.check_job(played[0])
+    next(answers)
+    assert called.wait(60)
+    checker.close()
+    assert calls == [True] and isinstance(next(answers)[1], Cancelled)
 
 
 def test_a_failing_reward_is_reported_for_the_whole_group(played, checker):

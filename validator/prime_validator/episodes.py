@@ -1,11 +1,12 @@
 """The rewards of a group of episodes. Nothing here can change a turn's outcome or its pay."""
 
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 from prime_common.environments.episodes.opening import EnvironmentCode, open_environment
 from prime_common.environments.episodes.play import NotReplayed, Play
-from prime_common.environments.interface import Scores
+from prime_common.environments.interface import GraderFault, RewardError, Scores
 from prime_common.protocol.group import Completion
 from prime_common.protocol.messages import Check
 from prime_common.protocol.record import find_record_fault
@@ -19,11 +20,14 @@ class RecordFault(Exception):
 class EpisodeGrader:
     def __init__(self, rules: Rules, code: EnvironmentCode, model_folder: Path) -> None:
         assert rules.episodes
-        self._rules, self._environment = rules, None
+        self._rules, self._environment, self._closed = rules, None, threading.Event()
+        self._has_sidecars = bool(code.sidecars)
         if rules.episodes.replayed:
             self._environment = open_environment(code, rules.episodes, model_folder, rules.model.stop_tokens)
 
     def close(self) -> None:
+        """It also ends a `score` that is under way."""
+        self._closed.set()
         if self._environment:
             self._environment.close()
 
@@ -31,7 +35,7 @@ class EpisodeGrader:
         """For the turn that grades. Raises RecordFault, RewardError, or anything else for this machine's own fault."""
         rules, turn, sampling = self._rules, check.turn, check.submission.assignment.sampling
         assert turn and turn.group
-        limits, model = rules.episode_limits, rules.model
+        limits, stops = rules.episode_limits, rules.model.stop_tokens
         if fault := find_record_fault(turn.group, turn.number, sampling, completions, rules):
             raise RecordFault(f"The orchestrator's record {fault}")
         if not self._environment:
@@ -40,7 +44,13 @@ class EpisodeGrader:
                 raise RecordFault("The orchestrator did not give a reward for each episode")
             return Scores(own.rewards, own.rewards, own.parts)
         try:
-            with Play(self._environment, limits, model.stop_tokens, check.problem, check.target_tokens) as play:
+            with Play(self._environment, limits, stops, check.problem, check.target_tokens, self._closed) as play:
                 return play.resume(turn.group).score()
         except NotReplayed as error:
             raise RecordFault("The environment did not respond as the orchestrator recorded") from error
+        except GraderFault as error:
+            if isinstance(error, RewardError) or not self._has_sidecars:
+                raise
+            # If it loads, the group may be the cause. Every validator would then return the check, and leave it unpaid.
+            self._environment.check_ready()
+            raise RecordFault("The environment failed on this group") from error

@@ -56,9 +56,10 @@ class Checker:
     _grading: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "grading"))
 
     def close(self) -> None:
-        self._grading.shutdown(cancel_futures=True)
+        self._grading.shutdown(wait=False, cancel_futures=True)
         if self._episodes:
             self._episodes.close()
+        self._grading.shutdown()
 
     def check(self, check: Check) -> ReportVerdict:
         """Any exception is this validator's own fault, and no verdict."""

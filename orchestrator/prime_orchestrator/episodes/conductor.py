@@ -85,6 +85,7 @@ class Conductor:
         threads = context.run.settings.episode_threads
         self._stock = min(context.run.plan.groups_per_step, threads)
         self._crews = [_Crew(threads, lambda: self.wake()) for _ in range(3)]
+        self._answering_since: dict[Hash, float] = {}
         context.database.on_new_row(lambda row: self.wake() if isinstance(row, SubmissionRow | LeaseRow) else None)
 
     def conduct_episodes(self) -> float:
@@ -94,9 +95,10 @@ class Conductor:
             crew.collect()
         answering, beginning, closing_down = self._crews
         busy = {seed for crew in self._crews for seed in crew.tasks}
+        since = {seed: self._answering_since[seed] for seed in answering.tasks}
         with context.database.transaction() as db:
             progress = read_progress(db, run)
-            sweep_games(db, context, progress)
+            sweep_games(db, context, progress, since)
             if stage is None:
                 return run.settings.poll_seconds
             live = {game.seed: game.state for game in games.live_games(db, run)}
@@ -104,6 +106,10 @@ class Conductor:
             cues = [_read_cue(db, seed) for seed in answering.take(due)]
             coming = count_new(db, run) + len(beginning.tasks.keys() - live.keys())
             short = 0 if self._policy.why_halted(db, progress) else self._stock - coming
+        self._answering_since = since | {cue.seed: context.clock() for cue in cues}
+        for seed in answering.tasks:
+            if live.get(seed) in (None, GameState.LEFT):
+                stage.interrupt(seed)
         answering.start((cue.seed, partial(self._answer, stage, cue)) for cue in cues)
         seeds = beginning.take([f"0x{secrets.token_hex(32)}" for _ in range(short)])
         spent = closing_down.take([seed for seed in stage.games if seed not in live and seed not in busy])
@@ -144,8 +150,10 @@ class Conductor:
         context, run, record, fault = self._context, self._context.run, None, None
         try:
             record = stage.answer(cue)
-        except (OSError, Cancelled):
-            raise  # such as a full disk or a stop, so the turn is tried again
+        except Cancelled:
+            return  # by a stop, or because the game no longer waits for it
+        except OSError:
+            raise  # such as a full disk, so the turn is tried again
         except Exception as error:  # the tokens are unverified, and no turn may stop the pool
             cause = printable(str(fault := error)[-2000:], keep="\n")
             log.warning("the environment failed", submission=cue.turn.hash, kind=type(error).__name__, cause=cause)
@@ -172,7 +180,8 @@ class Conductor:
             games.end(db, game)
             return
         prefixes = tuple(group.episodes[index].tokens for index in group.running)
-        turn = {"prefixes": prefixes, "group_size": len(prefixes), "seed": turn_seed(db, cue.opening, game.turn)}
+        seed = turn_seed(db, context.run, cue.opening, game.turn)
+        turn = {"prefixes": prefixes, "group_size": len(prefixes), "seed": seed}
         game.sampling, game.state = cue.opening.model_copy(update=turn).encode(), GameState.PARKED
         node = context.members.view.nodes.get(cue.turn.node)
         if node and not self._policy.why_unfit(db, node) and can_cover_a_lease(db, context):

@@ -54,6 +54,11 @@ class Stage:
             scores = GroupScores(rewards=own.rewards, parts=own.parts)
         return TurnOf(number=cue.number, grades=grades, group=play.group, scores=scores)
 
+    def interrupt(self, seed: Hash) -> None:
+        """From another thread. A forged turn can ask for minutes of calls."""
+        if kept := self._plays.get(seed):
+            kept[1].cancel.set()
+
     def close(self, seed: Hash) -> None:
         if kept := self._plays.pop(seed, None):
             kept[1].close()
@@ -65,7 +70,7 @@ class Stage:
     def _find_play(self, cue: Cue) -> Play:
         """After a restart, or once the game was cut back, new sessions are taken through the record."""
         before = cue.before.hash if cue.before else None
-        if (kept := self._plays.get(cue.seed)) and kept[0] == before:
+        if (kept := self._plays.get(cue.seed)) and kept[0] == before and not kept[1].cancel.is_set():
             return kept[1]
         self.close(cue.seed)
         group = cue.before and read_record(self._run, cue.before).group

@@ -1,8 +1,11 @@
 """Ends the games that can no longer be trained on, and lets no turn wait long for its verdict."""
 
+from collections.abc import Mapping
+
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from prime_common.protocol.base import Hash
 from prime_orchestrator.context import Context
 from prime_orchestrator.store.memory import remembered_rows
 from prime_orchestrator.store.tables import GameRow, SubmissionRow
@@ -15,7 +18,7 @@ _HELD = select(SubmissionRow.hash, SubmissionRow.node, SubmissionRow.received_at
 )
 
 
-def sweep_games(db: Session, context: Context, progress: Progress) -> None:
+def sweep_games(db: Session, context: Context, progress: Progress, answering_since: Mapping[Hash, float]) -> None:
     run = context.run
     # A run that a failed reward has halted may be resumed.
     over = context.next_run or progress.next_step > run.plan.steps or (progress.stop_reason and not progress.ungraded)
@@ -28,10 +31,10 @@ def sweep_games(db: Session, context: Context, progress: Progress) -> None:
             continue
         if live.node:
             context.news.tell(live.node)
-    _release_overdue(db, context)
+    _release_overdue(db, context, answering_since)
 
 
-def _release_overdue(db: Session, context: Context) -> None:
+def _release_overdue(db: Session, context: Context, answering_since: Mapping[Hash, float]) -> None:
     """A node stops if its work stays undecided for long. A game goes on, though some of its turns have verdicts."""
     run, now = context.run, context.clock()
     patience_seconds = min(run.settings.lease_seconds, run.settings.epoch_seconds)
@@ -42,5 +45,7 @@ def _release_overdue(db: Session, context: Context) -> None:
                 states.release(row)
         elif now > max(received_at, run.started_at) + run.settings.lease_seconds:
             game = db.get_one(GameRow, db.get_one(SubmissionRow, name).game)
-            games.end(db, game, "It gave no answer to a turn within [orchestrator] lease_seconds")
+            # One that mostly waited for a thread is no fault. Else forged turns that hold them all could halt the run.
+            weight = int(now - answering_since.get(game.seed, now) > run.settings.lease_seconds / 2)
+            games.end(db, game, "It gave no answer to a turn within [orchestrator] lease_seconds", weight)
             context.news.tell(node)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from sqlalchemy import select
+from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
 from prime_common.protocol.base import Address, Hash
@@ -15,12 +15,14 @@ from prime_orchestrator.leasing.demand import Demand
 from prime_orchestrator.leasing.issue import draw_of, new_seed, sign_lease
 from prime_orchestrator.leasing.seal import mark
 from prime_orchestrator.store.memory import remembered
-from prime_orchestrator.store.tables import GameRow, GameState, PolicyRow
+from prime_orchestrator.store.tables import GameRow, GameState, PolicyRow, SubmissionRow
 from prime_orchestrator.training.batches import Progress
 from prime_orchestrator.verdicts.games import LiveGame, live_games
-from prime_orchestrator.verdicts.states import Condition
+from prime_orchestrator.verdicts.states import IS_PENDING, Condition
 
 _WAITING = (GameState.PARKED, GameState.LEFT, GameState.STALE)
+# No other node builds on such a turn: its node could choose the tokens that the other must sample after.
+_HAS_UNCHECKED_TURN = exists().where(IS_PENDING, SubmissionRow.game == GameRow.seed)
 
 
 def games_of(db: Session, run: Run, node: Address) -> list[LiveGame]:
@@ -67,7 +69,7 @@ def lease_games(
         # As with any redo, only a proven node takes over what another left.
         may_take = (GameRow.state == GameState.PARKED) & (GameRow.node == node)
         if proven:
-            may_take |= GameRow.state.in_(_WAITING) & (GameRow.node != node)
+            may_take |= GameRow.state.in_(_WAITING) & (GameRow.node != node) & ~_HAS_UNCHECKED_TURN
         oldest = select(GameRow).order_by(GameRow.begun_at).limit(1)
         game = db.scalar(oldest.where(waiting, may_take))
         if game is None and starting and (game := db.scalar(oldest.where(GameRow.state == GameState.NEW))):
@@ -81,9 +83,13 @@ def lease_games(
         yield lease_turn(db, run, game, node, now)
 
 
-def turn_seed(db: Session, opening: Sampling, turn: int) -> Hash:
-    """No node can foresee it. It is the same at every attempt, so letting a game go stale rolls no new dice."""
-    return f"0x{mark(db, f'turn/{opening.seed}/{turn}'.encode())[:24].hex()}{draw_of(opening):016x}"
+def turn_seed(db: Session, run: Run, opening: Sampling, turn: int) -> Hash:
+    """No node can foresee it. It is the same at every attempt, so letting a game go stale rolls no new dice.
+
+    But it changes with a restart. After a restore, a node would else be paid again for the lost turns that it has kept.
+    """
+    secret = mark(db, f"turn/{run.started_at}/{opening.seed}/{turn}".encode())
+    return f"0x{secret[:24].hex()}{draw_of(opening):016x}"
 
 
 def lease_turn(db: Session, run: Run, game: GameRow, node: Address, now: float) -> SignedAssignment:

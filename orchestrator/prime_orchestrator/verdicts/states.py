@@ -31,6 +31,7 @@ IS_ACCEPTED: Condition = SubmissionRow.outcome == Outcome.ACCEPT
 IS_HELD = IN_QUEUE & SubmissionRow.held
 IS_WAITING = IN_QUEUE & SubmissionRow.checker.is_(None) & ~SubmissionRow.held
 IS_DEALT = IN_QUEUE & SubmissionRow.checker.is_not(None)
+IS_PENDING = IN_QUEUE & SubmissionRow.step.is_(None)  # a turn is, only while its group rests on it
 IS_UNPAID = IS_ACCEPTED & SubmissionRow.epoch.is_(None)
 IS_GROUP = IS_ACCEPTED & ~SubmissionRow.partial
 IS_UNUSED = IS_GROUP & SubmissionRow.step.is_(None)

@@ -1,11 +1,13 @@
 """Drives one group of episodes: a turn's tokens go in, and the next prefixes or the rewards come out."""
 
+import threading
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Self, TypeVar
 
 from prime_common.environments.episodes.interface import EpisodeEnvironment, EpisodeSession, LostToAnother, SessionLost
 from prime_common.environments.interface import GraderFault, Scores
+from prime_common.errors import Cancelled
 from prime_common.protocol.base import Hash
 from prime_common.protocol.episode import EndedBy, Episode, EpisodeGroup, EpisodeLimits, Turn
 from prime_common.protocol.group import Problem
@@ -30,7 +32,9 @@ class Play:
         stop_tokens: Collection[int],
         problem: Problem,
         target_tokens: int | None = None,
+        cancel: threading.Event | None = None,
     ) -> None:
+        self.cancel = cancel or threading.Event()  # any thread may set it, and the next step then raises Cancelled
         self._environment, self._limits, self._stop_tokens = environment, limits, stop_tokens
         self._problem, self._target_tokens = problem, target_tokens
         self._sessions: dict[int, EpisodeSession] = {}
@@ -123,6 +127,8 @@ class Play:
                 raise NotReplayed(f"The environment gave turn {number} of problem {name} two different responses.")
 
     def _step(self, session: EpisodeSession, episode: Episode, sampled: Sequence[int]) -> Episode:
+        if self.cancel.is_set():
+            raise Cancelled
         cut = not sampled or sampled[-1] not in self._stop_tokens
         last = cut or len(episode.turns) + 1 >= self._limits.turns
         response = session.step(sampled, last)
