@@ -7,6 +7,7 @@ from itertools import compress
 import pytest
 
 from prime_common.environments import GraderFault
+from prime_common.environments.tools.calling import ToolResult
 from prime_common.protocol import messages
 from prime_common.protocol.leases import Terms, check_assignment
 from prime_common.protocol.payload import unpack_tokens
@@ -15,9 +16,10 @@ from prime_orchestrator.api.reports.base import Page
 from prime_orchestrator.api.reports.run import step_reports
 from prime_orchestrator.episodes.stage import Stage
 from prime_orchestrator.pay.outstanding import read_outstanding
-from prime_orchestrator.store.database import count_rows
-from prime_orchestrator.store.tables import GameRow, GameState, NodeRow, SubmissionRow
-from prime_orchestrator.verdicts import games
+from prime_orchestrator.store.database import count_rows, get_fact
+from prime_orchestrator.store.tables import GameRow, GameState, NodeRow, SubmissionRow, WithheldRow
+from prime_orchestrator.verdicts import games, states
+from prime_orchestrator.verdicts.results import reopen
 from prime_trainer.supply.pool import read_pages
 from tests.orchestrator.conftest import one_database
 from tests.support.episode_pool import SCRIPT, EpisodePool, episode_rules, logprob_of
@@ -156,6 +158,7 @@ def test_a_turn_that_a_node_leaves_goes_to_another_as_it_was(pool, how):
     else:
         pool.call(quitter, messages.Submit(submission=pool.sign(quitter, left, [(1, 2), (3, 4)])))
     assert window_of(pool, quitter) == 2 and pool.next_turn(quitter) is None
+    pool.judge_all()
     assert not same_turn(pool.lease(newcomer), left)
     taken = pool.lease(heir)
     assert same_turn(taken, left)
@@ -178,6 +181,10 @@ def test_an_edit_in_a_middle_turn_earns_nothing_from_there_on_and_is_played_agai
         assert pool.outcomes(cheat) == {last: ACCEPT}
     pool.judge_all(lambda _, name: verdict if name == edited else ACCEPT)
     assert pool.outcomes(cheat) == {first: ACCEPT, edited: verdict, last: REJECT}
+    told = pool.results(cheat)[-1]
+    assert (told.submission_hash, told.follows) == (last, edited)
+    with pool.database.transaction() as db:  # the node is told of both again, once it may have the fraud votes
+        assert count_rows(db, WithheldRow.submission == edited) == 2 * (verdict is FRAUD)
     assert pool.earned_tokens(cheat) == pool.sampled_tokens([played[first]])
     assert not take_batch(pool).groups
 
@@ -191,13 +198,30 @@ def test_an_edit_in_a_middle_turn_earns_nothing_from_there_on_and_is_played_agai
 
 
 @one_database
-def test_another_owner_is_paid_for_turns_that_it_built_on_a_fraud(pool):
-    cheat, heir = pool.proven_node(), pool.proven_node()
+def test_no_other_node_builds_on_a_turn_before_it_is_accepted(pool):
+    quitter, early, heir = pool.proven_node(), pool.proven_node(), pool.proven_node()
+    pool.play(quitter, turns=1)
+    left = pool.next_turn(quitter)
+    pool.ahead_seconds += pool.settings.lease_seconds + 2
+    pool.duties.keep_time()
+    assert not same_turn(pool.lease(early), left)
+    pool.judge_all()
+    assert same_turn(pool.lease(heir), left)
+
+
+@one_database
+def test_another_node_is_paid_for_turns_that_it_built_on_what_a_recheck_calls_fraud(pool):
+    owner = pool.dev.funded_key()
+    cheat, heir = pool.proven_node(owner), pool.proven_node(owner)
     ((forged, opening),) = pool.play(cheat, turns=1).items()
     pool.ahead_seconds += pool.settings.lease_seconds + 2
     pool.duties.keep_time()
+    pool.judge_all()
     built = pool.play(heir, turns=1)
     pending = pool.next_turn(heir)
+    with pool.database.transaction() as db:  # as when its validator is barred
+        (row := db.get_one(SubmissionRow, forged)).votes = []
+        reopen(db, row)
     pool.judge_all(lambda _, name: FRAUD if name == forged else ACCEPT)
     built[pool.submit(heir, pending)] = pending
     pool.judge_all()
@@ -212,6 +236,7 @@ def test_a_group_is_not_trained_on_while_one_of_its_turns_is_checked_again(pool)
     pool.play(first, turns=1)
     pool.ahead_seconds += pool.settings.lease_seconds + 2
     pool.duties.keep_time()
+    pool.judge_all()
     pool.play(second)
     pool.judge_all()
     pool.play(first, turns=1)
@@ -312,6 +337,54 @@ def test_after_a_restore_every_turn_is_paid_once_and_the_run_goes_on(pool, turns
     assert not {it.assignment.sampling.seed for it in leases} & {it.assignment.sampling.seed for it in fresh.values()}
     pool.judge_all()
     assert_is_the_script(pool, take_batch(pool).groups[0], fresh.values())
+
+
+@one_database
+def test_a_turn_that_is_leased_again_after_a_restore_cannot_be_answered_with_the_lost_one(pool):
+    node = pool.add_node()
+    pool.submit(node, pool.lease(node))
+    backup = backup_of(pool)
+    lost = pool.next_turn(node).assignment.sampling
+    restore(pool, backup)
+    again = pool.next_turn(node).assignment.sampling
+    assert again.prefixes == lost.prefixes and again.seed != lost.seed
+
+
+@one_database
+def test_a_verdict_on_one_turn_does_not_tell_whether_the_next_is_audited(make_pool, monkeypatch):
+    pool, draws = make_pool(audit_share=0.5), iter([0.9, 0.1])
+    monkeypatch.setattr("prime_orchestrator.verdicts.intake._random.random", lambda: next(draws))
+    node = pool.add_node()
+    played = pool.play(node, turns=1)
+    with pool.database.transaction() as db:
+        states.release(db.get_one(SubmissionRow, *played))
+    played |= pool.play(node, pool.next_turn(node))
+    with pool.database.transaction() as db:
+        assert [db.get_one(SubmissionRow, name).audited for name in played] == [False, True, True]
+
+
+@one_database
+def test_turns_that_wait_behind_a_slow_one_are_no_faults_and_its_calls_end_with_its_group(make_pool, monkeypatch):
+    pool, calls, called, over = make_pool(episode_threads=1), [], threading.Event(), threading.Event()
+
+    def call_tool(*arguments):
+        calls.append(arguments)
+        called.set()
+        assert over.wait(60)
+        return ToolResult("7")
+
+    monkeypatch.setattr("prime_common.environments.tools.environment.call_tool", call_tool)
+    for node, lease in [(node, pool.lease(node)) for node in (pool.add_node(), pool.add_node())]:
+        pool.submit(node, lease)
+    pool.conductor.conduct_episodes()
+    assert called.wait(30)
+    pool.ahead_seconds += pool.settings.lease_seconds + 1
+    pool.conductor.conduct_episodes()
+    over.set()
+    pool.conduct()
+    pool.judge_all()
+    with pool.database.transaction() as db:
+        assert (get_fact(db, "environment_faults"), len(calls)) == (1, 1)
 
 
 @one_database

@@ -18,6 +18,7 @@ from prime_orchestrator.verdicts.decision import Decision
 from prime_orchestrator.verdicts.games import take_turn
 from prime_orchestrator.verdicts.redo import charge_if_held_back
 from prime_orchestrator.verdicts.results import record_decision
+from prime_orchestrator.verdicts.states import Life, life_of
 
 _random = secrets.SystemRandom()
 _NO_SUCH_LEASE = f"{Reason.ASSIGNMENT_MISMATCH}: this node was given no such lease."
@@ -64,6 +65,8 @@ def receipt_for(run: Run, row: SubmissionRow) -> Receipt:
 def _add(db: Session, run: Run, lease: LeaseRow, work: Inspected, now: float) -> SubmissionRow:
     node = db.get_one(NodeRow, lease.node)
     before = db.get(SubmissionRow, lease.follows) if lease.follows else None
+    # Turns that are replayed together are audited together. An earlier verdict must not tell what the next will get.
+    along = before if before and Life.HELD in life_of(before) else None
     row = SubmissionRow(
         hash=work.hash,
         lease_hash=lease.hash,
@@ -73,7 +76,7 @@ def _add(db: Session, run: Run, lease: LeaseRow, work: Inspected, now: float) ->
         policy_version=lease.policy_version,
         received_at=now,
         tokens=0,
-        audited=before.audited if before else _random.random() < run.settings.audit_share,  # all turns, or none
+        audited=along.audited if along else _random.random() < run.settings.audit_share,
         game=lease.game,
         partial=lease.game is not None,
     )
