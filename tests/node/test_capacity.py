@@ -6,11 +6,16 @@ from dataclasses import replace
 import pytest
 
 from prime_common.errors import PrimeError
-from prime_common.policy.sizes import Shape
+from prime_common.policy.mixture.routing import Routing
+from prime_common.policy.sizes import Experts, Shape, worker_bytes
+from prime_common.policy.timing import time_decode_step
+from prime_common.protocol.experts import ExpertFacts
+from prime_common.protocol.rules import ModelFacts, Rules
 from prime_node.machine import capacity
 from prime_node.machine.diagnosis import Diagnosis
 from prime_node.machine.hardware import Gpu
 from prime_node.settings import GIB, WorkerSettings
+from prime_node.work.throughput import step_parameters
 from tests.support.scripted_pool import Worker, make_pool, pool  # noqa: F401
 from tests.support.shapes import CONFIGS
 
@@ -56,3 +61,27 @@ def test_a_machine_that_cannot_finish_a_group_within_a_lease_stakes_nothing(make
     with pytest.raises(PrimeError, match=r"Nothing was staked\. speed: .* a lease lasts 5 minutes"):
         worker.start().run(threading.Event())
     assert pool.chain.node(worker.address) is None
+
+
+def test_a_mixture_is_sized_from_its_rules_alone_and_a_step_reads_only_the_experts_of_its_rows():
+    air, experts = Shape.from_config(CONFIGS["zai-org/GLM-4.5-Air-Base"]), ExpertFacts(layers=45, count=128, chosen=8)
+    model = ModelFacts.model_construct(
+        parameters=air.parameters, hidden_size=4096, vocabulary_size=151552, experts=experts
+    )
+    sizes = 2048, 16384, 16
+    assert worker_bytes(capacity.guess_shape(model), *sizes) == pytest.approx(worker_bytes(air, *sizes), rel=0.05)
+    one, many = (step_parameters(Rules.model_construct(model=model, group_size=size)) for size in (1, 256))
+    assert one == air.parameters // 16 and many == pytest.approx(air.parameters)
+
+
+@pytest.mark.parametrize("shared_width", [0, 16])
+def test_a_mixture_is_timed_with_its_rows_on_different_experts(monkeypatch, shared_width):
+    chosen, choose = set(), Routing.choose
+
+    def note(routing, scores):
+        chosen.update((experts := choose(routing, scores)).flatten().tolist())
+        return experts
+
+    monkeypatch.setattr(Routing, "choose", note)
+    shape = Shape(9, 32, 64, 32, 16, 2, 50, True, 0, Experts(8, 6, 2, 8, shared_width))
+    assert time_decode_step(shape, "cpu", None, 8, 4) > 0 and len(chosen) == 6

@@ -42,6 +42,7 @@ def prepare(config):
         (DEVNET / "configs/default.toml", ()),
         (DEVNET / "configs/tiny.toml", ()),
         (CONFIGS / "one-gpu.toml", ()),
+        (CONFIGS / "glm-4.5-air.toml", ()),
         (CONFIGS / "target-short.toml", (1000, 2000, 3000, 4000)),
         (CONFIGS / "target-long.toml", (2000, 4000, 6000, 8000, 10_000)),
     ],

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from prime_common.environments import DataSettings
 from prime_common.errors import PrimeError
+from prime_common.policy.base_model import write_base_model
 from prime_common.runtime.config import load_section
 from prime_common.runtime.run import RunSettings
 from prime_trainer.cli import app, planning
@@ -118,6 +119,12 @@ def test_prepare_stops_before_the_download_if_the_named_hardware_or_the_disk_is_
     with pytest.raises(PrimeError, match=r"no room for 61\.0 GiB"):
         invoke("prepare", "--config", LONG, "--wallet", wallet)
     assert not (tmp_path / "run").exists()
+
+
+def test_an_unknown_family_is_refused_before_the_download(tmp_path, monkeypatch):
+    monkeypatch.setitem(CONFIGS, "some/model", CONFIGS["Qwen/QwQ-32B"] | {"model_type": "mamba"})
+    with pytest.raises(PrimeError, match=r"model type 'mamba'\. Use one of: llama"):
+        write_base_model("some/model", tmp_path / "base")
 
 
 def test_prepare_only_warns_if_no_hardware_is_named(short_config, tmp_path, monkeypatch):

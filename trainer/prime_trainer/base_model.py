@@ -6,11 +6,12 @@ from pathlib import Path
 
 from prime_common.environments import Prompter
 from prime_common.errors import PrimeError
-from prime_common.policy.base_model import fetch_config, write_base_model
+from prime_common.policy.base_model import fetch_config, read_stop_tokens, write_base_model
 from prime_common.policy.folder import read_config
 from prime_common.policy.sizes import Shape
 from prime_common.runtime.files import write_atomically
 from prime_common.runtime.run import RunSettings
+from prime_common.stop_tokens import settle_stop_tokens
 from prime_trainer.job import Job
 
 
@@ -18,6 +19,14 @@ def read_shape(run: RunSettings) -> Shape:
     """Needs no network once the run has rules, which fix its model."""
     fixed = run.rules_path.exists() and run.base_model_path.exists()
     return Shape.from_config(read_config(run.base_model_path) if fixed else fetch_config(run.model))
+
+
+def choose_stop_tokens(run: RunSettings, folder: Path) -> tuple[int, ...]:
+    """A run's own model keeps those of its rules, in which release 0.1.0 put only the generation config's."""
+    fixed = run.read_rules().model.stop_tokens if run.rules_path.exists() else None
+    if fixed and (folder == run.base_model_path or fixed == read_stop_tokens(folder)):
+        return fixed
+    return settle_stop_tokens(folder)
 
 
 def fetch_base_model(job: Job) -> None:

@@ -10,10 +10,9 @@ from prime_common.environments import Dataset, GraderFault, RewardError
 from prime_common.environments.bridge.installation import note_differences, read_differences
 from prime_common.environments.episodes.play import NotReplayed, Play
 from prime_common.errors import PrimeError
-from prime_common.policy.base_model import read_stop_tokens
 from prime_common.protocol.episode import mean_counts
 from prime_common.protocol.group import Problem
-from prime_trainer.base_model import fetch_base_model
+from prime_trainer.base_model import choose_stop_tokens, fetch_base_model
 from prime_trainer.job import Job
 from prime_trainer.learning.ranks import choose_device
 from prime_trainer.playing import Game, Player, open_environment
@@ -30,7 +29,7 @@ def check_environment(job: Job, folder: Path | None, problems: int, samples: int
     played, faults = _play(job, folder, problems, samples)
     with open_environment(job, folder) as environment:
         for problem, game in reversed(played):  # in another order, which shows state that is kept between groups
-            with Play(environment, job.episode_limits, read_stop_tokens(folder), problem) as play:
+            with Play(environment, job.episode_limits, choose_stop_tokens(job.run, folder), problem) as play:
                 try:
                     _compare(problem, game, play.resume(game.play.group).score().rewards)
                 except RewardError:

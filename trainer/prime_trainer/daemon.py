@@ -17,9 +17,9 @@ import torch
 from prime_common.environments import Prompter
 from prime_common.errors import FatalError, PrimeError
 from prime_common.policy import Cancelled
-from prime_common.policy.base_model import read_stop_tokens
 from prime_common.protocol.messages import Batch, Evaluation
 from prime_common.runtime.threads import beside
+from prime_trainer.base_model import choose_stop_tokens
 from prime_trainer.evaluation import Examiner
 from prime_trainer.held_out import HeldOut
 from prime_trainer.job import Job
@@ -65,7 +65,9 @@ class Trainer:
         self._keeping: Future[None] | None = None  # this step's rollouts
         base = job.run.base_model_path
         keeps = ranks.leads and job.settings.keep_rollouts
-        self._rollouts = RolloutWriter(job.run.dir, Prompter(base), read_stop_tokens(base)) if keeps else None
+        self._rollouts = (
+            RolloutWriter(job.run.dir, Prompter(base), choose_stop_tokens(job.run, base)) if keeps else None
+        )
 
     def run(self) -> Ending | None:
         """None if the run was stopped and can be resumed, or if another process evaluates it."""

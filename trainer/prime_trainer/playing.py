@@ -17,11 +17,11 @@ from prime_common.environments.episodes import opening
 from prime_common.environments.episodes.interface import EpisodeEnvironment
 from prime_common.environments.episodes.play import Play
 from prime_common.environments.interface import Scores
-from prime_common.policy.base_model import read_stop_tokens
 from prime_common.policy.stream import Stream, generate_all
 from prime_common.protocol.episode import Episode
 from prime_common.protocol.group import Completion, Problem, Sampling
 from prime_common.protocol.signing import hash_bytes
+from prime_trainer.base_model import choose_stop_tokens
 from prime_trainer.job import Job
 
 log = structlog.get_logger()
@@ -52,12 +52,12 @@ class Game:
 def open_environment(job: Job, folder: Path) -> EpisodeEnvironment:
     """The run's own, for the model in `folder`."""
     code = opening.EnvironmentCode(job.tools, job.rewards, job.data.sidecars)
-    return opening.open_environment(code, job.episode_rules, folder, read_stop_tokens(folder))
+    return opening.open_environment(code, job.episode_rules, folder, choose_stop_tokens(job.run, folder))
 
 
 class Player:
     def __init__(self, job: Job, folder: Path) -> None:
-        self._run, self._limits, self._stop_tokens = job.run, job.episode_limits, read_stop_tokens(folder)
+        self._run, self._limits, self._stop_tokens = job.run, job.episode_limits, choose_stop_tokens(job.run, folder)
         self._environment = open_environment(job, folder)
         try:
             self._environment.check_ready()

@@ -1,13 +1,14 @@
 """What must exist before a run can be opened: policy version 0 and the run's rules."""
 
 import secrets
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import structlog
 
+from prime_common.environments import Prompter
 from prime_common.errors import PrimeError
-from prime_common.policy.base_model import read_stop_tokens
 from prime_common.policy.folder import read_config, read_weights
 from prime_common.protocol.base import Hash
 from prime_common.protocol.episode import EpisodeRules
@@ -17,7 +18,9 @@ from prime_common.protocol.signing import Key
 from prime_common.runtime.files import own_folder, write_atomically
 from prime_common.runtime.run import RunSettings
 from prime_common.shardcast import Store, content_hash
-from prime_trainer.base_model import fetch_base_model
+from prime_common.stop_tokens import settle_stop_tokens
+from prime_common.text import printable
+from prime_trainer.base_model import choose_stop_tokens, fetch_base_model
 from prime_trainer.checking import require_replayable
 from prime_trainer.job import Job
 from prime_trainer.supply.local_folder import set_local_run_aside
@@ -37,7 +40,7 @@ def prepare_run(job: Job, key: Key) -> Rules:
         fetch_base_model(job)
         terms = choose_terms(run)
         rules = Rules(
-            model=_describe_model(run.model, run.base_model_path),
+            model=_describe_model(run),
             publisher=key.address,
             grading=_expected_grading(job),
             salt=_choose_salt(run, terms),
@@ -53,8 +56,13 @@ def prepare_run(job: Job, key: Key) -> Rules:
         if run.rules_path.exists():
             fixed = run.read_rules()
             _refuse_changes(run, [name for name in Rules.model_fields if getattr(fixed, name) != getattr(rules, name)])
-        elif job.data.sidecars and job.data.episodes.replayed:
-            require_replayable(job)
+        else:
+            from prime_common.policy.conformance import check_conformance  # imports transformers
+
+            error = check_conformance(run.base_model_path, run.dir / "trainer")
+            log.info("the model computes as in transformers", error=f"{error:.1g}")
+            if job.data.sidecars and job.data.episodes.replayed:
+                require_replayable(job)
         if rules.episodes and not rules.episodes.replayed:
             log.warning("validators will take this run's responses and rewards on trust, since `replayed` is false")
         store = Store(run.store_path)
@@ -66,6 +74,17 @@ def prepare_run(job: Job, key: Key) -> Rules:
             store.put_document(code.encode())
         write_atomically(run.rules_path, rules.encode())
     return rules
+
+
+def describe_stop_tokens(run: RunSettings, rules: Rules) -> str:
+    prompter, kept = Prompter(run.base_model_path), rules.model.stop_tokens
+
+    def spell(tokens: Iterable[int]) -> str:
+        return ", ".join(f"{printable(prompter.spell(token))} ({token})" for token in tokens)
+
+    lacking = spell(token for token in settle_stop_tokens(run.base_model_path) if token not in kept)
+    remark = f" This run's rules lack {lacking}, at which a new run's would also end." if lacking else ""
+    return f"Replies end at {spell(kept)}.{remark}"
 
 
 def read_prepared_rules(job: Job, key: Key) -> Rules:
@@ -106,7 +125,8 @@ def _refuse_changes(run: RunSettings, names: list[str]) -> None:
         )
 
 
-def _describe_model(name: str, folder: Path) -> ModelFacts:
+def _describe_model(run: RunSettings) -> ModelFacts:
+    name, folder = run.model, run.base_model_path
     config = read_config(folder)
     if missing := [field for field in ("vocab_size", "hidden_size") if type(config.get(field)) is not int]:
         raise PrimeError(f"{folder / 'config.json'} gives no {missing[0]}. Fetch the model again.")
@@ -114,8 +134,8 @@ def _describe_model(name: str, folder: Path) -> ModelFacts:
         # The rules are public, and a local path is not.
         name=Path(name).name if name.startswith(("/", "~", ".")) else name,
         hash=content_hash(folder),
-        parameters=sum(weight.numel() for _, weight in read_weights(folder)),
+        parameters=sum(weight.numel() for _, weight in read_weights(folder, drafts=True)),
         vocabulary_size=config["vocab_size"],
         hidden_size=config["hidden_size"],
-        stop_tokens=read_stop_tokens(folder),
+        stop_tokens=choose_stop_tokens(run, folder),
     )

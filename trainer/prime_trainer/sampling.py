@@ -7,18 +7,18 @@ from pathlib import Path
 
 from prime_common.environments import Prompter
 from prime_common.policy import Policy
-from prime_common.policy.base_model import read_stop_tokens
 from prime_common.policy.decoding import Decoding
 from prime_common.policy.stream import generate_all
 from prime_common.protocol.group import Completion, Problem, Sampling
 from prime_common.protocol.signing import hash_bytes
+from prime_trainer.base_model import choose_stop_tokens
 from prime_trainer.job import Job
 
 
 class Sampler:
     def __init__(self, folder: Path, devices: Sequence[str], job: Job) -> None:
         self._run, self._folder, self._devices = job.run, folder, devices
-        self._stop_tokens = read_stop_tokens(folder)
+        self._stop_tokens = choose_stop_tokens(job.run, folder)
         self._batch_rows = job.settings.eval_batch_rows
         self.prompter = Prompter.for_data(folder, job.data)
 

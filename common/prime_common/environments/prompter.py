@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import date
 from functools import cache, cached_property
 from itertools import count
@@ -130,6 +131,28 @@ class Prompter:
         # A tokenizer that normalises text can still make a tag out of something else.
         tags, own_tags = ([token for token in each if token in self._tag_ids] for each in (frame, tokens))
         return tokens if tags == own_tags else frame
+
+    def find_stop_tokens(self, known: Collection[int]) -> set[int]:
+        """Adds the end of sequence, and the special token that follows a reply which the template ends no other way.
+
+        GLM has no token that ends a turn, so its replies end where the user's or a tool's turn begins.
+        """
+        added, unknown = self._tokenizer.get_added_tokens_decoder(), self._variables.get("unk_token")
+        special = {token.content: key for key, token in added.items() if token.special and token.content != unknown}
+        end = self._tokenizer.token_to_id(str(self._variables.get("eos_token", "\ufdd0")))
+        stops = {*known} if end is None else {*known, end}
+        for role in ("user", "tool"):
+            turns = ("user", "?"), ("assistant", _END_OF_CALLS), (role, _END_OF_CALLS)
+            with suppress(PrimeError):  # a template need not take tools, or a second turn
+                _, *parts = self._render([{"role": who, "content": text} for who, text in turns]).split(_END_OF_CALLS)
+                between = parts[0].lstrip() if len(parts) == 2 else ""
+                first = max((text for text in special if between.startswith(text)), key=len, default=None)
+                if first and stops.isdisjoint(self._encode_pieces(between, _END_OF_CALLS)):
+                    stops.add(special[first])
+        return stops
+
+    def spell(self, token: int) -> str:
+        return str(self._tokenizer.id_to_token(token))
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text without special tokens."""

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from prime_common.errors import PrimeError
 from prime_common.policy.folder import is_fixed, read_config, read_json, read_weights
+from prime_common.policy.mixture.shape import read_mixture
 
 # A fixed list, copied byte for byte, so that the hash depends on no library's version.
 _FILES = (
@@ -31,8 +32,8 @@ _FILES = (
 
 def write_base_model(model: str, folder: Path) -> Path:
     """Copies a folder or a Hugging Face model to `folder`, which must not exist. Weights are rounded to bf16."""
+    read_mixture(fetch_config(model))  # refuses what it can before the download
     source = _find(model, _FILES)
-    read_config(source)
     rounding = any(_needs_rounding(*each) for each in read_weights(source))
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
@@ -55,7 +56,7 @@ def fetch_config(model: str) -> dict[str, Any]:
 
 
 def read_stop_tokens(folder: Path) -> tuple[int, ...]:
-    """The end-of-sequence ids of the generation config, or else of the model's."""
+    """The end-of-sequence ids of the generation config, or else of the model's. A run settles on more."""
     path = folder / "generation_config.json"
     found = read_json(path).get("eos_token_id") if path.is_file() else None
     found = read_config(folder).get("eos_token_id") if found is None else found

@@ -21,7 +21,7 @@ class Family(NamedTuple):
 
     architecture: str  # the class's name in transformers and in vLLM
     debug_options: dict[str, Any]  # turn on all that is unusual, for the tests that compare it with transformers
-    # The widths of a layer's biases, and of its norms beyond two, by the switch in config.json that adds them.
+    # A layer's biases and its norms beyond two, as `sizes.py` names them, by the switch in config.json that adds them.
     vectors: Mapping[str, str] = {}
     defaults: Mapping[str, Any] = {}  # for the sizes that a config.json may leave out
     logit_divisor: str | None = None  # the key in config.json of what the logits are divided by
@@ -61,25 +61,25 @@ FAMILIES = {
     "qwen3": Family(
         "Qwen3ForCausalLM",
         _SECOND_LAYER_WINDOW | {"head_dim": 16},
-        _ATTENTION_BIAS | {ALWAYS: "head head"},
+        _ATTENTION_BIAS | {ALWAYS: "head_norms"},
         {"head_dim": 128},
     ),
     "gemma2": Family(
         "Gemma2ForCausalLM",
         _GEMMA_OPTIONS | {"attn_logit_softcapping": 1.5},
-        _ATTENTION_BIAS | {ALWAYS: "hidden hidden"},
-        _GEMMA_DEFAULTS | {"attn_logit_softcapping": 50.0},
+        _ATTENTION_BIAS | {ALWAYS: "norm norm"},
+        _GEMMA_DEFAULTS | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
         logit_cap="final_logit_softcapping",
     ),
     "gemma3_text": Family(
         "Gemma3ForCausalLM",
         _GEMMA_OPTIONS | {"rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
-        _ATTENTION_BIAS | {ALWAYS: "hidden hidden head head"},
+        _ATTENTION_BIAS | {ALWAYS: "norm norm head_norms"},
         _GEMMA_DEFAULTS,
         logit_cap="final_logit_softcapping",
     ),
     "granite": Family("GraniteForCausalLM", _MULTIPLIERS, _BIASES, logit_divisor="logits_scaling"),
-    "olmo2": Family("Olmo2ForCausalLM", {"attention_bias": True}, _ATTENTION_BIAS | {ALWAYS: "queries keys"}),
+    "olmo2": Family("Olmo2ForCausalLM", {"attention_bias": True}, _ATTENTION_BIAS | {ALWAYS: "whole_norms"}),
     "phi3": Family(
         "Phi3ForCausalLM",
         {"sliding_window": 4, "partial_rotary_factor": 0.5, "resid_pdrop": 0.3, "pad_token_id": None},
@@ -94,7 +94,7 @@ FAMILIES = {
         "Qwen3MoeForCausalLM",
         {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "norm_topk_prob": False}
         | {"mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 5},
-        _ATTENTION_BIAS | {ALWAYS: "head head"},
+        _ATTENTION_BIAS | {ALWAYS: "head_norms"},
         experts=ExpertLayout(
             "mlp",
             _PROJECTIONS,
@@ -106,7 +106,7 @@ FAMILIES = {
         "Glm4MoeForCausalLM",
         {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "n_shared_experts": 2}
         | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, "attention_bias": True, "use_qk_norm": True},
-        {"attention_bias": "queries keys keys", "use_qk_norm": "head head"},
+        {"attention_bias": "queries keys keys", "use_qk_norm": "head_norms"},
         experts=ExpertLayout("mlp", _PROJECTIONS, "moe_intermediate_size", _GLM_OPTIONS, biased=True),
     ),
     "granitemoe": Family(

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from prime_common.errors import PrimeError
 from prime_common.policy.families import FAMILIES
+from prime_common.policy.sizes import MAX_LAYERS
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _MAX_JSON_BYTES = 8 * 2**20
-_MAX_LAYERS = 1024
 # transformers follows these to code, or to kernels on a hub.
 _CODE_KEYS = ("auto_map", "custom_pipelines", "attn_implementation", "experts_implementation")
 
@@ -27,8 +27,8 @@ def read_config(folder: Path) -> dict[str, Any]:
     if config.get("quantization_config"):
         raise PrimeError(f"{folder} holds a quantised model. Use its bf16 release.")
     layers = config.get("num_hidden_layers")
-    if not isinstance(layers, int) or not 1 <= layers <= _MAX_LAYERS:
-        raise PrimeError(f"{path} must give num_hidden_layers from 1 to {_MAX_LAYERS}.")
+    if not isinstance(layers, int) or not 1 <= layers <= MAX_LAYERS:
+        raise PrimeError(f"{path} must give num_hidden_layers from 1 to {MAX_LAYERS}.")
     ropes = [rope for key in ("rope_parameters", "rope_scaling") if isinstance(rope := config.get(key), dict)]
     ropes += [by_layer for rope in ropes for by_layer in rope.values() if isinstance(by_layer, dict)]
     if any(rope.get("rope_type", rope.get("type")) == "dynamic" or "long_factor" in rope for rope in ropes):
@@ -39,14 +39,14 @@ def read_config(folder: Path) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in _CODE_KEYS and not key.startswith("_")}
 
 
-def read_weights(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    """Every tensor, mapped from its file: reading only the shapes costs almost nothing. Draft layers are left out."""
-    drafts = draft_prefixes(folder)
+def read_weights(folder: Path, drafts: bool = False) -> Iterator[tuple[str, Tensor]]:
+    """Every tensor, mapped from its file: reading only the shapes costs almost nothing. Draft layers only if asked."""
+    left_out = () if drafts else draft_prefixes(folder)
     for path in weight_files(folder):
         try:
             with safe_open(path, framework="pt") as file:
                 for name in file.offset_keys():
-                    if not name.startswith(drafts):
+                    if not name.startswith(left_out):
                         yield name, file.get_tensor(name)
         except (OSError, SafetensorError) as error:
             raise PrimeError(f"Cannot read {path}: {error!s:.200}. Fetch the model again.") from None
@@ -68,7 +68,7 @@ def draft_prefixes(folder: Path) -> tuple[str, ...]:
     layers, drafts = config.get("num_hidden_layers"), config.get("num_nextn_predict_layers")
     if not isinstance(layers, int) or not isinstance(drafts, int):
         return ()
-    return tuple(f"model.layers.{layers + index}." for index in range(min(drafts, _MAX_LAYERS)))
+    return tuple(f"model.layers.{layers + index}." for index in range(min(drafts, MAX_LAYERS)))
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:

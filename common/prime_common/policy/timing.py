@@ -8,9 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from prime_common.policy.decoding import Decoding
 from prime_common.policy.folder import EMBEDDINGS
+from prime_common.policy.mixture.routing import Routing
 from prime_common.policy.model import Policy
 from prime_common.policy.noise import add_noise, best_tokens
 from prime_common.policy.sizes import Shape
@@ -18,8 +20,20 @@ from prime_common.protocol.group import Sampling
 
 _STAND_IN_PARAMETERS = 2**25  # in its layers, at least: more than a processor's cache holds
 _MOST_LAYERS = 64  # however thin they are
+_MOST_SPARSE_LAYERS = 4
 _MOST_CONTEXT_TOKENS = {"cpu": 512, "cuda": 8192}  # so that the prefill is brief
 _STEPS = 5
+
+
+class _RandomRouting(Routing):
+    def choose(self, scores: Tensor) -> Tensor:
+        return super().choose(torch.rand_like(scores))
+
+
+class _StandIn(Policy):
+    def routing(self, given: Tensor | None = None) -> Routing | None:
+        """Routers of zeros would send every row to the same experts, which is quicker than a real step."""
+        return _RandomRouting(self.mixture, given) if self.mixture else None
 
 
 def time_decode_step(shape: Shape, device: str, dtype: torch.dtype | None, rows: int, context_tokens: int) -> float:
@@ -27,10 +41,11 @@ def time_decode_step(shape: Shape, device: str, dtype: torch.dtype | None, rows:
 
     It runs a stand-in with the model's head and a few of its layers, and scales the layers' time up.
     """
-    layers = min(shape.layers, _MOST_LAYERS, math.ceil(_STAND_IN_PARAMETERS / shape.layer_parameters))
+    most = _MOST_SPARSE_LAYERS if shape.experts.layers else _MOST_LAYERS
+    layers = min(shape.layers, most, math.ceil(_STAND_IN_PARAMETERS / shape.layer_parameters))
     with tempfile.TemporaryDirectory() as folder:
         _write_stand_in(Path(folder), shape, layers)
-        policy = Policy(Path(folder), [device], dtype)
+        policy = _StandIn(Path(folder), [device], dtype)
     prompt = (0,) * max(min(context_tokens, _MOST_CONTEXT_TOKENS[policy.device_class]), 1)
     stream, seed = Decoding(policy, rows), "0x" + "00" * 32
     stream.add(Sampling(prompt_tokens=prompt, group_size=rows, temperature=1, max_tokens=99, stop_tokens=(), seed=seed))
@@ -52,7 +67,7 @@ def _least_seconds(work: Callable[[], object]) -> float:
 
 
 def _write_stand_in(folder: Path, shape: Shape, layers: int) -> None:
-    """A Llama whose weights are zeros, in a sparse file that takes no room."""
+    """A Llama or, for a mixture, a Qwen3. Its weights are zeros, in a sparse file that takes no room."""
     hidden, mlp, queries, keys = shape.hidden_size, shape.mlp_size, shape.query_size, shape.key_size
     head_size = queries // shape.heads
     config = {
@@ -66,9 +81,18 @@ def _write_stand_in(folder: Path, shape: Shape, layers: int) -> None:
         "head_dim": head_size,
         "tie_word_embeddings": True,
     }
+    parts = {"input_layernorm": [hidden], "post_attention_layernorm": [hidden], "self_attn.o_proj": [hidden, queries]}
+    mlps = {"mlp": mlp}
+    if (experts := shape.experts).layers:
+        chosen = min(experts.chosen + experts.shared_width // experts.width, experts.total)
+        config |= {"model_type": "qwen3_moe", "moe_intermediate_size": experts.width}
+        config |= {"num_experts": experts.total, "num_experts_per_tok": chosen}
+        mlps = {f"mlp.experts.{index}": experts.width for index in range(experts.total)}
+        parts |= {"mlp.gate": [experts.total, hidden], "self_attn.q_norm": [head_size], "self_attn.k_norm": [head_size]}
     (folder / "config.json").write_text(json.dumps(config))
-    parts = {"input_layernorm": [hidden], "post_attention_layernorm": [hidden], "mlp.down_proj": [hidden, mlp]}
-    parts |= {"mlp.gate_proj": [mlp, hidden], "mlp.up_proj": [mlp, hidden], "self_attn.o_proj": [hidden, queries]}
+    for name, width in mlps.items():
+        parts |= {f"{name}.{part}_proj": [width, hidden] for part in ("gate", "up")}
+        parts[f"{name}.down_proj"] = [hidden, width]
     parts |= {f"self_attn.{name}_proj": [size, hidden] for name, size in zip("qkv", (queries, keys, keys), strict=True)}
     sizes = {f"model.layers.{layer}.{name}.weight": size for layer in range(layers) for name, size in parts.items()}
     header, end = {}, 0

@@ -75,6 +75,7 @@ def _row(offer: Offer, staked: bool, now: int) -> Json:
         "model": printable(rules.model.name[:100]) if rules else None,
         "parameters": rules.model.parameters if rules else None,
         "max_turns": rules.episode_limits.turns if rules else None,
+        "active_parameters": listing.shape.active_parameters if listing.shape else None,
         "price_per_token": str(rules.price_per_token if rules else pool.price_per_token),
         "min_stake": str(pool.min_stake),
         "slash_bps": pool.slash_bps,

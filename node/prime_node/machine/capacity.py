@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from prime_common.errors import PrimeError
-from prime_common.policy.sizes import Shape, serving_bytes
+from prime_common.policy.sizes import Experts, Shape, serving_bytes
 from prime_common.protocol.leases import Terms
 from prime_common.protocol.rules import ModelFacts, Rules
 from prime_common.protocol.signing import Key
@@ -77,7 +77,12 @@ def guess_shape(model: ModelFacts) -> Shape:
     key_heads = max(count for count in range(1, _KEY_HEADS + 1) if heads % count == 0)
     hidden = heads * _HEAD_SIZE
     layer = Shape(1, hidden, 4 * hidden, hidden, key_heads * _HEAD_SIZE, heads, max(model.vocabulary_size, 1), True, 0)
-    return replace(layer, layers=max(round((model.parameters - layer.head_parameters) / layer.layer_parameters), 1))
+    inner = model.parameters - layer.head_parameters
+    if not (facts := model.experts):
+        return replace(layer, layers=max(round(inner / layer.layer_parameters), 1))
+    attention = replace(layer, mlp_size=0).layer_parameters
+    width = max((inner // facts.layers - attention) // (3 * hidden * facts.count), 1)
+    return replace(layer, layers=facts.layers, experts=Experts(facts.layers, facts.count, facts.chosen, width))
 
 
 def _read_lease_seconds(pool: Pool) -> int | None:

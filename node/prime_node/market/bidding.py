@@ -9,7 +9,7 @@ from prime_node.market.prospects import judge_pool, tokens_per_second
 from prime_node.market.rota import Bid
 from prime_node.stake import Stake
 from prime_node.state.activity import State
-from prime_node.work.throughput import Throughput, speed_for
+from prime_node.work.throughput import Throughput, speed_for, step_parameters
 
 _LOOKS_IN_A_STAY = 10
 _CREDIT_STAYS = 15  # more than two usual epochs
@@ -46,7 +46,7 @@ class Bidder:
         escrow_left, outlook = self._seen
         if not judge_pool(stake.standing.pool, stake.member.terms_of(rules), escrow_left, outlook).may_earn:
             return nothing
-        speed = speed_for(rules.model.parameters, known or [_NOMINAL]) or 0
+        speed = speed_for(step_parameters(rules), known or [_NOMINAL]) or 0
         return Bid(rules.price_per_token, tokens_per_second(speed, outlook if known else None, joined=True))
 
     def _look(self) -> None:

@@ -16,7 +16,7 @@ from prime_node.market.survey import Listing
 from prime_node.settings import WorkerSettings
 from prime_node.state.folder import StateFolder
 from prime_node.state.ledger import Ledger
-from prime_node.work.throughput import Throughput, read_throughput, speed_for
+from prime_node.work.throughput import Throughput, read_throughput, speed_for, step_parameters
 
 log = structlog.get_logger()
 
@@ -48,7 +48,7 @@ class Offer:
     def rank(self) -> tuple[bool, int, float]:
         """The highest is the best. Without an estimate, the price of a unit of computing decides."""
         rules = self.listing.terms.rules if self.listing.terms else None
-        price = rules.price_per_token / max(rules.model.parameters, 1) if rules else 0
+        price = rules.price_per_token / max(step_parameters(rules), 1) if rules else 0
         return bool(self.fits) and self.listing.for_owner(None).may_earn, self.pay_per_hour or 0, price
 
 
@@ -65,7 +65,7 @@ def make_offers(listings: Sequence[Listing], settings: WorkerSettings, home: Sta
         known, source = _timed(fitting, settings, gpus), "timed"
     offers = []
     for listing, found in zip(listings, faults, strict=True):
-        parameters = listing.terms.rules.model.parameters if listing.terms and not found else None
+        parameters = step_parameters(listing.terms.rules) if listing.terms and not found else None
         speed = None if parameters is None else speed_for(parameters, known)
         kind = source or ("measured" if any(one.parameters == parameters for one in known) else "scaled")
         offers.append(Offer(listing, found, speed, kind if speed else None))
@@ -96,5 +96,6 @@ def _timed(listings: Sequence[Listing], settings: WorkerSettings, gpus: Sequence
         except Exception as error:
             log.warning("cannot time this machine", cause=printable(str(error)[:300]))
         else:
-            return [Throughput(parameters=shape.parameters, tokens=rules.group_size, seconds=step_seconds)]
+            parameters = step_parameters(rules, shape.parameters)
+            return [Throughput(parameters=parameters, tokens=rules.group_size, seconds=step_seconds)]
     return []

@@ -15,6 +15,7 @@ from prime_node.work.generator import EngineFactory, Generator, open_engine
 from prime_node.work.hand import Hand
 from prime_node.work.leases import Leases
 from prime_node.work.loop import PASSING, WorkLoop
+from prime_node.work.throughput import step_parameters
 from prime_node.work.weights import download_seconds
 
 _GROUPS_IN_A_STAY = 4  # one after another, so that a stay of slow groups still shows what the pool pays
@@ -34,7 +35,7 @@ class Shift:
         self._began_at, self._leave_by = time.monotonic(), math.inf
         self._has_loaded = False
         self._owed_before, self._made_before = stake.reports.owed, stake.speed.tokens_made
-        stake.speed.use_model(rules.model.parameters)
+        stake.speed.use_model(step_parameters(rules))
 
     def work(self, disk: Disk) -> None:
         stake = self.stake

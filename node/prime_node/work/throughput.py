@@ -7,15 +7,23 @@ from collections.abc import Sequence
 from pydantic import PositiveFloat
 
 from prime_common.protocol.base import Count, Document
+from prime_common.protocol.rules import Rules
 from prime_node.state.ledger import Ledger
 
 _MEMORY_SECONDS = 1800  # of generating
 
 
 class Throughput(Document):
-    parameters: Count  # of the model
+    parameters: Count  # that a step reads
     tokens: PositiveFloat
     seconds: PositiveFloat
+
+
+def step_parameters(rules: Rules, parameters: int | None = None) -> int:
+    """How many of the model's `parameters` one step of a group reads. Nearly all of a mixture's are in its experts."""
+    parameters, experts = parameters or rules.model.parameters, rules.model.experts
+    idle = (1 - experts.chosen / experts.count) ** rules.group_size if experts else 0
+    return parameters - int(idle * parameters) if idle else parameters
 
 
 def add_work(before: Throughput | None, parameters: int, tokens: int, seconds: float) -> Throughput:

@@ -12,7 +12,7 @@ H100_BYTES = 81_559 * 2**20
 SIZES = {"vocab_size": 97, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 3, "num_attention_heads": 4}
 
 
-@pytest.mark.parametrize("kind", [kind for kind, family in FAMILIES.items() if not family.experts])
+@pytest.mark.parametrize("kind", FAMILIES)
 @pytest.mark.parametrize(
     "options",
     [
@@ -22,12 +22,29 @@ SIZES = {"vocab_size": 97, "hidden_size": 48, "intermediate_size": 80, "num_hidd
     ],
 )
 def test_the_counts_are_those_of_the_model_that_transformers_builds(kind, options):
-    architecture = getattr(transformers, FAMILIES[kind].architecture)
-    model = architecture(architecture.config_class(**SIZES | options, pad_token_id=None))
-    shape = Shape.from_config({"model_type": kind} | SIZES | options)
+    family = FAMILIES[kind]
+    config = SIZES | (family.debug_options if family.experts else {}) | options
+    config |= {"sliding_window": None} if family.experts else {}
+    architecture = getattr(transformers, family.architecture)
+    model, shape = (
+        architecture(architecture.config_class(**config, pad_token_id=None)),
+        Shape.from_config({"model_type": kind} | config),
+    )
     assert shape.parameters == sum(weight.numel() for weight in model.parameters())
+    assert shape.layer_parameters == max(sum(map(torch.numel, each.parameters())) for each in model.model.layers)
+    stacks = [weight for weight in model.parameters() if weight.dim() == 3]  # transformers' experts
+    idle = sum(stack[config["num_experts_per_tok"] :].numel() for stack in stacks)
+    assert shape.active_parameters == shape.parameters - idle and bool(idle) == bool(family.experts)
     cache = model(torch.zeros(1, 5, dtype=torch.long), use_cache=True).past_key_values
     assert 5 * shape.cache_bytes_per_token("cpu") == sum(each.keys.nbytes + each.values.nbytes for each in cache.layers)
+
+
+def test_glm_air_has_its_published_sizes():
+    air = Shape.from_config(CONFIGS["zai-org/GLM-4.5-Air-Base"])
+    inside = air.active_parameters - 2 * air.head_parameters  # as its makers count them
+    assert (air.parameters // 10**9, inside // 10**9) == (106, 12)
+    with pytest.raises(PrimeError, match="num_hidden_layers"):
+        Shape.from_config(CONFIGS["zai-org/GLM-4.5-Air-Base"] | {"num_hidden_layers": 2**30})
 
 
 def test_one_h100_holds_the_weights_of_qwq_but_not_a_group():

@@ -60,14 +60,16 @@ def prepare(
     job = read_job(config)
     key = load_wallet(wallet, password_file)
     check_plan(job.run, job.data, job.settings, ranks, gpu_gib)
-    from prime_trainer.preparing import prepare_run
+    from prime_trainer.preparing import describe_stop_tokens, prepare_run
 
     run, rules = job.run, prepare_run(job, key)
+    print(describe_stop_tokens(run, rules), file=sys.stderr)
     files = sorted(f"{name}.py" for name in job.rewards.modules) if job.rewards else []
     if files:
         print(f"Once the pool starts, anyone can read these reward files: {', '.join(files)}", file=sys.stderr)
     if json:
-        print_json({"rules": str(run.rules_path), "run_hash": rules.hash(), "model_hash": rules.model.hash})
+        model = {"model_hash": rules.model.hash, "stop_tokens": rules.model.stop_tokens}
+        print_json({"rules": str(run.rules_path), "run_hash": rules.hash(), **model})
     else:
         print(f"Run {rules.hash()} is ready. Next: prime-orchestrator open --config {config}")
 

@@ -44,7 +44,7 @@ def check_plan(
     print(*plan_lines(found, free), sep="\n", file=sys.stderr)
     if not found.fits and (ranks or gpu_gib):
         raise PrimeError("The trainer does not fit, so nothing was prepared. Make one of the changes above.")
-    if not run.base_model_path.exists() and free < (weights := found.shape.weight_bytes()):
+    if not run.base_model_path.exists() and free < (weights := 2 * found.shape.stored_parameters):
         raise PrimeError(f"{run.dir} has no room for {weights / GIB:,.1f} GiB of weights. Choose another [run] dir.")
 
 

@@ -11,14 +11,14 @@ from torch import Tensor
 from prime_common.errors import PrimeError
 from prime_common.policy.devices import keep_freed_memory, reporting_memory
 from prime_common.policy.folder import read_weights
-from prime_common.policy.reference import encode_reference, split_prompt
 from prime_common.protocol.group import Reference
 from prime_common.protocol.messages import TrainingGroup
 from prime_trainer.learning.idle_experts import sparing_idle_experts
 from prime_trainer.learning.loss import token_emphasis, token_losses
 from prime_trainer.learning.network import TokenScorer, dither, load_network, local_shard, shard_like, whole
-from prime_trainer.learning.packing import PackedRow, TrainingSample, build_row
+from prime_trainer.learning.packing import PackedRow, build_row
 from prime_trainer.learning.ranks import Ranks
+from prime_trainer.learning.reference import network_reference
 from prime_trainer.learning.shares import take_shares
 from prime_trainer.settings import TrainerSettings
 
@@ -131,17 +131,14 @@ class Learner:
     @torch.no_grad()
     def reference(self, prompt: tuple[int, ...]) -> Reference:
         """What a worker's engine must compute from the published weights."""
-        start, rest = split_prompt(prompt)
-        row = build_row([TrainingSample(start, rest, 0.0, torch.zeros(len(rest)))], self._ranks.device)
         with self.network.rounded():
-            states = self.network(row)[2].float()
-            logits = self.network.logits(whole(self.network.model.lm_head.weight), states)
-        if not logits.isfinite().all():
+            reference = network_reference(self.network, prompt, self._ranks.device)
+        if reference is None:
             raise PrimeError(
                 f"After step {self.step} the model's output is not finite, so it is not published. "
                 "Lower [trainer] learning_rate and start again."
             )
-        return encode_reference(prompt, states, logits, self.network.mixture is not None)
+        return reference
 
     def _accumulate(
         self, rows: Sequence[PackedRow], starts: Sequence[Tensor | None], tokens: int, completions: int

@@ -5,7 +5,7 @@ Each term counts tensors that `learning/` keeps alive. `tests.bench.plan_memory`
 
 from typing import NamedTuple
 
-from prime_common.policy.sizes import RUNTIME_BYTES, VALUE_BYTES, Shape
+from prime_common.policy.sizes import CAPPED_QUERIES, RUNTIME_BYTES, VALUE_BYTES, Shape
 from prime_common.runtime.run import RunSettings
 from prime_trainer.learning.attention import DENSE_NODES
 from prime_trainer.settings import TrainerSettings
@@ -51,13 +51,18 @@ def step_memory(shape: Shape, run: RunSettings, settings: TrainerSettings, ranks
     attention = value * (attended * 2 * (shape.query_size + shape.key_size) + tokens * shape.query_size)
     # Each of two norms keeps its input in fp32 and its result. Then the products' inputs, and the MLP's four stages.
     norms = 2 * (4 + stream) + (5 * rounded or 2 * value)
-    saved = tokens * (hidden * norms + 4 * shape.mlp_size * value) + attention + rounded * layer
+    # A router keeps its input in fp32, and each expert its input and its output.
+    routed = (4 * hidden if shape.experts.layers else 0) + 2 * shape.routed_size * value
+    per_token = hidden * norms + 8 * shape.extra_normed + 4 * shape.inner_size * value + routed
+    saved = tokens * per_token + attention + rounded * layer
     kept = shape.layers * (tokens * hidden * stream if settings.gradient_checkpointing else saved)
 
     # The backward pass begins at the head, a chunk of logits at a time, and then takes the layers one by one.
-    logits = 6 * 4 * min(tokens, settings.loss_chunk_tokens) * shape.vocabulary_size
+    logits = (7 if shape.capped_logits else 6) * 4 * min(tokens, settings.loss_chunk_tokens) * shape.vocabulary_size
     at_head = tokens * hidden * (4 + 3 * stream) + (stream + rounded) * head + max(logits, (stream + rounded) * head)
-    gradients = tokens * (2 * shape.mlp_size * value + hidden * stream)
+    gradients = tokens * (2 * (shape.inner_size + shape.routed_size) * value + hidden * stream)
+    if shape.capped_scores:  # a block's, as tanh and softmax keep them, and their gradients
+        gradients += 5 * 4 * shape.heads * CAPPED_QUERIES * (run.max_prompt_tokens + run.max_tokens)
     at_layer = gradients + (saved if settings.gradient_checkpointing else 0)
     if ranks == 1:
         # A tied head's gradient waits for that of the embeddings.

@@ -50,8 +50,8 @@ class RunPlan:
     def evaluation_bytes(self) -> int:
         """Each rank samples from a whole copy of the weights, one problem at a time if it must."""
         shape, settings, kind = self.shape, self.settings, self.device_class
-        if settings.eval_apart:  # rank 0 still loads the base model once, for the workers' reference
-            return shape.weight_bytes(kind) + self.step.runtime
+        if settings.eval_apart:  # the ranks still load the base model once, for the workers' reference
+            return shape.weight_bytes(kind) // self.ranks + self.step.runtime
         tokens = self.run.max_prompt_tokens + max(
             self.whole.max_tokens, 0 if self.episodes else settings.eval_max_tokens
         )
@@ -91,7 +91,7 @@ class RunPlan:
         # The base model, the one being published, its blocks for the next delta, the final one, and the origin's.
         copies = 4 + min(3, 1 + steps // FULL_EVERY)
         records = _RECORD_BYTES_PER_TOKEN * self.tokens + _LEASE_BYTES_PER_TOKEN * self._context_tokens
-        return (12 * checkpoints + 2 * copies) * self.shape.parameters + records
+        return 12 * checkpoints * self.shape.parameters + 2 * copies * self.shape.stored_parameters + records
 
     @property
     def tokens(self) -> int:

@@ -21,6 +21,7 @@ def plan_fields(plan: RunPlan) -> dict[str, Any]:
         **{name: round(size / GIB, 3) for name, size in sizes.items()},
         "escrow": str(plan.escrow),
         "parameters": plan.shape.parameters,
+        "active_parameters": plan.shape.active_parameters,
         "ranks": plan.ranks,
         "device": plan.device_class,
         "worker_gpus": worker_gpus,
@@ -32,8 +33,9 @@ def plan_fields(plan: RunPlan) -> dict[str, Any]:
 def plan_lines(plan: RunPlan, free_disk_bytes: int) -> Iterator[str]:
     run, step, memory = plan.whole, plan.step, _DEVICES[plan.device_class]
     turns = f" in {_count(plan.episodes.max_turns, 'turn')}" if plan.episodes else ""
+    active = f" ({plan.shape.active_parameters:,} for a token)" if plan.shape.experts.layers else ""
     yield (
-        f"{run.model}: {plan.shape.parameters:,} parameters, "
+        f"{run.model}: {plan.shape.parameters:,} parameters{active}, "
         f"groups of {run.group_size} x {run.max_prompt_tokens:,} + {run.max_tokens:,} tokens{turns}"
     )
     yield _row("Trainer", plan.trainer_bytes, f"of {memory} on {_count(plan.ranks, 'rank', 'each of ')}")

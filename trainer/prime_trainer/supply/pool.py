@@ -31,6 +31,7 @@ from prime_common.text import printable
 from prime_trainer.job import Job
 from prime_trainer.learning.learner import Learner
 from prime_trainer.learning.ranks import Ranks
+from prime_trainer.learning.reference import folder_reference
 from prime_trainer.origin import Note, Origin
 from prime_trainer.playing import open_environment
 from prime_trainer.supply.interface import Stage
@@ -81,8 +82,13 @@ class PoolSupply:
             raise PrimeError(
                 f"{self._job.run.store_path} is older than the checkpoint. Restore the whole of [run] dir."
             )
-        if self._leader and not self._origin.has_note(self.version):
-            self._origin.write_note(self.version, Note(reference=self._remake_reference(base_policy)))
+        lacking = self._leader is not None and not self._origin.has_note(self.version)
+        # Where the ranks evaluate nothing, the model may be too large for one of them.
+        together = self._job.settings.eval_apart and self._ranks.count > 1
+        if self._ranks.share(lacking) if together else lacking:
+            reference = self._share_reference() if together else self._remake_reference(base_policy)
+            if self._leader:
+                self._origin.write_note(self.version, Note(reference=reference))
         self.announce(checkpoint_step)
 
     def _remake_reference(self, base_policy: Callable[[], Policy]) -> Reference:
@@ -93,6 +99,15 @@ class PoolSupply:
         self._origin.export(self.version, folder, replace=True)
         reference = make_reference(Policy(folder, (str(self._ranks.device),)), self._reference_prompt)
         shutil.rmtree(folder)
+        return reference
+
+    def _share_reference(self) -> Reference:
+        if not self.version:
+            return folder_reference(self._job.run.base_model_path, self._reference_prompt, self._ranks)
+        folder = self._job.run.dir / "trainer" / "published"
+        self._ranks.lead(lambda: self._origin.export(self.version, folder, replace=True))
+        reference = folder_reference(folder, self._reference_prompt, self._ranks)
+        self._ranks.lead(lambda: shutil.rmtree(folder))
         return reference
 
     def next_batch(self, learner: Learner) -> Batch:

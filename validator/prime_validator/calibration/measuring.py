@@ -12,7 +12,6 @@ import torch
 from prime_common.engines import Engine, choose_engine
 from prime_common.engines.engine import Precision
 from prime_common.policy import Policy, choose_devices
-from prime_common.policy.base_model import read_stop_tokens
 from prime_common.policy.control import measure_rounding
 from prime_common.policy.replaying import replay_group
 from prime_common.protocol.base import Document
@@ -21,6 +20,7 @@ from prime_common.protocol.judging import summarise
 from prime_common.protocol.signing import hash_bytes
 from prime_common.runtime.files import write_atomically
 from prime_common.shardcast import content_hash
+from prime_common.stop_tokens import settle_stop_tokens
 from prime_validator.calibration.samples import Sample, Samples, Setup, plan_groups
 
 log = structlog.get_logger()
@@ -57,7 +57,7 @@ def collect_samples(
         group_size=group_size,
         temperature=temperature,
         max_tokens=max_tokens,
-        stop_tokens=read_stop_tokens(model_folder),
+        stop_tokens=settle_stop_tokens(model_folder),
         seed=model_hash,
     )
     samplings = plan_groups(prompts, template, groups, max_prompt_tokens, seed, max_prefix_tokens)
