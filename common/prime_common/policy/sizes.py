@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Self
 from prime_common.errors import PrimeError
 from prime_common.policy.families import ALWAYS, FAMILIES, Family
 from prime_common.policy.mixture.shape import read_mixture
-from prime_common.protocol.rules import Rules
 
 GIB = 2**30
 MAX_LAYERS = 1024
@@ -165,16 +164,6 @@ def worker_bytes(
     held = shape.weight_bytes(device_class) + devices * RUNTIME_BYTES[device_class]
     scores = _score_bytes(shape, prompt_tokens + max_tokens, device_class) if shape.capped_scores else 0
     return held + cache + scores + engine_headroom_bytes(shape, rows, device_class)
-
-
-def serving_bytes(shape: Shape, rules: Rules, device_class: str, devices: int = 1) -> int:
-    """What a worker needs for a group of a run. The rows of a turn are copied, to be kept for the next."""
-    rows, context_tokens = rules.group_size, rules.max_context_tokens
-    running = worker_bytes(shape, context_tokens, rules.max_tokens, rows, device_class, devices)
-    if rules.episode_limits.turns == 1:
-        return running
-    most = KEPT_CPU_BYTES if device_class == "cpu" else int(running * KEPT_GPU_SHARE / (1 - KEPT_GPU_SHARE))
-    return running + min(rows * (context_tokens + rules.max_tokens) * shape.cache_bytes_per_token(device_class), most)
 
 
 def validator_bytes(

@@ -9,10 +9,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from prime_common.errors import PrimeError
-from prime_common.policy.sizes import Experts, Shape, serving_bytes
+from prime_common.policy.sizes import Experts, Shape
 from prime_common.protocol.leases import Terms
 from prime_common.protocol.rules import ModelFacts, Rules
 from prime_common.protocol.signing import Key
+from prime_common.serving import serving_bytes
 from prime_common.shardcast import Unavailable
 from prime_common.shardcast.peeking import fetch_small_file
 from prime_contracts.records import Pool
