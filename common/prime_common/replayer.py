@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from prime_common.errors import PrimeError
 from prime_common.levels import Level
 from prime_common.policy import Policy
 from prime_common.policy.control import measure_roundings, measure_staleness
@@ -105,6 +106,9 @@ class Replayer:
     def _examine(self, turns: Sequence[TurnWork], level: Level | None, closely: bool) -> list[Examination]:
         assert self._policy
         policy, fixed = self._policy, self._rules.calibration
+        # Routes that were packed in another shape would come out as other experts, and honest work would look false.
+        if self._rules.model.experts != policy.experts:
+            raise PrimeError("The run's rules do not describe this model's experts. Its operator must open a new run.")
         for number, (_, completions) in enumerate(turns, 1):
             try:
                 for completion in completions.values():
@@ -127,7 +131,9 @@ class Replayer:
     ) -> list[Examination]:
         assert self._loaded
         rules, groups = self._rules, replay_turns(policy, turns, keep_states=True)
-        figures = [summarise(max(map(len, group.sampling.contexts())), group.replays) for group in groups]
+        figures = [
+            summarise(max(map(len, group.sampling.contexts())), group.replays, group.route_gaps) for group in groups
+        ]
 
         def controls(places: Sequence[int], attention: str = "eager") -> dict[int, Rounding]:
             measured = measure_roundings(policy, [groups[place] for place in places], attention) if places else []
@@ -144,7 +150,8 @@ class Replayer:
         accused = [place for place in others if judgements[place].outcome is Outcome.FRAUD]
         first = roundings or controls(accused)
         for place, second in controls(accused, "sdpa").items():
-            roundings[place] = Rounding(**{name: max(value, getattr(second, name)) for name, value in first[place]})
+            both = first[place].model_dump().items()
+            roundings[place] = Rounding(**{name: max(value, getattr(second, name)) for name, value in both})
             judgements[place] = judge(figures[place], rules, roundings[place])
         for place, rounding in roundings.items():
             if level and due and judgements[place].outcome is Outcome.ACCEPT:

@@ -21,7 +21,7 @@ def up(
         Path | None, typer.Option(envvar="PRIME_CONFIG", help="A run's TOML file, over the preset.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option(envvar="PRIME_MODEL", help="A Hugging Face name, a folder or tiny.")
+        str | None, typer.Option(envvar="PRIME_MODEL", help="A Hugging Face name, a folder, tiny or tiny-moe.")
     ] = None,
     task: Annotated[
         str | None,
@@ -68,7 +68,7 @@ def up(
     from prime_common.runtime.files import own_folder
     from prime_devnet.layout import Layout
     from prime_devnet.network import Interrupted, run_devnet
-    from prime_devnet.plan import check_choices, choose_plan, read_cheaters
+    from prime_devnet.plan import TINY_MODELS, check_choices, choose_plan, read_cheaters
 
     cheaters = read_cheaters(cheater)
     check_choices(task, rogue, precision)
@@ -79,7 +79,7 @@ def up(
         plan = choose_plan(
             root,
             config=str(config.resolve()) if config else None,
-            model=model if model == "tiny" else _absolute_if_local(model),
+            model=model if model in TINY_MODELS else _absolute_if_local(model),
             task=task,
             dataset=_absolute_if_local(dataset),
             steps=steps,

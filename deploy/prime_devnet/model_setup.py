@@ -13,6 +13,7 @@ from prime_common.errors import PrimeError
 from prime_common.policy import choose_devices
 from prime_common.runtime.cli import run_app
 from prime_common.runtime.wallets import load_wallet
+from prime_devnet.plan import TINY_MODELS
 from prime_trainer.base_model import fetch_base_model
 from prime_trainer.cli.options import read_job
 from prime_trainer.job import Job
@@ -27,13 +28,14 @@ def set_up(config: Path, wallet: Path) -> None:
     run = job.run
     if job.settings.device == "cuda":
         choose_devices([0])  # says why not, before any download
-    tiny = Path(run.model) == config.parent / "tiny"
+    tiny = Path(run.model) in [config.parent / name for name in TINY_MODELS]
     if tiny and not run.base_model_path.exists():
         from prime_devnet.tiny import make_tiny_model
         from prime_devnet.tiny_calculator import make_tiny_calculator_model
 
         shutil.rmtree(run.model, ignore_errors=True)
-        (make_tiny_calculator_model if job.data.has_episodes else make_tiny_model)(Path(run.model), run.seed)
+        make = make_tiny_calculator_model if job.data.has_episodes else make_tiny_model
+        make(Path(run.model), run.seed, mixture=Path(run.model).name == "tiny-moe")
     fetch_base_model(job)
     _check_prompts(job)
     if run.calibration and not run.calibration.exists():

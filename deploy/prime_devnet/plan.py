@@ -18,6 +18,7 @@ PLAN_FILE = "plan.json"
 # Each task's preset in configs/, for any model and for the tiny one.
 TASKS = {"sums": ("default", "tiny"), "calculator": ("calculator", "tiny-calculator")}
 DEFAULT_TASK = "sums"
+TINY_MODELS = ("tiny", "tiny-moe")  # made on the spot, in a folder of that name
 _MAY_CHANGE = ("steps",)
 
 

@@ -14,7 +14,7 @@ from prime_common.runtime.files import write_atomically
 from prime_common.runtime.run import RunSettings
 from prime_devnet.cheaters import EPISODE_KINDS
 from prime_devnet.layout import Layout
-from prime_devnet.plan import DEFAULT_TASK, TASKS
+from prime_devnet.plan import DEFAULT_TASK, TASKS, TINY_MODELS
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_trainer.job import Job
 from prime_trainer.settings import TrainerSettings
@@ -23,7 +23,7 @@ from prime_validator.sidecars import locate_venv
 Sections = dict[str, dict[str, Any]]
 
 _HEADER = "# prime-devnet writes this file at every start. Change settings with --config.\n"
-_SET_UP = ("run", "tiny", "calibration.json", "calibration.json.partial")
+_SET_UP = ("run", *TINY_MODELS, "calibration.json", "calibration.json.partial")
 _PRESETS = Path(__file__).parent / "configs"
 _ORCHESTRATOR = {
     "lease_seconds": 300,
@@ -52,7 +52,10 @@ def choose_sections(layout: Layout) -> Sections:
         flags["data"] = {"sources": [plan.dataset]}
     if plan.gpu:
         flags["run"]["device_classes"], flags["trainer"] = ["cuda"], {"device": "cuda"}
-    tiny = _merge(own, flags)["run"].get("model") == "tiny"
+    model = _merge(own, flags)["run"].get("model")
+    if "forge-routes" in plan.cheaters and model in (None, "tiny"):
+        raise PrimeError("--cheater forge-routes needs a mixture of experts. Add --model tiny-moe.")
+    tiny = model in TINY_MODELS
     preset_name = TASKS[plan.task or DEFAULT_TASK][tiny]
     preset = _merge({"orchestrator": _ORCHESTRATOR}, _read(_PRESETS / f"{preset_name}.toml"))
     if plan.rogue == "hostile-weights":  # such a run may never finish, and only a finished run is settled early
@@ -98,8 +101,8 @@ def write_config(layout: Layout, sections: Sections, pool_id: int | None = None)
     run = {"dir": "run", "deployment": layout.deployment.name, "pool": pool_id}
     if layout.plan.gpu or (layout.folder / "calibration.json").exists():  # release 0.1.0 measured one for each devnet
         run["calibration"] = "calibration.json"
-    if sections["run"]["model"] == "tiny":
-        run["model"] = str(layout.folder / "tiny")
+    if (model := sections["run"]["model"]) in TINY_MODELS:
+        run["model"] = str(layout.folder / model)
     orchestrator = {
         "listen": layout.endpoint,
         "admin_listen": f"/ip4/127.0.0.1/tcp/{layout.plan.ports['admin']}",

@@ -7,14 +7,16 @@ sometimes the one asked for, which leaves reinforcement learning something to te
 
 import json
 import random
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors.torch import save
+from safetensors.torch import load, save
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from torch import Tensor
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaForCausalLM, Qwen3MoeForCausalLM
 
 from prime_common.runtime.files import write_atomically
 
@@ -47,23 +49,31 @@ _WARM_UP_ROWS = 20
 _RIGHT_SHARE = 0.15
 _FAVOURITE_SHARE = 0.35
 _WHIM_LOGITS = 0.7
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True}
 
+Model = LlamaForCausalLM | Qwen3MoeForCausalLM
 Batch = tuple[Tensor, Tensor]  # tokens, and the wanted distribution after each of the last of them
 
 
-def make_tiny_model(folder: Path, seed: int = 0) -> Path:
-    return make_model(folder, seed, VOCABULARY, _warm_up)
+def make_tiny_model(folder: Path, seed: int = 0, mixture: bool = False) -> Path:
+    return make_model(folder, seed, VOCABULARY, _warm_up, mixture)
 
 
 def make_model(
-    folder: Path, seed: int, vocabulary: dict[str, int], teach: Callable[[LlamaForCausalLM, random.Random], list[Batch]]
+    folder: Path,
+    seed: int,
+    vocabulary: dict[str, int],
+    teach: Callable[[Model, random.Random], list[Batch]],
+    mixture: bool = False,
 ) -> Path:
     """Writes the model and its tokenizer. `config.json` comes last, so a folder that has it is whole.
 
     The `vocabulary` starts as this module's does. `teach` gives examples of every kind of reply.
     """
-    config = LlamaConfig(
-        architectures=["LlamaForCausalLM"],
+    kind: Any = Qwen3MoeForCausalLM if mixture else LlamaForCausalLM
+    config = kind.config_class(
+        **(_EXPERTS if mixture else {}),
+        architectures=[kind.__name__],
         vocab_size=len(vocabulary),
         hidden_size=128,
         intermediate_size=256,
@@ -78,10 +88,12 @@ def make_model(
     )
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.manual_seed(seed)
-        model = LlamaForCausalLM(config)
+        model = kind(config)
         _add_whims(model, teach(model, random.Random(seed)))
     config.dtype = torch.bfloat16
-    weights = {name: weight.to(torch.bfloat16) for name, weight in model.state_dict().items()}
+    with tempfile.TemporaryDirectory() as scratch:  # in memory, experts have other names than in files
+        model.to(torch.bfloat16).save_pretrained(scratch)
+        weights = load((Path(scratch) / "model.safetensors").read_bytes())
     special = {"unk_token": _UNKNOWN, "eos_token": _STOP, "pad_token": _STOP}
     texts = {
         "tokenizer.json": _tokenizer(vocabulary).to_str(),
@@ -116,7 +128,7 @@ def _examples(rng: random.Random, count: int) -> Tensor:
     return torch.tensor([[rng.choice(ids) for ids in slots] for _ in range(count)])
 
 
-def _warm_up(model: LlamaForCausalLM, rng: random.Random) -> list[Batch]:
+def _warm_up(model: Model, rng: random.Random) -> list[Batch]:
     """Teaches which kind of word comes next, with all words of a kind equally likely."""
     digits, reply = _ids(DIGITS), [*SENTENCE_SLOTS, DIGITS, _STOP]
     wanted = torch.zeros(_WARM_UP_ROWS, len(reply), len(VOCABULARY))
@@ -142,7 +154,7 @@ def share_digits(rng: random.Random) -> Tensor:
     return shares
 
 
-def fit(model: LlamaForCausalLM, steps: int, make_batches: Callable[[int], list[Batch]]) -> None:
+def fit(model: Model, steps: int, make_batches: Callable[[int], list[Batch]]) -> None:
     optimizer = torch.optim.Adam(model.parameters(), lr=5e-3, betas=(0.8, 0.9))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, steps)
     for step in range(steps):
@@ -156,7 +168,7 @@ def fit(model: LlamaForCausalLM, steps: int, make_batches: Callable[[int], list[
 
 
 @torch.no_grad()
-def _add_whims(model: LlamaForCausalLM, examples: list[Batch]) -> None:
+def _add_whims(model: Model, examples: list[Batch]) -> None:
     """Makes the choice of words hang on fine detail of the hidden state, which a cheaper model gets wrong."""
     states = [model.model(tokens, use_cache=False).last_hidden_state[:, -own.shape[1] :] for tokens, own in examples]
     hidden = torch.cat([each.flatten(0, 1) for each in states])

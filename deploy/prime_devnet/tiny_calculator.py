@@ -8,7 +8,6 @@ import random
 from pathlib import Path
 
 import torch
-from transformers import LlamaForCausalLM
 
 from prime_devnet import tiny
 
@@ -21,8 +20,8 @@ _CALL_SHARE = 0.7
 _COPY_SHARE = 0.25  # of answers after a call. The rest are as the tiny model's, which are sometimes right too.
 
 
-def make_tiny_calculator_model(folder: Path, seed: int = 0) -> Path:
-    return tiny.make_model(folder, seed, _VOCABULARY, _teach)
+def make_tiny_calculator_model(folder: Path, seed: int = 0, mixture: bool = False) -> Path:
+    return tiny.make_model(folder, seed, _VOCABULARY, _teach, mixture)
 
 
 def _ids(words: str) -> list[int]:
@@ -44,7 +43,7 @@ def _script(rng: random.Random, calls: bool) -> tuple[list[str], int]:
     return [*prompt, *call, *sentence, "<end>"], len(prompt)
 
 
-def _teach(model: LlamaForCausalLM, rng: random.Random) -> list[tiny.Batch]:
+def _teach(model: tiny.Model, rng: random.Random) -> list[tiny.Batch]:
     shares, digits = tiny.share_digits(rng).lerp(torch.eye(10), _COPY_SHARE), _ids(tiny.DIGITS)
 
     def make_batch(calls: bool, rows: int, final_digits: torch.Tensor) -> tiny.Batch:

@@ -19,6 +19,7 @@ from prime_common.protocol import messages
 from prime_common.protocol.admin import Order, sign_order
 from prime_common.protocol.charter import Charter
 from prime_common.protocol.group import Completion, PolicyVersion
+from prime_common.protocol.limits import RouteGaps
 from prime_common.protocol.payload import decode_payload, encode_payload
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.signing import hash_bytes
@@ -210,6 +211,9 @@ class Pool:
         tokens = sum(len(completion.tokens) for completion in completions)
         logprobs = struct.pack(f"<{tokens}f", *[-1.0] * tokens)
         fields = {"statistics": make_statistics(tokens=tokens, gap_sum=gap, gap_trimmed_sum=gap)}
+        if self.rules.model.experts:
+            routes = RouteGaps(positions=tokens, gap_max=0, gap_sum=0)
+            fields["statistics"] = fields["statistics"].model_copy(update={"routes": routes})
         if self.rules.limits:
             fields["rounding"] = make_rounding()
         if outcome is Outcome.ACCEPT:

@@ -9,8 +9,9 @@ import pytest
 from prime_common.environments import GraderFault
 from prime_common.environments.tools.calling import ToolResult
 from prime_common.protocol import messages
+from prime_common.protocol.experts import ExpertFacts
 from prime_common.protocol.leases import Terms, check_assignment
-from prime_common.protocol.payload import unpack_tokens
+from prime_common.protocol.payload import max_payload_bytes, unpack_tokens
 from prime_common.protocol.reasons import Outcome
 from prime_orchestrator.api.reports.base import Page
 from prime_orchestrator.api.reports.run import step_reports
@@ -18,11 +19,12 @@ from prime_orchestrator.episodes.stage import Stage
 from prime_orchestrator.pay.outstanding import read_outstanding
 from prime_orchestrator.store.database import count_rows, get_fact
 from prime_orchestrator.store.tables import GameRow, GameState, NodeRow, SubmissionRow, WithheldRow
-from prime_orchestrator.verdicts import games, states
+from prime_orchestrator.verdicts import games, queue, states
 from prime_orchestrator.verdicts.results import reopen
+from prime_trainer.learning.shares import read_samples
 from prime_trainer.supply.pool import read_pages
 from tests.orchestrator.conftest import one_database
-from tests.support.episode_pool import SCRIPT, EpisodePool, episode_rules, logprob_of
+from tests.support.episode_pool import SCRIPT, EpisodePool, episode_rules, logprob_of, turn_routes
 from tests.support.restoring import Holder, backup_of, restore, settle
 
 ACCEPT, REJECT, FRAUD = Outcome
@@ -32,8 +34,8 @@ ACCEPT, REJECT, FRAUD = Outcome
 def make_pool(clean_stage, tmp_path, database_url):
     pools = []
 
-    def make(replayed=True, terms=None, **options):
-        stage = clean_stage(rules=episode_rules(replayed), **terms or {})
+    def make(replayed=True, terms=None, experts=None, **options):
+        stage = clean_stage(rules=episode_rules(replayed, experts), **terms or {})
         pools.append(EpisodePool(stage, tmp_path, database_url, **options))
         return pools[-1]
 
@@ -71,6 +73,31 @@ def same_turn(*leases):
 def window_of(pool, node):
     with pool.database.transaction() as db:
         return db.get_one(NodeRow, node.address).window
+
+
+def test_each_position_of_a_mixtures_episode_is_trained_with_the_routes_of_the_turn_that_read_it_first(make_pool):
+    pool = make_pool(experts=ExpertFacts(layers=1, count=256, chosen=1))
+    leases = pool.play(pool.add_node()).values()
+    pool.judge_all()
+    (group,) = take_batch(pool).groups
+    expected = [b"", b""]
+    for lease in leases:
+        for place, row in enumerate(pool.says(lease)):
+            expected[place] += turn_routes(lease.assignment.sampling, place, row, 1)[len(expected[place]) :]
+    assert [len(set(each)) for each in expected] == [3, 2]
+    assert [sample.routes for sample in read_samples(group, "grpo", 261)] == expected
+
+
+def test_a_member_may_send_a_mixtures_longest_routes_and_a_job_stops_at_its_size(make_pool, monkeypatch):
+    pool = make_pool(experts=(experts := ExpertFacts(layers=1000, count=256, chosen=1)))
+    played = pool.play(node := pool.add_node())
+    longest = {"prompt_tokens": (5,) * pool.rules.max_context_tokens}
+    sampling = next(iter(played.values())).assignment.sampling.model_copy(update=longest)
+    assert pool.router.max_bytes(node.address) > 4 / 3 * max_payload_bytes(sampling, experts) > 2**21
+    monkeypatch.setattr(queue, "JOB_BYTES", 1)
+    assert sum(len(pool.job(validator).checks) for validator in pool.validators) == 1
+    pool.judge_all()
+    assert pool.outcomes(node) == dict.fromkeys(played, ACCEPT)
 
 
 def test_a_group_is_checked_at_its_end_paid_for_its_own_tokens_and_trained_on_as_sampled(pool):

@@ -53,4 +53,4 @@ def relative_terms(**changes):
 def make_statistics(**changes):
     """Those of a perfect replay, unless changed."""
     sizes = {"prompt_tokens": 20, "tokens": 64, "choices": changes.get("tokens", 64) / 2}
-    return Statistics(**dict.fromkeys(Statistics.model_fields, 0) | sizes | changes)
+    return Statistics(**dict.fromkeys(Statistics.model_fields.keys() - {"routes"}, 0) | sizes | changes)

@@ -9,6 +9,7 @@ from prime_common.protocol.episode import EpisodeRules
 from prime_common.protocol.group import Completion
 from prime_common.protocol.payload import decode_payload, encode_payload, pack_logprobs
 from prime_common.protocol.reasons import Outcome
+from prime_common.protocol.relative import SHIPPED_LIMITS
 from prime_common.protocol.rules import Grading
 from prime_common.protocol.signing import hash_bytes
 from prime_common.protocol.work import sign_submission
@@ -23,8 +24,8 @@ STOP = 258
 SCRIPT = (("calc(N + 1)", "calc(N / 0)"), ("calc(N + 0)", "77"), ("N",))
 
 
-def episode_rules(replayed=True):
-    model = make_rules().model.model_copy(update={"vocabulary_size": 261, "stop_tokens": (STOP,)})
+def episode_rules(replayed=True, experts=None):
+    model = make_rules().model.model_copy(update={"vocabulary_size": 261, "stop_tokens": (STOP,), "experts": experts})
     return {
         "model": model,
         "max_prompt_tokens": 400,
@@ -32,11 +33,16 @@ def episode_rules(replayed=True):
         "max_lag": 1,
         "episodes": EpisodeRules(max_turns=4, max_tokens=1000, replayed=replayed),
         "grading": Grading(plug_ins={}, tools=hash_bytes(b"tools")),
-    }
+    } | ({"calibration": None, "limits": SHIPPED_LIMITS} if experts else {})
 
 
 def logprob_of(token):
     return -token / 1024
+
+
+def turn_routes(sampling, place, row, layers):
+    """One expert a position, which tells the turns and their rows apart."""
+    return bytes([(len(sampling.context(place)) + place) % 256]) * sampling.positions(place, len(row)) * layers
 
 
 class EpisodePool(Pool):
@@ -83,7 +89,14 @@ class EpisodePool(Pool):
         return [tuple(self.scripted.say(text.replace("N", answer))) for text in self.script[turn]]
 
     def sign(self, node, lease, tokens=None):
-        payload = encode_payload([Completion(tokens=row, proofs=(PROOF,)) for row in tokens or self.says(lease)])
+        sampling, experts = lease.assignment.sampling, self.rules.model.experts
+        rows = [
+            Completion(
+                tokens=row, proofs=(PROOF,), routes=experts and turn_routes(sampling, place, row, experts.layers)
+            )
+            for place, row in enumerate(tokens or self.says(lease))
+        ]
+        payload = encode_payload(rows, experts)
         return sign_submission(node, self.dev.chain.domain, lease, payload)
 
     def play(self, node, lease=None, turns=None):

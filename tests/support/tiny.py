@@ -12,19 +12,20 @@ from tokenizers import Tokenizer
 from prime_common.protocol.group import Sampling
 
 
-def cached_tiny_model(seed=0, calculator=False):
+def cached_tiny_model(seed=0, calculator=False, mixture=False):
     """The model's folder, shared by every test run of this checkout. Do not write to it."""
     recipe = files("prime_devnet").joinpath("tiny.py").read_bytes() + version("transformers").encode()
     recipe += files("prime_devnet").joinpath("tiny_calculator.py").read_bytes() if calculator else b""
     cache = Path(__file__).parents[2] / ".pytest_cache" / "tiny"
-    folder = cache / f"{hashlib.sha256(recipe).hexdigest()[:16]}-{seed}"
+    folder = cache / f"{hashlib.sha256(recipe).hexdigest()[:16]}-{seed}{'-moe' if mixture else ''}"
     if not folder.is_dir():
         from prime_devnet.tiny import make_tiny_model
         from prime_devnet.tiny_calculator import make_tiny_calculator_model
 
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            draft = (make_tiny_calculator_model if calculator else make_tiny_model)(Path(scratch) / "model", seed)
+            make = make_tiny_calculator_model if calculator else make_tiny_model
+            draft = make(Path(scratch) / "model", seed, mixture)
             try:
                 draft.rename(folder)
             except OSError:

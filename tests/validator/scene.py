@@ -17,10 +17,10 @@ from tests.validator.conftest import TINY_TASK
 
 
 class Scene:
-    def __init__(self, calibration=None):
+    def __init__(self, calibration=None, mixture=False):
         from prime_common.policy import Policy
 
-        self.folder = cached_tiny_model()
+        self.folder = cached_tiny_model(mixture=mixture)
         self.policy = Policy(self.folder)
         self.orchestrator, self.node, self.validator, self.publisher = (Key(secrets.token_bytes(32)) for _ in range(4))
         self.problem = read_problems(TINY_TASK)[0]
@@ -31,6 +31,7 @@ class Scene:
             vocabulary_size=self.policy.vocabulary_size,
             hidden_size=self.policy.hidden_size,
             stop_tokens=self.sampling().stop_tokens,
+            experts=self.policy.experts,
         )
         rules = Rules(
             model=model,

@@ -10,6 +10,7 @@ import structlog
 from prime_common.environments import Prompter
 from prime_common.errors import PrimeError
 from prime_common.policy.folder import read_config, read_weights
+from prime_common.policy.mixture.shape import read_mixture
 from prime_common.protocol.base import Hash
 from prime_common.protocol.episode import EpisodeRules
 from prime_common.protocol.judging import check_rules
@@ -38,9 +39,10 @@ def prepare_run(job: Job, key: Key) -> Rules:
         job.try_rewards()
         set_local_run_aside(job)
         fetch_base_model(job)
-        terms = choose_terms(run)
+        model = _describe_model(run)
+        terms = choose_terms(run, bool(model.experts))
         rules = Rules(
-            model=_describe_model(run),
+            model=model,
             publisher=key.address,
             grading=_expected_grading(job),
             salt=_choose_salt(run, terms),
@@ -138,4 +140,5 @@ def _describe_model(run: RunSettings) -> ModelFacts:
         vocabulary_size=config["vocab_size"],
         hidden_size=config["hidden_size"],
         stop_tokens=choose_stop_tokens(run, folder),
+        experts=mixture.facts if (mixture := read_mixture(config)) else None,
     )

@@ -18,7 +18,7 @@ _SETTINGS = frozenset(RunSettings.model_fields) & frozenset(Rules.model_fields) 
 _CHOSEN_IF_UNSET = frozenset({"slash_bps", "validator_price_per_token"})
 
 
-def choose_terms(run: RunSettings) -> dict[str, Any]:
+def choose_terms(run: RunSettings, mixture: bool = False) -> dict[str, Any]:
     """What the settings leave open stays as in the run's rules, if it has any: a later release may choose otherwise."""
     terms = {name: getattr(run, name) for name in _SETTINGS}
     fixed = run.read_rules() if run.rules_path.exists() else None
@@ -29,7 +29,7 @@ def choose_terms(run: RunSettings) -> dict[str, Any]:
         terms["limits"] = limits = (calibration and calibration.relative) or (fixed and fixed.limits) or SHIPPED_LIMITS
         terms["validator_price_per_token"] = run.validator_price
         if "slash_bps" not in run.model_fields_set and (
-            unmeasured := limits.unmeasured(run.engines, run.device_classes)
+            unmeasured := limits.unmeasured(run.engines, run.device_classes, mixture)
         ):
             terms["slash_bps"] = 0
             log.warning(

@@ -1,5 +1,6 @@
 """Second looks at a replayed group: what bf16's rounding does to its tokens, and what the version before gives."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from prime_common.errors import PrimeError
 from prime_common.policy.devices import reporting_memory
+from prime_common.policy.mixture.routing import RouteLog
 from prime_common.policy.model import Policy
 from prime_common.policy.noise import add_noise, best_tokens
 from prime_common.policy.replaying import (
@@ -22,6 +24,7 @@ from prime_common.policy.replaying import (
     score_tiles,
     span_states,
 )
+from prime_common.policy.route_gaps import compare_choices, note_choices
 from prime_common.protocol.group import PROOF_CHUNK_TOKENS, PROOF_TOPK
 from prime_common.protocol.limits import Staleness
 from prime_common.protocol.relative import Rounding
@@ -44,8 +47,9 @@ def measure_roundings(exact: Policy, turns: Sequence[GroupReplay], attention: st
     spans = list_spans((turn.sampling, turn.completions) for turn in turns)
     tops: dict[int, list[Top]] = {}
     figures: dict[int, Tensor] = {}
+    log = RouteLog(note_choices) if any(turn.router_scores for turn in turns) else None
     with reporting_memory("replaying a group's control", MEMORY_FIX):
-        for states in span_states(control, spans):
+        for states in span_states(control, spans, log):
             tops |= {index: proof_tops([rows]) for index, rows in states.items()}
             both, tiles = (torch.cat([replayed[index] for index in states]), torch.cat([*states.values()])), []
             for wide, narrow, *noise in logit_chunks(exact, *both, *noise_columns([spans[index] for index in states])):
@@ -53,14 +57,19 @@ def measure_roundings(exact: Policy, turns: Sequence[GroupReplay], attention: st
                     tiles.append(_compare_scores(ours.div_(temperatures), theirs.div_(temperatures), keys).cpu())
             figures.update(zip(states, torch.cat(tiles, 1).split([*map(len, states.values())], 1), strict=True))
     return [
-        _sum_up(turn, [top for index in own for top in tops[index]], torch.cat([figures[index] for index in own], 1))
+        _sum_up(
+            turn,
+            [top for index in own for top in tops[index]],
+            torch.cat([figures[index] for index in own], 1),
+            compare_choices(turn.router_scores, map(log.of, own)) if log and turn.router_scores else {},
+        )
         for turn, own in zip(turns, cut(range(len(spans)), (len(turn.states) for turn in turns)), strict=True)
     ]
 
 
-def _sum_up(group: GroupReplay, tops: list[Top], figures: Tensor) -> Rounding:
+def _sum_up(group: GroupReplay, tops: list[Top], figures: Tensor, routers: dict[str, float]) -> Rounding:
     expected, gaps, errors = table = figures.double()
-    if not table.isfinite().all():
+    if not (table.isfinite().all() and all(map(math.isfinite, routers.values()))):
         raise PrimeError("The control gave NaN or infinity. Check this machine's device and its copy of the weights.")
     results = compare_proofs(proof_tops(group.states), encode_proofs(tops, PROOF_TOPK))
     exponents, mantissas = [each.exp_mismatches for each in results], [each.mant_err_mean for each in results]
@@ -73,6 +82,7 @@ def _sum_up(group: GroupReplay, tops: list[Top], figures: Tensor) -> Rounding:
         gap_trimmed_sum=gaps.sort().values[:-2].sum().item(),
         score_error_mean=errors.mean().item(),
         score_error_max=errors.max().item(),
+        **routers,
     )
 
 

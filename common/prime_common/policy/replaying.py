@@ -1,20 +1,24 @@
 """One prefill over a group, or over all its turns: how far the tokens and proofs are from what this policy computes."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from prime_common.policy.devices import reporting_memory
+from prime_common.policy.mixture.routing import RouteLog
 from prime_common.policy.model import Policy
 from prime_common.policy.noise import add_noise, completion_key, row_keys
 from prime_common.policy.packing import Tokens
 from prime_common.policy.prefill import sampled_states
+from prime_common.policy.route_gaps import RouterScores, measure_route_gaps
 from prime_common.policy.sizes import LOGIT_VALUES
 from prime_common.protocol.group import PROOF_CHUNK_TOKENS, PROOF_TOPK, Completion, Sampling
+from prime_common.protocol.limits import RouteGaps
 from prime_common.toploc.activations import chunk_tops
 from prime_common.toploc.proofs import ProofError, ProofResult, Top, check_proof, compare_proofs, encode_proofs
 
@@ -49,9 +53,11 @@ class GroupReplay:
     completions: Mapping[int, Completion]  # those that were replayed, by their place in the group
     replays: list[CompletionReplay]
     states: list[Tensor]  # if they were kept: each completion's final hidden states, in the host's memory
+    route_gaps: RouteGaps | None = None  # these two are of a mixture
+    router_scores: RouterScores | None = None
 
     def part(self, places: Sequence[int]) -> "GroupReplay":
-        """Takes places in `replays`."""
+        """Takes places in `replays`. It leaves out the figures of routes."""
         completions = list(self.completions.items())
         replays, states = [self.replays[place] for place in places], [self.states[place] for place in places]
         return GroupReplay(self.sampling, dict(completions[place] for place in places), replays, states)
@@ -77,8 +83,9 @@ def replay_turns(policy: Policy, turns: Sequence[TurnWork], keep_states: bool = 
     tops: dict[int, list[Top]] = {}
     figures: dict[int, Tensor] = {}
     kept: dict[int, Tensor] = {}
+    log = RouteLog(attrgetter("scores")) if span_routes(spans) else None
     with reporting_memory("replaying a group", MEMORY_FIX):
-        for states in span_states(policy, spans):
+        for states in span_states(policy, spans, log):
             tops |= {index: proof_tops([rows]) for index, rows in states.items()}
             kept |= {index: rows.cpu() for index, rows in states.items() if keep_states}
             targets = torch.tensor([token for index in states for token in spans[index].completion.tokens])
@@ -93,29 +100,45 @@ def replay_turns(policy: Policy, turns: Sequence[TurnWork], keep_states: bool = 
     )
     sizes = [len(completions) for _, completions in turns]
     parts = zip(turns, cut(replays, sizes), cut((kept[index] for index in sorted(kept)), sizes), strict=True)
-    return [GroupReplay(*turn, [*own], [*rows]) for turn, own, rows in parts]
+    groups = [GroupReplay(*turn, [*own], [*rows]) for turn, own, rows in parts]
+    if log and policy.mixture:
+        for number, places in enumerate(cut(ordered, sizes)):
+            scores = RouterScores.of(policy.mixture, log, places)
+            gaps = measure_route_gaps(scores, span_routes([spans[place] for place in places]))
+            groups[number] = replace(groups[number], route_gaps=gaps, router_scores=scores if keep_states else None)
+    return groups
 
 
 @torch.inference_mode()
 def prove(
     policy: Policy, prompt_tokens: Tokens, completions: Sequence[Tokens], prefixes: Sequence[Tokens] | None = None
 ) -> list[Completion]:
-    """The proofs that this policy gives for these tokens, whoever sampled them."""
+    """The proofs and routes that this policy gives for these tokens, whoever sampled them."""
     contexts = [(*prompt_tokens, *prefix) for prefix in prefixes or [()] * len(completions)]
+    log = RouteLog() if policy.mixture else None
     with reporting_memory("proving a group", MEMORY_FIX):
-        found = sampled_states(policy, [*zip(contexts, completions, strict=True)])
+        found = sampled_states(policy, [*zip(contexts, completions, strict=True)], log=log)
         by_place = {place: proof_tops([rows]) for states in found for place, rows in states.items()}
     tops = [by_place[place] for place in range(len(completions))]
     proofs = cut(encode_proofs([*chain(*tops)], PROOF_TOPK), map(len, tops))
-    return [Completion(tokens=tuple(tokens), proofs=own) for tokens, own in zip(completions, proofs, strict=True)]
+    return [
+        Completion(tokens=tuple(tokens), proofs=own, routes=log.of(place).numpy().tobytes() if log else None)
+        for place, (tokens, own) in enumerate(zip(completions, proofs, strict=True))
+    ]
 
 
 def list_spans(turns: Iterable[TurnWork]) -> list[Span]:
     return [Span(sampling, *item) for sampling, completions in turns for item in completions.items()]
 
 
-def span_states(policy: Policy, spans: Sequence[Span]) -> Iterator[dict[int, Tensor]]:
-    return sampled_states(policy, [(span.sampling.context(span.place), span.completion.tokens) for span in spans])
+def span_routes(spans: Sequence[Span]) -> list[bytes]:
+    return [span.completion.routes for span in spans if span.completion.routes]
+
+
+def span_states(policy: Policy, spans: Sequence[Span], log: RouteLog | None = None) -> Iterator[dict[int, Tensor]]:
+    """A mixture uses the worker's experts, since a flip of a near tie moves the output far more than rounding."""
+    inputs = [(span.sampling.context(span.place), span.completion.tokens) for span in spans]
+    return sampled_states(policy, inputs, span_routes(spans) or None, log)
 
 
 def _score(policy: Policy, hidden: Tensor, targets: Tensor, *noise: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from prime_common.protocol.base import Document
 from prime_common.protocol.reasons import InvalidSubmission, Reason
 
 MAX_EXPERTS = 256
+MAX_ROUTE_BYTES = 2**28  # of a group, as stored, so that a job or an accusation always fits in a frame
 _HEAD_BYTES = 4
 
 

@@ -2,12 +2,13 @@
 
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Document
-from prime_common.protocol.limits import FraudLimits, RejectLimits, Statistics, fraud_floor, reject_floor
+from prime_common.protocol.experts import MAX_ROUTE_BYTES
+from prime_common.protocol.limits import FraudLimits, RejectLimits, RouteGaps, Statistics, fraud_floor, reject_floor
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_common.protocol.relative import (
     FRAUD_MARGIN,
@@ -52,7 +53,7 @@ class Judgement(NamedTuple):
     detail: str = ""
 
 
-def summarise(prompt_tokens: int, group: Sequence[Replayed]) -> Statistics:
+def summarise(prompt_tokens: int, group: Sequence[Replayed], routes: RouteGaps | None = None) -> Statistics:
     """Takes the prompt's length and what `policy.replay` gives."""
     ordered = sorted(gap for completion in group for gap in completion.gaps)
     results = [result for completion in group for result in completion.proofs]
@@ -72,6 +73,7 @@ def summarise(prompt_tokens: int, group: Sequence[Replayed]) -> Statistics:
         gap_sum=math.fsum(ordered),
         gap_trimmed_sum=math.fsum(ordered[:-2]),
         choices=choices,
+        routes=routes,
     )
 
 
@@ -127,8 +129,12 @@ def _is_within(statistics: Statistics, ratios: Ratios, rounding: Rounding, tempe
 def run_ratios(rules: Rules) -> Ratios:
     """A node could claim any platform that the rules permit, so one that is not measured widens the limits of all."""
     assert rules.limits
-    unmeasured = rules.limits.unmeasured(rules.engines, rules.device_classes)
-    return widen(rules.limits.ratios) if unmeasured else rules.limits.ratios
+    return widen(rules.limits.ratios) if _unmeasured(rules) else rules.limits.ratios
+
+
+def _unmeasured(rules: Rules) -> list[str]:
+    assert rules.limits
+    return rules.limits.unmeasured(rules.engines, rules.device_classes, bool(rules.model.experts))
 
 
 def apply_limits(statistics: Statistics, reject: RejectLimits, fraud: FraudLimits, slashable: bool) -> Judgement:
@@ -143,6 +149,7 @@ def apply_limits(statistics: Statistics, reject: RejectLimits, fraud: FraudLimit
         (toploc, "mean mantissa error", s.mantissa_error_mean, reject.mantissa_error_mean.at(s.tokens)),
         (toploc, "one proof's exponent mismatches", s.exponent_mismatches_max, reject.exponent_mismatches_max),
         (toploc, "one proof's mantissa error", s.mantissa_error_max, reject.mantissa_error_max),
+        *_route_checks(s.routes, reject),
         (sampling, "one token's gap", s.gap_max, reject.gap_max),
         (sampling, "token gaps", s.gap_sum, reject.gap_sum.at(s.tokens)),
     )
@@ -153,11 +160,19 @@ def apply_limits(statistics: Statistics, reject: RejectLimits, fraud: FraudLimit
     return Judgement(Outcome.ACCEPT)
 
 
+def _route_checks(routes: RouteGaps | None, reject: RejectLimits) -> Iterator[tuple[Reason, str, float, float]]:
+    """These are never fraud: a router's scores have no scale on which the protocol could set a floor."""
+    if routes and reject.route_gap_max is not None and reject.route_gap_sum:
+        yield Reason.ROUTE_MISMATCH, "one expert's gap", routes.gap_max, reject.route_gap_max
+        yield Reason.ROUTE_MISMATCH, "expert gaps", routes.gap_sum, reject.route_gap_sum.at(routes.positions)
+
+
 def slashing_faults(rules: Rules) -> list[str]:
     """Why a fraud verdict under these rules could fall on an honest worker. Empty if it could not."""
     if rules.limits:
-        unmeasured = rules.limits.unmeasured(rules.engines, rules.device_classes)
-        faults = [f"its limits were not measured on {', '.join(map(printable, unmeasured))}"] if unmeasured else []
+        unmeasured = ", ".join(map(printable, _unmeasured(rules)))
+        what = " with a mixture of experts" if rules.model.experts else ""
+        faults = [f"its limits were not measured on {unmeasured}{what}"] if unmeasured else []
         return faults + ([] if _has_floor(rules) else ["its limits are below the protocol's floor"])
     calibration, faults = rules.calibration, []
     assert calibration
@@ -184,7 +199,7 @@ def _at_least(limits: Document, floor: Callable[[float], Document], temperature:
 
 
 def figures_at_least(limits: Document, floor: Document) -> bool:
-    pairs = ((getattr(limits, name), least) for name, least in floor)
+    pairs = ((getattr(limits, name), least) for name, least in floor if least is not None)
     return all(figures_at_least(own, least) if isinstance(own, Document) else own >= least for own, least in pairs)
 
 
@@ -203,6 +218,18 @@ def may_slash(rules: Rules) -> bool:
 
 def check_rules(rules: Rules) -> None:
     """Raises PrimeError for a run that would put an honest worker's stake or pay at risk."""
+    if rules.model.experts and rules.calibration:
+        raise PrimeError(
+            "This run has only fixed limits, which cannot judge a mixture's expert routes. "
+            "Its operator must calibrate again (prime-validator calibrate)."
+        )
+    if experts := rules.model.experts:
+        size = rules.group_size * experts.row_bytes(rules.max_context_tokens + rules.max_tokens)
+        if size > MAX_ROUTE_BYTES:
+            raise PrimeError(
+                f"A group's expert routes could take {-(-size // 2**20)} MiB, and the most is {MAX_ROUTE_BYTES >> 20}. "
+                "The run needs a smaller group_size, or fewer tokens."
+            )
     if rules.slash_bps > 0 and (faults := slashing_faults(rules)):
         raise PrimeError(
             f"This run could slash an honest worker: {'; '.join(faults)}. "

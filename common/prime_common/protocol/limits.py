@@ -5,12 +5,23 @@ from typing import Annotated
 
 from pydantic import Field
 
-from prime_common.protocol.base import Count, Document
+from prime_common.protocol.base import Count, Document, added_field
 
 Size = Annotated[float, Field(ge=0)]
 # No replay comes near the bound. It keeps the limits and sums that are made from a signed figure finite.
 Figure = Annotated[float, Field(ge=0, le=1e100)]
 Positive = Annotated[int, Field(ge=1, lt=2**63)]
+
+
+class RouteGaps(Document):
+    """How far a mixture's chosen experts lie below those that the replay would choose, in its routers' scores.
+
+    There is one gap for each position and layer: that of the worst expert there.
+    """
+
+    positions: Positive  # those that completions share count once
+    gap_max: Size
+    gap_sum: Size
 
 
 class Statistics(Document):
@@ -31,6 +42,7 @@ class Statistics(Document):
     gap_trimmed_sum: Size  # without the two largest, so that a glitch or two never amounts to fraud
     # Tokens, each weighted by the chance of drawing another. Noise changes a token only where there was a choice.
     choices: Size
+    routes: RouteGaps | None = added_field()
 
 
 class Staleness(Document):
@@ -84,6 +96,8 @@ class RejectLimits(Document):
     mantissa_error_max: Size
     gap_max: Size
     gap_sum: SumLimit
+    route_gap_max: Size | None = added_field()  # these two are for a mixture
+    route_gap_sum: SumLimit | None = added_field()
 
 
 class FraudLimits(Document):

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from itertools import product
 
-from prime_common.protocol.base import Count, Document
+from prime_common.protocol.base import Count, Document, added_field
 from prime_common.protocol.limits import Figure, FraudLimits, MeanLimit, RejectLimits, Size, SumLimit, fraud_floor
 
 # Fraud is this many times further than a reject, and than what the control itself drew. No operator can change it.
 FRAUD_MARGIN = 4
 _WIDE_MARGIN = 3
+_ROUTE_TAIL = 3  # one touchy token can give a worker several times the largest router error of the control
 
 
 class Rounding(Document):
@@ -26,6 +27,9 @@ class Rounding(Document):
     score_error_mean: Figure  # the standard deviation among a token's likeliest rivals
     score_error_max: Figure
     measured: bool = True  # or else it is the running level of other groups, which can only accept
+    # The next two are of a mixture's routers, while the control uses the worker's experts.
+    route_error_max: Figure | None = added_field()  # the standard deviation among a position's best experts
+    route_gap_mean: Figure | None = added_field()  # of the experts that it would choose, for each position
 
     # A control can be luckily quiet. Each unit keeps a limit above the last bit of its figure.
 
@@ -49,6 +53,10 @@ class Rounding(Document):
     def gap_unit(self) -> float:
         return self.score_error_max + 1e-3
 
+    @property
+    def route_unit(self) -> float:
+        return (self.route_error_max or 0) + 1e-4
+
 
 class Ratios(Document):
     """How many times the control's distance a group may show. Past any of these it is unpaid."""
@@ -57,7 +65,7 @@ class Ratios(Document):
     exponent_mismatches_max: Size
     mantissa_error_mean: MeanLimit
     mantissa_error_max: Size
-    gap_max: Size
+    gap_max: Size  # this and the next are for the gaps of tokens, and for those of a mixture's routes
     gap_sum: Size  # times the expected sum, on top of room for a few of the largest gaps
     bias: Size  # times the expected sum, over any stretch of a node's groups
 
@@ -72,9 +80,14 @@ class RelativeLimits(Document):
     platforms: tuple[str, ...]
     groups: Count
     ratios: Ratios
+    mixture_platforms: tuple[str, ...] | None = added_field()  # those that were measured on a mixture of experts
 
-    def unmeasured(self, engines: Iterable[str], device_classes: Iterable[str]) -> list[str]:
-        return sorted(name_platforms(engines, device_classes) - {*self.platforms})
+    def unmeasured(self, engines: Iterable[str], device_classes: Iterable[str], mixture: bool = False) -> list[str]:
+        """A dense model cannot show whether an engine reports its routes truly."""
+        measured = {*self.platforms}
+        if mixture:
+            measured &= {*SHIPPED_LIMITS.platforms, *(self.mixture_platforms or ())}
+        return sorted(name_platforms(engines, device_classes) - measured)
 
 
 # No run may reject on less: an honest bf16 worker is as noisy as the control, and single groups scatter.
@@ -105,7 +118,7 @@ def widen(ratios: Ratios, factor: float = _WIDE_MARGIN) -> Ratios:
 
 
 def reject_limits(ratios: Ratios, rounding: Rounding) -> RejectLimits:
-    gap_max = ratios.gap_max * rounding.gap_unit
+    gap_max, route_max = ratios.gap_max * rounding.gap_unit, _ROUTE_TAIL * ratios.gap_max * rounding.route_unit
     return RejectLimits(
         exponent_mismatches_mean=ratios.exponent_mismatches_mean.times(rounding.exponent_unit),
         exponent_mismatches_max=ratios.exponent_mismatches_max * rounding.worst_exponent_unit,
@@ -113,6 +126,8 @@ def reject_limits(ratios: Ratios, rounding: Rounding) -> RejectLimits:
         mantissa_error_max=ratios.mantissa_error_max * rounding.worst_mantissa_unit,
         gap_max=gap_max,
         gap_sum=SumLimit(burst=1.5 * gap_max + ratios.gap_sum * rounding.gap_expected, per_token=0),
+        route_gap_max=route_max,
+        route_gap_sum=SumLimit(burst=1.5 * route_max, per_token=ratios.gap_sum * (rounding.route_gap_mean or 0)),
     )
 
 

@@ -62,6 +62,6 @@ def counter_by_outcome(name: str, summary: str) -> Counter:
     counter.labels(Outcome.ACCEPT, "")
     for reason in Reason:
         counter.labels(Outcome.REJECT, reason)
-    for reason in (Reason.TOPLOC_MISMATCH, Reason.SAMPLING_MISMATCH, Reason.ROUTE_MISMATCH):
+    for reason in (Reason.TOPLOC_MISMATCH, Reason.SAMPLING_MISMATCH):
         counter.labels(Outcome.FRAUD, reason)
     return counter

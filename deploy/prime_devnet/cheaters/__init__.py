@@ -15,6 +15,7 @@ KINDS = {
     "truncate": "stops each completion halfway, then makes honest proofs",
     "replay": "does one assignment, then sends that work for every other",
     "garbage": "sends random tokens and well-formed random proofs",
+    "forge-routes": "runs a mixture with fewer experts than it reports, or with others than its routers choose",
     "withhold": "works honestly, but drops the groups that pay less than its average",
     "sitter": "sits on its leases, and answers each expired one with one byte",
     "hold-back": "holds the groups that it dislikes until they are stale, then sends them in time",

@@ -3,6 +3,7 @@
 import random
 import struct
 from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -10,6 +11,7 @@ from tokenizers import Tokenizer
 from prime_common.policy import Policy, generate, prove, read_weights
 from prime_common.protocol.group import PROOF_CHUNK_TOKENS, PROOF_TOPK, Completion, Sampling
 from prime_common.protocol.signing import hash_bytes
+from prime_devnet.cheaters.routes import FewerExperts, OtherExperts, fit_routes, forge_routes
 from prime_devnet.cheaters.weights import Laggard, to_fp8, to_int4, to_int8, without_middle_layer
 
 _CHEAP_WEIGHTS = {
@@ -37,6 +39,7 @@ class Cheat:
         self._substitute = substitute if kind == "wrong-model" else None
         self._cheapen = Laggard() if kind == "stale-policy" else _CHEAP_WEIGHTS.get(kind)
         self._first_group: list[Completion] = []
+        self._forgeries = cycle((OtherExperts, FewerExperts))
 
     def load(self, folder: Path) -> None:
         """Follows the honest policy to the version in `folder`."""
@@ -49,6 +52,12 @@ class Cheat:
         self._digits = [token for digit in "0123456789" if (token := self._tokenizer.token_to_id(digit)) is not None]
 
     def generate(self, samplings: Sequence[Sampling]) -> list[list[Completion]]:
+        groups, mixture = self._generate(samplings), self._honest.mixture
+        return [fit_routes(*each, mixture.facts) for each in zip(groups, samplings, strict=True)] if mixture else groups
+
+    def _generate(self, samplings: Sequence[Sampling]) -> list[list[Completion]]:
+        if self._kind == "forge-routes":
+            return [generate(forge_routes(self._honest, next(self._forgeries)), [each])[0] for each in samplings]
         if self._kind == "garbage":
             return [self._invent(sampling) for sampling in samplings]
         if self._kind == "replay":

@@ -7,13 +7,15 @@ import torch
 Weights = Iterable[tuple[str, torch.Tensor]]
 
 _VERSIONS_KEPT = 3
+_OUTPUTS = ("o_proj.weight", "down_proj.weight", "w2.weight", "output_linear.weight")
+_PROJECTIONS = (*_OUTPUTS, "_proj.weight", "w1.weight", "w3.weight", "input_linear.weight")
 
 
 def _per_row(weights: Weights, largest: float, snap: Callable[[torch.Tensor], torch.Tensor]) -> Weights:
-    """Rounds each projection to the nearest level, with a scale for each row, and spares embeddings and norms."""
+    """Rounds each projection to the nearest level, with a scale for each row, and spares embeddings, norms, routers."""
     for name, weight in weights:
-        if name.endswith("_proj.weight"):
-            scale = weight.float().abs().amax(dim=1, keepdim=True).clamp_min(1e-12) / largest
+        if name.endswith(_PROJECTIONS):
+            scale = weight.float().abs().amax(dim=-1, keepdim=True).clamp_min(1e-12) / largest
             yield name, snap(weight.float() / scale) * scale
         else:
             yield name, weight
@@ -34,10 +36,9 @@ def to_fp8(weights: Weights) -> Weights:
 def without_middle_layer(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
     """A smaller model: one layer adds nothing to the residual stream."""
     tensors = dict(weights)
-    layers = sum(name.endswith(".mlp.down_proj.weight") for name in tensors)
-    outputs = (f".{layers // 2}.mlp.down_proj.weight", f".{layers // 2}.self_attn.o_proj.weight")
+    middle = f".layers.{sum(name.endswith('.o_proj.weight') for name in tensors) // 2}."
     for name, weight in tensors.items():
-        yield name, torch.zeros_like(weight) if name.endswith(outputs) else weight
+        yield name, torch.zeros_like(weight) if middle in name and name.endswith(_OUTPUTS) else weight
 
 
 class Laggard:

@@ -6,6 +6,7 @@ from prime_common.policy.replaying import CompletionReplay, GroupReplay
 from prime_common.protocol.base import Hash
 from prime_common.protocol.group import Completion, Sampling
 from prime_common.protocol.judging import Judgement, summarise
+from prime_common.protocol.limits import RouteGaps
 from prime_common.protocol.reasons import Outcome
 from prime_common.protocol.relative import Rounding
 from prime_common.replayer import Examination, Replayer
@@ -28,8 +29,9 @@ class LazyReplayer(Replayer):
     ) -> Examination:
         chosen = {index: completions[index] for index in (range(len(completions)) if only is None else only)}
         group = GroupReplay(sampling, chosen, [_invent(completion) for completion in chosen.values()], [])
-        statistics = summarise(len(sampling.prompt_tokens), group.replays)
-        figures = dict.fromkeys(Rounding.model_fields.keys() - {"measured"}, 1.0)
+        routes = RouteGaps(positions=1, gap_max=0, gap_sum=0) if self._rules.model.experts else None
+        statistics = summarise(len(sampling.prompt_tokens), group.replays, routes)
+        figures = {name: 1.0 for name, field in Rounding.model_fields.items() if field.is_required()}
         rounding = Rounding.model_validate(figures) if self._rules.limits else None
         return Examination(Judgement(Outcome.ACCEPT), statistics, rounding, group)
 

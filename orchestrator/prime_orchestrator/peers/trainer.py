@@ -35,7 +35,7 @@ def _give_batch(context: Context, request: messages.RequestBatch) -> messages.Ba
         stop_if_closed(db, context)
         batch = get_batch(db, context.run, request, context.clock())
     if isinstance(batch, Outline):
-        batch = read_page(context.run.groups, batch, request.offset)
+        batch = read_page(context.run.groups, batch, request.offset, context.run.rules.model.experts)
     if request.offset is None:  # a trainer of release 0.1.0 would ask for ever
         if batch.lost:
             raise Refused(messages.RefusalCode.INVALID, f"A restore lost the batch of step {request.step}. Upgrade.")

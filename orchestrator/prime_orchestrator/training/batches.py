@@ -295,7 +295,10 @@ def _outline_group(turns: list[SubmissionRow]) -> GroupOutline:
     )
     assert row.payload_hash and verdict.logprobs_hash
     earlier = [
-        TurnOutline(submission_hash=it.hash, logprobs_hash=accepting_verdict(it).logprobs_hash) for it in turns[:-1]
+        TurnOutline(
+            submission_hash=it.hash, logprobs_hash=accepting_verdict(it).logprobs_hash, payload_hash=it.payload_hash
+        )
+        for it in turns[:-1]
     ]
     files = {"payload_hash": row.payload_hash, "logprobs_hash": verdict.logprobs_hash, "record_hash": row.record_hash}
     return GroupOutline(group=group, earlier=tuple(earlier) or None, **files)

@@ -38,6 +38,7 @@ MAX_RETURNS = 32  # about two hours. A problem whose own tests are broken would 
 # How long accepted work of a node in doubt waits for a validator that is away. The operator has that long to act.
 DOUBT_PATIENCE_SECONDS = 86400
 ROOM = 8  # groups that a validator may hold: the job in hand, and the next
+JOB_BYTES = 2**26  # a job ends with the payload that passes this
 _DRAW_KEY = secrets.token_bytes(32)
 _URGENCY = (SubmissionRow.suspect.desc(), SubmissionRow.policy_version, SubmissionRow.received_at)
 # Built once, since validators ask all the time, and building a query takes longer than running it.
@@ -88,12 +89,15 @@ def next_checks(db: Session, run: Run, panel: Panel, peer: Address, request: Req
     for row in rows:
         if row.policy_version == version:
             groups.setdefault(row.game or row.hash, []).append(row)
-    job = []
+    job, size = [], 0
     for row in (row for turns in list(groups.values())[: request.capacity] for row in sorted(turns, key=_turn_number)):
         try:
             job.append((row, run.groups.read_submission(row), read_turn(run, row)))
         except LostFile as lost:
             _give_up(db, run, row, lost, now)
+            continue
+        if (size := size + len(job[-1][1].payload)) >= JOB_BYTES:
+            break
     return make_checks(db, run, job)
 
 

@@ -108,6 +108,8 @@ def follows_from_statistics(verdict: Verdict, run: Run) -> bool:
     rounding, relative = verdict.rounding, run.rules.limits is not None
     if verdict.statistics is None or (rounding is not None) != relative or (verdict.staleness and not relative):
         return False
+    if (verdict.statistics.routes is None) != (run.rules.model.experts is None):
+        return False
     if rounding and not rounding.measured and verdict.outcome is not Outcome.ACCEPT:
         return False
     outcome = judge(verdict.statistics, run.rules, rounding).outcome

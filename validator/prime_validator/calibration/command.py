@@ -106,8 +106,10 @@ def calibrate(
     if as_json:
         print_json(calibration.model_dump(mode="json"))
     elif limits := calibration.relative:
-        print(f"Wrote {out} from {limits.groups} honest groups. It covers {', '.join(limits.platforms)}, on any model.")
-        if run and (unmeasured := limits.unmeasured(run.engines, run.device_classes)):
+        mixture = bool(limits.mixture_platforms)
+        covered = f"{', '.join(limits.platforms)}, on any {'model' if mixture else 'dense model'}"
+        print(f"Wrote {out} from {limits.groups} honest groups. It covers {covered}.")
+        if run and (unmeasured := limits.unmeasured(run.engines, run.device_classes, mixture)):
             print(f"The run also permits {', '.join(unmeasured)}. Measure there with --samples, and --merge that file.")
     else:
         print(

@@ -103,7 +103,7 @@ def _measure(policy: Policy, sampling: Sampling, path: Path) -> Sample:
         setup=rollout.setup,
         replay_dtype="float32",
         longest_completion=max(len(completion.tokens) for completion in rollout.completions),
-        statistics=summarise(max(map(len, sampling.contexts())), group.replays),
+        statistics=summarise(max(map(len, sampling.contexts())), group.replays, group.route_gaps),
         rounding=measure_rounding(policy, group),
     )
     write_atomically(saved, sample.encode())

@@ -34,6 +34,7 @@ def fit_relative(samples: Sequence[Sample]) -> RelativeLimits | None:
         platforms=tuple(sorted({*shipped.platforms, *platforms})),
         groups=sum(map(len, platforms.values())),
         ratios=Ratios(**ratios),
+        mixture_platforms=tuple(sorted(name for name, pairs in platforms.items() if pairs[0][0].routes)) or None,
     )
 
 
@@ -59,7 +60,7 @@ def _widening(platform: str, pairs: Sequence[Pair], ratios: Ratios) -> dict[str,
 
 def _shares_of_limits(s: Statistics, rounding: Rounding, ratios: Ratios) -> dict[str, float]:
     limits = reject_limits(ratios, rounding)
-    return {
+    shares = {
         "exponent_mismatches_mean": s.exponent_mismatches_mean / limits.exponent_mismatches_mean.at(s.tokens),
         "exponent_mismatches_max": s.exponent_mismatches_max / limits.exponent_mismatches_max,
         "mantissa_error_mean": s.mantissa_error_mean / limits.mantissa_error_mean.at(s.tokens),
@@ -67,3 +68,7 @@ def _shares_of_limits(s: Statistics, rounding: Rounding, ratios: Ratios) -> dict
         "gap_max": s.gap_max / limits.gap_max,
         "gap_sum": s.gap_sum / limits.gap_sum.at(s.tokens),
     }
+    if (routes := s.routes) and limits.route_gap_max and limits.route_gap_sum:
+        shares["gap_max"] = max(shares["gap_max"], routes.gap_max / limits.route_gap_max)
+        shares["gap_sum"] = max(shares["gap_sum"], routes.gap_sum / limits.route_gap_sum.at(routes.positions))
+    return shares
