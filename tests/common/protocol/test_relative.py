@@ -17,7 +17,7 @@ CHEAT = make_statistics(gap_max=9, gap_sum=60, gap_trimmed_sum=45)
 
 
 def noisier(factor):
-    return make_rounding(**{name: factor * value for name, value in ROUNDING if name != "measured"})
+    return make_rounding(**{name: factor * value for name, value in ROUNDING.model_dump(exclude={"measured"}).items()})
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def lowered(limits, name):
 @pytest.mark.parametrize("slash_bps", [0, 5000])
 def test_a_worker_refuses_any_reject_limit_below_its_floor(slash_bps):
     floor = reject_floor(1.0)
-    fixed = [{"calibration": make_calibration(reject=lowered(floor, name))} for name, _ in floor]
+    fixed = [{"calibration": make_calibration(reject=lowered(floor, name))} for name in floor.model_dump()]
     ratios = [lowered(RATIO_FLOOR, name) for name in Ratios.model_fields]
     ratios.append(RATIO_FLOOR.model_copy(update={"mantissa_error_mean": MeanLimit(base=9)}))
     relative = [relative_terms(limits=SHIPPED_LIMITS.model_copy(update={"ratios": each})) for each in ratios]
