@@ -59,6 +59,13 @@ def test_a_shipped_config_fits_its_stated_hardware_with_a_tenth_to_spare(config)
     assert "vllm" in load_section(config, "run", RunSettings).engines
 
 
+def test_a_mixtures_disk_counts_its_routes():
+    short, long = (plan(ROOT / "configs/glm-4.5-air.toml", 64, run_max_tokens=tokens) for tokens in (1024, 2048))
+    run = load_section(ROOT / "configs/glm-4.5-air.toml", "run", RunSettings)
+    more_tokens = run.steps * run.groups_per_step * run.group_size * 1024
+    assert (long["disk_gib"] - short["disk_gib"]) * 2**30 / more_tokens == pytest.approx(20 + 45 * 8, rel=0.02)
+
+
 @pytest.mark.parametrize("name", ["target-long", "target-short"])
 def test_the_recipes_keep_the_published_range_of_solve_rates(name):
     (source,) = load_section(ROOT / f"configs/{name}.toml", "data", DataSettings).sources

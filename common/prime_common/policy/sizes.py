@@ -180,6 +180,8 @@ def validator_bytes(
     scores = _score_bytes(shape, seen, device_class)  # the control's, and under a cap the replay's too
     # The group's final states wait in the host's memory. A completion's are copied twice.
     states = 4 * shape.hidden_size * max_tokens * (3 + (group_size if device_class == "cpu" else 0))
+    if device_class == "cpu":  # and so do its routers' scores, which are copied once
+        states += 2 * 4 * shape.experts.layers * shape.experts.total * (prompt_tokens + group_size * max_tokens)
     held = shape.weight_bytes(device_class) + devices * RUNTIME_BYTES[device_class]
     replay = 4 * cache + max(layer + (scores if shape.capped_scores else 0), scoring)
     return held + states + max(replay, 2 * cache + max(layer + scores, scoring))

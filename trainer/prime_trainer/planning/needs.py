@@ -6,6 +6,7 @@ from functools import partial
 
 from prime_common.policy.sizes import Shape, decoding_bytes, validator_bytes, worker_bytes
 from prime_common.protocol.episode import EpisodeRules
+from prime_common.protocol.experts import ExpertFacts
 from prime_common.runtime.run import RunSettings
 from prime_common.shardcast.store import FULL_EVERY
 from prime_trainer.planning.memory import StepMemory, step_memory
@@ -91,6 +92,7 @@ class RunPlan:
         # The base model, the one being published, its blocks for the next delta, the final one, and the origin's.
         copies = 4 + min(3, 1 + steps // FULL_EVERY)
         records = _RECORD_BYTES_PER_TOKEN * self.tokens + _LEASE_BYTES_PER_TOKEN * self._context_tokens
+        records += self._route_bytes
         return 12 * checkpoints * self.shape.parameters + 2 * copies * self.shape.stored_parameters + records
 
     @property
@@ -103,6 +105,15 @@ class RunPlan:
     def escrow(self) -> int:
         """What the leases of the groups that are trained on reserve, in base units."""
         return self.tokens * (self.run.price_per_token + _PAID_REPLAYS * self.run.validator_price)
+
+    @property
+    def _route_bytes(self) -> int:
+        """A mixture's. A payload has the routes of its context too, with those of its prompt only once."""
+        run, experts = self.run, self.shape.experts
+        if not experts.layers:
+            return 0
+        positions = self.tokens + run.steps * run.groups_per_step * run.max_prompt_tokens + self._context_tokens
+        return ExpertFacts(layers=experts.layers, count=experts.total, chosen=experts.chosen).row_bytes(positions)
 
     @property
     def _context_tokens(self) -> int:
