@@ -1,5 +1,6 @@
 import pytest
 
+from prime_common.engines import vllm_models
 from prime_common.environments.tools.code import ToolCode
 from prime_common.errors import PrimeError
 from prime_common.protocol.judging import may_slash
@@ -38,6 +39,13 @@ def test_an_unmeasured_platform_turns_slashing_off_unless_the_operator_asked_for
     with pytest.raises(PrimeError, match="not measured on torch/cuda"):
         prepare(device_classes=["cpu", "cuda"], slash_bps=5000)
     assert prepare(device_classes=["cpu", "cuda"]).slash_bps == 0
+
+
+def test_a_run_may_not_permit_vllm_for_a_model_that_it_would_misread(prepare, monkeypatch):
+    monkeypatch.setitem(vllm_models._AGREED, "llama", {"hidden_act": "gelu"})
+    with pytest.raises(PrimeError, match=r'`hidden_act` is .silu.\. Remove "vllm"'):
+        prepare(engines=["torch", "vllm"])
+    assert prepare().engines == ("torch",)
 
 
 def test_a_calibration_of_another_model_gives_its_ratios(prepare):

@@ -3,14 +3,16 @@
 import json
 import sys
 import threading
+from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from prime_common.engines.vllm_engine import VllmEngine
 from prime_common.errors import PrimeError
-from prime_common.policy import check_reference
+from prime_common.policy import check_reference, read_weights
 from prime_common.protocol.group import Reference, Sampling
 from tests.support.turns import on, play
 
@@ -36,6 +38,26 @@ class CancelLater(threading.Event):
         return self._steps < 0
 
 
+class Difference:
+    """The update from one folder to another."""
+
+    def __init__(self, old, new):
+        self._old, self._new = (
+            {name: weight.view(torch.int16).numpy().ravel() for name, weight in read_weights(Path(folder))}
+            for folder in (old, new)
+        )
+        self.folder = lambda: nullcontext(Path(new))
+
+    def changes(self):
+        for name, bits in self._new.items():
+            places = np.flatnonzero(bits != self._old[name])
+            yield name, places, (bits - self._old[name])[places]
+
+    def check(self, read):
+        if wrong := [name for name, bits in self._new.items() if not np.array_equal(*read(name), bits)]:
+            raise PrimeError(f"The patch left {wrong} wrong.")
+
+
 def watch_scheduler(engine, counts):
     """Counts the events that must not shift a proof, so that the test knows they happened."""
     scheduler = engine._engine.engine_core.engine_core.scheduler
@@ -45,6 +67,8 @@ def watch_scheduler(engine, counts):
         plan = schedule(*arguments, **named)
         counts["preempted"] += len(plan.preempted_req_ids or ())
         for request in plan.scheduled_new_reqs:
+            counts["resumed"] += len(request.prefill_token_ids) > len(request.prompt_token_ids)
+            counts["uncached"] += request.sampling_params.skip_reading_prefix_cache
             counts["prefix_hits"] += request.num_computed_tokens > 0
             end = request.num_computed_tokens + plan.num_scheduled_tokens[request.req_id]
             counts["chunked"] += end < len(request.prefill_token_ids)
@@ -81,6 +105,11 @@ def encoded(group):
 def run_step(engine, step, results):
     if "load" in step:
         return engine.load(Path(step["load"]))
+    if "update" in step:
+        old, new = step["update"]
+        return engine.patch(Difference(old, new)) if engine.can_patch else engine.load(Path(new))
+    if "call" in step:
+        return engine._engine.collective_rpc(step["call"])
     if "touch" in step:
         return Path(step["touch"]).touch()
     if "reference" in step:
@@ -100,8 +129,12 @@ def run_step(engine, step, results):
 
 
 def main(plan_path, results_path, ranks):
+    from vllm.model_executor.models import registry  # after the engine has set its variables
+
+    # vLLM inspects a model's class in a new process, to keep CUDA out of this one. That would import it all again.
+    registry._run_in_subprocess = lambda inspect: inspect()
     engine, results, watched = VllmEngine(["cpu"] * ranks, 128, CPU_OPTIONS), {}, None
-    counts = dict.fromkeys(("preempted", "prefix_hits", "chunked"), 0)
+    counts = dict.fromkeys(("preempted", "resumed", "uncached", "prefix_hits", "chunked"), 0)
     for name, step in json.loads(plan_path.read_text()).items():
         try:
             results[name] = {"value": run_step(engine, step, results)}
@@ -109,7 +142,7 @@ def main(plan_path, results_path, ranks):
             results[name] = {"error": type(error).__name__, "message": str(error)}
         if engine._engine and watched is None:
             watched = watch_scheduler(engine, counts)
-        results[name] |= counts | {"memory_failures": engine.memory_failures}
+        results[name] |= counts | {"memory_failures": engine.memory_failures, "can_patch": engine.can_patch}
         counts.update(dict.fromkeys(counts, 0))
         print(name, {key: value for key, value in results[name].items() if key != "value"}, flush=True)
     engine.close()

@@ -97,6 +97,10 @@ def drive(plan, scratch, ranks=1):
 
 @pytest.fixture(scope="module")
 def judge(versions, samplings):
+    return make_judge(versions, samplings[2].stop_tokens)
+
+
+def make_judge(versions, stop_tokens):
     """Gives the validator's outcomes, under limits calibrated on the torch engine alone."""
     folder = versions[0]
     policy = Policy(folder)
@@ -106,7 +110,8 @@ def judge(versions, samplings):
         parameters=sum(weight.numel() for _, weight in read_weights(folder)),
         vocabulary_size=policy.vocabulary_size,
         hidden_size=policy.hidden_size,
-        stop_tokens=samplings[2].stop_tokens,
+        stop_tokens=stop_tokens,
+        experts=policy.experts,
     )
     sizes = {"temperature": 1.0, "group_size": 4, "max_tokens": 35}
     rules = Rules(
@@ -117,9 +122,8 @@ def judge(versions, samplings):
         length_penalty=0,
         engines=("vllm",),
         device_classes=("cpu",),
-        limits=SHIPPED_LIMITS.model_copy(
-            update={"platforms": ("vllm/cpu",)}
-        ),  # so that the limits are not the wide ones
+        # So that the limits are not the wide ones.
+        limits=SHIPPED_LIMITS.model_copy(update=dict.fromkeys(("platforms", "mixture_platforms"), ("vllm/cpu",))),
         price_per_token=1,
         slash_bps=0,
         **sizes,
@@ -131,7 +135,7 @@ def judge(versions, samplings):
         replayer.load(versions[version], content_hash(versions[version]))
         found = []
         for sampling, group in zip(batch, result["value"], strict=True):
-            payload = encode_payload([Completion.decode(completion) for completion in group])
+            payload = encode_payload([Completion.decode(completion) for completion in group], model.experts)
             finding = replayer.examine(sampling, decode_payload(payload, sampling, model))
             print(version, finding.judgement, finding.statistics)
             found.append(finding.judgement.outcome)

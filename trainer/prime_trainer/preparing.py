@@ -7,6 +7,7 @@ from typing import Any
 
 import structlog
 
+from prime_common.engines.vllm_models import check_vllm_model
 from prime_common.environments import Prompter
 from prime_common.errors import PrimeError
 from prime_common.policy.folder import read_config, read_weights
@@ -55,6 +56,8 @@ def prepare_run(job: Job, key: Key) -> Rules:
                 "Make it again with prime-validator calibrate, or leave out [run] calibration."
             )
         check_rules(rules)
+        if "vllm" in rules.engines:
+            check_vllm_model(read_config(run.base_model_path), 'Remove "vllm" from [run] engines.')
         if run.rules_path.exists():
             fixed = run.read_rules()
             _refuse_changes(run, [name for name in Rules.model_fields if getattr(fixed, name) != getattr(rules, name)])

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +30,13 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 from prime_common.engines.engine import Engine
 from prime_common.engines.vllm_hooks import REQUEST, Capture, Noise
+from prime_common.engines.vllm_models import check_vllm_model
 from prime_common.engines.vllm_patching import Patching, in_batches, join_pieces
 from prime_common.errors import Cancelled, PrimeError
 from prime_common.policy.errors import OutOfMemory
 from prime_common.policy.families import FAMILIES
 from prime_common.policy.folder import EMBEDDINGS, HEAD, is_derived, read_config, read_weights
+from prime_common.policy.mixture.shape import Mixture, read_mixture
 from prime_common.policy.patching import WeightUpdate, Words
 from prime_common.policy.roster import StreamRoster, StreamRow
 from prime_common.policy.sizes import RUNTIME_BYTES, Shape, engine_headroom_bytes
@@ -78,7 +81,8 @@ class VllmEngine(Engine):
         self._source: Callable[[], AbstractContextManager[Path]] | None = None
         self._shapes: dict[str, tuple[int, ...]] = {}  # of the stored weights that have a place in the model
         self._outline: object = None  # the config and the weights' shapes
-        self._roster = StreamRoster()
+        self._mixture: Mixture | None = None
+        self._roster, self._places = StreamRoster(), count()  # the places are in vLLM's queue
         self._failures = 0  # allocations that failed. After each, vLLM starts again with a smaller cache.
         self._recovering = False  # no row has ended since the last of them
 
@@ -90,17 +94,22 @@ class VllmEngine(Engine):
     def waiting_rows(self) -> int:
         if self._engine is None:
             return self.rows
-        running: int = self._engine.engine_core.engine_core.scheduler.get_request_counts()[0]
+        running: int = self._scheduler.get_request_counts()[0]
         return self.rows - running
 
     @property
     def memory_failures(self) -> int:
         return self._failures
 
+    @property
+    def _scheduler(self) -> Any:
+        return self._engine.engine_core.engine_core.scheduler
+
     def load(self, folder: Path) -> None:
         refuse_if_busy(self)
         folder = Path(folder).resolve()  # vLLM would look up any other name on a hub
         config = read_config(folder)
+        check_vllm_model(config, "Use --engine torch.")
         outline = config, {name: weight.shape for name, weight in read_weights(folder)}
         self._source = None
         with self._stopping_on_failure(f"loading {folder}"):
@@ -141,8 +150,7 @@ class VllmEngine(Engine):
     def drop(self, ticket: int) -> None:
         if (numbers := self._roster.drop(ticket)) and self._engine is not None:
             with self._stopping_on_failure("dropping a group"):
-                self._engine.abort_request([str(number) for number in numbers])
-                self._engine.collective_rpc("prime_forget", args=(numbers,))
+                self._abort(numbers)
 
     def release(self, episode: str) -> None:
         """An ended row's pages are already free. vLLM finds them by their tokens until it needs them for others."""
@@ -169,8 +177,10 @@ class VllmEngine(Engine):
     def _start(self, folder: Path) -> None:
         self._stop()
         config = read_config(folder)
+        self._mixture = read_mixture(config)
         self._engine = LLMEngine.from_engine_args(EngineArgs(**self._arguments(folder, config)))
-        self._engine.collective_rpc("prime_install")
+        self._engine.collective_rpc("prime_install", args=(self._mixture,))
+        self._scheduler.aux_output_connector = None  # vLLM's own report of routes, which ours replaces
         self._shapes = {
             name: tuple(weight.shape)
             for name, weight in read_weights(folder)
@@ -218,7 +228,7 @@ class VllmEngine(Engine):
         return float(max(1 - (headroom + self._failures * _BYTES_PER_FAILURE) / total, _LEAST_MEMORY_SHARE))
 
     def _arguments(self, folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
-        return {
+        arguments = {
             "model": str(folder),
             "hf_overrides": {"architectures": [FAMILIES[config["model_type"]].architecture]},
             "model_impl": "vllm",
@@ -239,7 +249,15 @@ class VllmEngine(Engine):
             "worker_extension_cls": f"{__name__}.{Extension.__name__}",
             "disable_log_stats": True,
             "use_tqdm_on_load": False,
-        } | self._options
+        }
+        if self._mixture:
+            arguments |= {
+                "aux_output_config": {"enable_return_routed_experts": True, "max_bytes": 1},
+                "scheduling_policy": "priority",  # a row that starts again keeps its place
+                # The other GPU kernels rearrange the experts' weights at each update, or choose the experts inside.
+                "moe_backend": "triton" if self.device_class == "cuda" else "auto",
+            }
+        return arguments | self._options
 
     def _check(self, sampling: Sampling) -> None:
         """vLLM would cut an overlong completion short, which a validator refuses."""
@@ -249,7 +267,7 @@ class VllmEngine(Engine):
         if max(map(max, contexts)) >= model.get_vocab_size():
             raise PrimeError(f"A prompt has a token outside the model's {model.get_vocab_size()} ids.")
 
-    def _request(self, rows: Iterable[StreamRow]) -> None:
+    def _request(self, rows: Iterable[StreamRow], place: int | None = None, use_cache: bool = True) -> None:
         for row in rows:
             sampling = row.sampling
             parameters = SamplingParams(
@@ -259,25 +277,54 @@ class VllmEngine(Engine):
                 ignore_eos=True,
                 detokenize=False,
                 output_kind=RequestOutputKind.FINAL_ONLY,
+                skip_reading_prefix_cache=not use_cache,
                 extra_args={REQUEST: [row.number, row.key, len(row.context), sampling.temperature]},
             )
-            self._engine.add_request(str(row.number), tokens_input(list(row.context)), parameters)
+            priority = (next(self._places) if place is None else place) if self._mixture else 0
+            self._engine.add_request(str(row.number), tokens_input(list(row.context)), parameters, priority=priority)
+
+    def _abort(self, numbers: list[int]) -> None:
+        self._engine.abort_request([str(number) for number in numbers])
+        self._engine.collective_rpc("prime_forget", args=(numbers,))
+
+    def _start_again(self) -> set[int]:
+        """Gives the rows of a mixture of which no routes would be true, and which so start again from their prompts.
+
+        vLLM cannot be given routes. It would compute a preempted row's tokens with others than it sampled them with.
+        """
+        requests = self._scheduler.requests.values()
+        places = {
+            each.sampling_params.extra_args[REQUEST][0]: each.priority for each in requests if each.num_preemptions
+        }
+        strays = self._engine.collective_rpc("prime_strays")[0]
+        if numbers := [*places, *strays]:
+            self._abort(numbers)
+        # A stray goes last, so that rows run in the order of their places. Out of that order, vLLM can preempt a row
+        # whose pages it has already listed as computed.
+        for number in numbers:
+            self._request([self._roster.unfinished[number]], places.get(number), use_cache=number in places)
+        return set(numbers)
 
     def _advance(self) -> list[StreamRow]:
         """One step of vLLM's. Gives the rows that ended in it."""
         rows = []
-        for output in self._engine.step():
+        outputs = self._engine.step()
+        again = self._start_again() if self._mixture else set()
+        for output in (each for each in outputs if int(each.request_id) not in again):
             (result,) = output.outputs
             if result.finish_reason not in ("stop", "length"):
                 raise RuntimeError(f"a completion ended with {result.finish_reason!r}")
             rows.append(self._roster.unfinished[int(output.request_id)])
             rows[-1].tokens = list(result.token_ids)
         if rows:
-            tops = self._engine.collective_rpc("prime_finish", args=({row.number: len(row.tokens) for row in rows},))[0]
-            if isinstance(tops, str):
-                raise RuntimeError(tops)
-            for row, own in zip(rows, tops, strict=True):
-                row.tops = own
+            kept = self._engine.collective_rpc("prime_finish", args=({row.number: len(row.tokens) for row in rows},))[0]
+            if isinstance(kept, str):
+                raise RuntimeError(kept)
+            width = self._mixture.position_bytes if self._mixture else 0
+            for row, (tops, routes) in zip(rows, kept, strict=True):
+                if len(routes) != (row.length - 1) * width:
+                    raise RuntimeError("the routes do not line up with the tokens")
+                row.tops, row.routes = tops, bytearray(routes)
         return rows
 
     @contextmanager

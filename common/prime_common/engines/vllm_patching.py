@@ -35,6 +35,8 @@ class Patching:
     def prime_plan(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
         """Finds this rank's pieces of these weights. If it gives a reason why it cannot, they must be loaded again."""
         model = self.model_runner.get_model()
+        if padded := [name for name, each in model.named_parameters() if getattr(each, "fill_on_reload", False)]:
+            return f"it erases its padded {padded[0]} whenever an update begins"
         try:
             check_plannable(model)
             with self._prime_updating():
