@@ -8,8 +8,8 @@ from torch import Tensor
 
 from prime_common.policy.mixture.routing import RouteLog, Routing, read_routes, shortfalls
 from prime_common.policy.mixture.shape import Mixture
-from prime_common.protocol.judging import ReplayFault
 from prime_common.protocol.limits import RouteGaps
+from prime_common.protocol.reasons import ReplayFault
 
 _RIVALS = 8
 _CHUNK_POSITIONS = 256

@@ -9,7 +9,7 @@ from prime_common.errors import PrimeError
 from prime_common.protocol.base import Document
 from prime_common.protocol.experts import MAX_ROUTE_BYTES
 from prime_common.protocol.limits import FraudLimits, RejectLimits, RouteGaps, Statistics, fraud_floor, reject_floor
-from prime_common.protocol.reasons import Outcome, Reason
+from prime_common.protocol.reasons import Outcome, Reason, ReplayFault
 from prime_common.protocol.relative import (
     FRAUD_MARGIN,
     RATIO_FLOOR,
@@ -25,10 +25,6 @@ from prime_common.text import printable
 
 _LEVEL_MARGIN = 0.85
 _LEAST_TEMPERATURE = 1e-3  # below it, the floors and the scores are too large to compute with
-
-
-class ReplayFault(PrimeError):
-    """The replay itself went wrong, so it says nothing about the worker."""
 
 
 class ProofDistance(Protocol):

@@ -4,6 +4,8 @@ import re
 from enum import StrEnum
 from typing import Self
 
+from prime_common.errors import PrimeError
+
 
 class Outcome(StrEnum):
     ACCEPT = "accept"
@@ -48,6 +50,10 @@ class Reason(StrEnum):
     @property
     def is_known(self) -> bool:
         return self.name != "UNKNOWN"
+
+
+class ReplayFault(PrimeError):
+    """The replay itself went wrong, so it says nothing about the worker."""
 
 
 class InvalidSubmission(Exception):
