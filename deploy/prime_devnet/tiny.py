@@ -10,7 +10,7 @@ import random
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from safetensors.torch import load, save
@@ -51,7 +51,7 @@ _FAVOURITE_SHARE = 0.35
 _WHIM_LOGITS = 0.7
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True}
 
-Model = LlamaForCausalLM | Qwen3MoeForCausalLM
+Model: TypeAlias = LlamaForCausalLM | Qwen3MoeForCausalLM
 Batch = tuple[Tensor, Tensor]  # tokens, and the wanted distribution after each of the last of them
 
 
