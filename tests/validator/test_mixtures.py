@@ -14,6 +14,7 @@ from prime_devnet.cheaters.cheat import Cheat
 from prime_devnet.cheaters.routes import OtherExperts, forge_routes
 from prime_validator.calibration.fitting import fit
 from prime_validator.calibration.measuring import collect_samples
+from prime_validator.calibration.ratios import fit_relative
 from tests.validator.scene import Scene
 
 
@@ -120,6 +121,12 @@ def test_an_engine_may_be_slashed_on_a_mixture_only_if_it_was_measured_on_one(sc
         check_rules(dense)
     with pytest.raises(PrimeError, match="only fixed limits"):
         check_rules(rules.model_copy(update={"limits": None, "calibration": calibration}))
+    # Merged with a dense model's groups, in either order
+    figures = (each.statistics.model_copy(update={"routes": None}) for each in samples)
+    others = [each.model_copy(update={"statistics": own}) for each, own in zip(samples, figures, strict=True)]
+    assert fit_relative([*others, *samples]).mixture_platforms == ("vllm/cpu",)
+    with pytest.raises(PrimeError, match="1 groups of vllm/cpu on a mixture"):
+        fit_relative([samples[0], *others])
 
 
 def test_a_run_whose_routes_would_not_fit_a_frame_is_refused(scene):

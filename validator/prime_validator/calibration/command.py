@@ -106,9 +106,11 @@ def calibrate(
     if as_json:
         print_json(calibration.model_dump(mode="json"))
     elif limits := calibration.relative:
-        mixture = bool(limits.mixture_platforms)
-        covered = f"{', '.join(limits.platforms)}, on any {'model' if mixture else 'dense model'}"
+        covered = f"{', '.join(limits.platforms)}, on any dense model"
+        if limits.mixture_platforms:
+            covered += f", and {', '.join(limits.mixture_platforms)} on any mixture"
         print(f"Wrote {out} from {limits.groups} honest groups. It covers {covered}.")
+        mixture = any(sample.statistics.routes for sample in parts[-1].samples)  # a run's own come last
         if run and (unmeasured := limits.unmeasured(run.engines, run.device_classes, mixture)):
             print(f"The run also permits {', '.join(unmeasured)}. Measure there with --samples, and --merge that file.")
     else:

@@ -18,23 +18,28 @@ Pair = tuple[Statistics, Rounding]
 
 def fit_relative(samples: Sequence[Sample]) -> RelativeLimits | None:
     """None for the samples of release 0.1.0, which have no control."""
-    platforms: dict[str, list[Pair]] = defaultdict(list)
+    # A mixture's groups count apart, so that a dense model's can neither make up their number nor hide their noise.
+    platforms: dict[tuple[str, bool], list[Pair]] = defaultdict(list)
     for sample in samples:
         if sample.rounding:
-            platforms[f"{sample.setup.engine}/{sample.setup.device_class}"].append((sample.statistics, sample.rounding))
+            name = f"{sample.setup.engine}/{sample.setup.device_class}"
+            platforms[name, bool(sample.statistics.routes)].append((sample.statistics, sample.rounding))
     if not platforms:
         return None
     shipped = SHIPPED_LIMITS
-    needs = [_widening(name, pairs, shipped.ratios) for name, pairs in platforms.items()]
+    needs = [
+        _widening(f"{name} on a mixture" if mixture else name, pairs, shipped.ratios)
+        for (name, mixture), pairs in platforms.items()
+    ]
     ratios = {}
     for name, ratio in shipped.ratios:
         factor = round(max(1, *(need[name] for need in needs)), 2)
         ratios[name] = round(ratio * factor, 3) if isinstance(ratio, float) else ratio.times(factor)
     return RelativeLimits(
-        platforms=tuple(sorted({*shipped.platforms, *platforms})),
+        platforms=tuple(sorted({*shipped.platforms, *(name for name, _ in platforms)})),
         groups=sum(map(len, platforms.values())),
         ratios=Ratios(**ratios),
-        mixture_platforms=tuple(sorted(name for name, pairs in platforms.items() if pairs[0][0].routes)) or None,
+        mixture_platforms=tuple(sorted(name for name, mixture in platforms if mixture)) or None,
     )
 
 
