@@ -52,6 +52,8 @@ def why_no_spot_checks(rules: Rules, min_stake: int) -> str | None:
         return "the run's rules have a fixed calibration"
     if not may_slash(rules):
         return "the run does not slash"
+    if rules.model.experts:
+        return "the model is a mixture of experts, and forged routes are never slashed"
     if min_stake * rules.slash_bps // 10_000 <= rules.group_size * rules.max_tokens * rules.price_per_token:
         return "a slash of the pool's least stake costs no more than a full group pays"
     return None

@@ -2,6 +2,7 @@ from collections import Counter
 
 import pytest
 
+from prime_common.protocol.experts import ExpertFacts
 from prime_common.protocol.signing import Domain, Key
 from prime_common.protocol.spot_checks import draw_completions, why_no_spot_checks
 from prime_common.protocol.work import sign_receipt
@@ -43,4 +44,6 @@ def test_sampling_needs_a_slash_that_costs_more_than_a_full_group_pays():
     assert "costs no more" in why_no_spot_checks(rules, 257)
     for changes in ({"slash_bps": 0}, {"engines": ("unmeasured",)}):
         assert "does not slash" in why_no_spot_checks(rules.model_copy(update=changes), 10**30)
+    mixture = rules.model.model_copy(update={"experts": ExpertFacts(layers=1, count=4, chosen=2)})
+    assert "forged routes" in why_no_spot_checks(rules.model_copy(update={"model": mixture}), 10**30)
     assert "fixed calibration" in why_no_spot_checks(make_rules(), 10**30)
