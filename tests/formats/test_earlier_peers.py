@@ -15,6 +15,7 @@ RELEASE = json.loads(Path(__file__).with_name("messages-0.1.0.json").read_text()
 CLASSES = {"Job": messages.ValidatorJob}  # readers ignore the name of a reply's class
 for module in (admin, calibration, group, limits, messages, reasons, rules, verdict, work):
     CLASSES |= vars(module)
+OF_MIXTURES = {reasons.Reason.BAD_ROUTES, reasons.Reason.ROUTE_MISMATCH}  # a dense run gives neither
 
 
 def unreadable_fields(kind, old_fields):
@@ -47,4 +48,10 @@ def test_no_field_is_gone():
 
 @pytest.mark.parametrize("name", RELEASE["values"])
 def test_version_1_has_no_value_that_the_release_cannot_read(name):
-    assert set(CLASSES[name]) == set(RELEASE["values"][name]), "send a new value only in a later protocol version"
+    values = set(CLASSES[name]) - OF_MIXTURES
+    assert values == set(RELEASE["values"][name]), "send a new value only in a later protocol version"
+
+
+def test_the_release_cannot_read_the_rules_of_a_mixture():
+    assert "experts" in set(rules.ModelFacts.model_fields) - set(RELEASE["fields"]["ModelFacts"])
+    assert rules.ModelFacts.model_config["extra"] == "forbid"
