@@ -32,7 +32,8 @@ class Misbehave(vf.MultiTurnEnv):
             case "leave":  # it answers, and leaves a process that computes
                 subprocess.Popen([sys.executable, "-Sc", "while True: pass"])
             case "hoard":  # each part is within the limit
-                Path("/tmp/hoard").write_bytes(bytes(2**29))
+                with Path("/tmp/hoard").open("wb") as file:
+                    file.writelines([bytes(2**20)] * 2**9)
                 command = [sys.executable, "-Sc", "import time; kept = b'x' * 2**29; time.sleep(600)"]
                 for process in [subprocess.Popen(command) for _ in range(2)]:
                     process.wait()
