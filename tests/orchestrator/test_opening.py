@@ -107,7 +107,8 @@ def test_init_writes_the_devnets_run_and_overwrites_nothing(cli):
 
     job, learns = read_job(Path("pool/run.toml")), read_job(files("prime_devnet") / "configs/default.toml")
     assert job.settings == learns.settings.model_copy(update={"device": "auto", "checkpoint_every": 10})
-    assert job.run.model_dump(exclude={"dir", "pool_dir", "deployment"}).items() <= learns.run.model_dump().items()
+    across_hosts = learns.run.model_dump() | {"max_lag": 2}
+    assert job.run.model_dump(exclude={"dir", "pool_dir", "deployment"}).items() <= across_hosts.items()
     assert job.dataset.digest == learns.dataset.digest
     assert tomllib.loads(Path("pool/run.toml").read_text())["pool"]["endpoints"] == ["/dns4/pool.example/tcp/5001"]
 
