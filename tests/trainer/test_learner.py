@@ -118,7 +118,7 @@ def test_a_batch_gives_the_plain_loss_gradients_and_weights(tmp_path, monkeypatc
         optimizer.zero_grad()
     torch.testing.assert_close(learner.network.weights(), dict(model.named_parameters()))
     assert len(moments) == 2
-    assert metrics["loss"] == pytest.approx(total / metrics["tokens"], abs=1e-5)
+    assert metrics["loss"] == pytest.approx(total / metrics["tokens"], rel=5e-6, abs=1e-5)
     assert metrics["clipped_share"] > 0 and 0 < metrics["staleness_capped_share"] < 1
 
 

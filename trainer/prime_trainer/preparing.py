@@ -30,7 +30,7 @@ from prime_trainer.terms import changed_terms, choose_terms
 
 log = structlog.get_logger()
 
-_SPOKEN = {"grading": "environment, tool, reward file or plug-in", "episodes": "[data.episodes] or template option"}
+_SPOKEN = {"grading": "reward file, tool, environment or plug-in", "episodes": "[data.episodes] or template option"}
 
 
 def prepare_run(job: Job, key: Key) -> Rules:
