@@ -32,6 +32,7 @@ from prime_common.shardcast import Store, serve
 from prime_validator.daemon import validate
 from prime_validator.evidence.accusing import release_checkpoints
 from prime_validator.evidence.bundles import EvidenceStore
+from prime_validator.verdicts import Checker
 from tests.support.chain import dev_chain  # noqa: F401
 from tests.support.scripted_pool import LaterRules, RulesReply
 from tests.validator.scene import Scene
@@ -181,6 +182,15 @@ def test_a_version_that_it_cannot_fetch_ahead_is_logged_and_stops_no_check(netwo
     with capture_logs() as logs, network.running():
         assert network.ask(network.scene.check()).verdict.verdict.outcome == Outcome.ACCEPT
     assert [entry["version"] for entry in logs if entry["event"] == "could not fetch ahead"] == [0]
+
+
+def test_an_idle_validator_loads_its_first_version_before_any_check(network, monkeypatch):
+    lease, loaded, load = network.scene.check().submission.assignment, threading.Event(), Checker.load
+    monkeypatch.setattr(Checker, "load", lambda *given: (load(*given), loaded.set()))
+    with network.running():
+        for _ in range(200):
+            network.jobs.put(ValidatorJob(policy=PolicyVersion(version=0, hash=lease.policy_hash), retry_seconds=0.1))
+        assert loaded.wait(60)
 
 
 def test_it_refuses_rules_that_are_not_the_chains_and_a_key_that_is_not_admitted(network):

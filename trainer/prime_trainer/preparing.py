@@ -30,7 +30,13 @@ from prime_trainer.terms import changed_terms, choose_terms
 
 log = structlog.get_logger()
 
-_SPOKEN = {"grading": "reward file, tool, environment or plug-in", "episodes": "[data.episodes] or template option"}
+_SPOKEN = {
+    "rewards": "reward file",
+    "plug_ins": "plug-in",
+    "tools": "tool",
+    "verifiers": "environment",
+    "episodes": "[data.episodes] or template option",
+}
 
 
 def prepare_run(job: Job, key: Key) -> Rules:
@@ -60,7 +66,8 @@ def prepare_run(job: Job, key: Key) -> Rules:
             check_vllm_model(read_config(run.base_model_path), 'Remove "vllm" from [run] engines.')
         if run.rules_path.exists():
             fixed = run.read_rules()
-            _refuse_changes(run, [name for name in Rules.model_fields if getattr(fixed, name) != getattr(rules, name)])
+            changed = [name for name, value in rules if name != "grading" and value != getattr(fixed, name)]
+            _refuse_changes(run, _changed_grading(job, fixed) + changed)
         else:
             from prime_common.policy.conformance import check_conformance  # imports transformers
 
@@ -98,7 +105,7 @@ def read_prepared_rules(job: Job, key: Key) -> Rules:
     if rules.publisher != key.address:
         raise PrimeError(f"The run's publisher is {rules.publisher}, not {key.address}. Pass the wallet of `prepare`.")
     _refuse_changes(run, changed_terms(run, rules))
-    _refuse_changes(run, [] if _expected_grading(job) == rules.grading else ["grading"])
+    _refuse_changes(run, _changed_grading(job, rules))
     _refuse_changes(run, [] if _expected_episodes(job) == rules.episodes else ["episodes"])
     if content_hash(run.base_model_path) != rules.model.hash:
         raise PrimeError(f"{run.base_model_path} has changed. Delete it and run prime-trainer prepare again.")
@@ -116,6 +123,11 @@ def _expected_grading(job: Job) -> Grading | None:
     """Rules that were written before plug-ins were pinned stay as they are."""
     unpinned = job.run.rules_path.exists() and not (job.rules.grading or job.rewards or job.data.has_episodes)
     return None if unpinned else job.grading
+
+
+def _changed_grading(job: Job, rules: Rules) -> list[str]:
+    expected, pinned = (each or Grading(plug_ins={}) for each in (_expected_grading(job), rules.grading))
+    return [name for name, value in expected if value != getattr(pinned, name)]
 
 
 def _expected_episodes(job: Job) -> EpisodeRules | None:

@@ -181,7 +181,7 @@ class _Loop:
     ahead: ThreadPoolExecutor
     stop: threading.Event
     shadow: bool
-    _fetching: Future[None] | None = None
+    _fetching: Future[bool] | None = None
     _fetched: PolicyVersion | None = None
     _tidy_at: float = 0
 
@@ -248,16 +248,19 @@ class _Loop:
 
     def _load_ahead(self, policy: PolicyVersion | None) -> None:
         """The first load is the only slow one, and a run's first batch would wait for it."""
-        if policy and self.checker.loaded_version is None and self._fetching and self._fetching.done():
+        is_here = policy == self._fetched and self._fetching and self._fetching.done() and self._fetching.result()
+        if policy and is_here and self.checker.loaded_version is None:
             with suppress(PrimeError, OSError):  # the first check loads it again, and names the cause
                 self.checker.load(policy.version, policy.hash)
 
-    def _fetch(self, policy: PolicyVersion) -> None:
+    def _fetch(self, policy: PolicyVersion) -> bool:
         try:
             self.weights.prefetch(policy.version, policy.hash)
         except Exception as error:  # harmless: the first check of that version fetches it again
             expected = isinstance(error, PrimeError | OSError)
             log.warning("could not fetch ahead", version=policy.version, cause=str(error), exc_info=not expected)
+            return False
+        return True
 
     def _tidy(self) -> None:
         if time.monotonic() < self._tidy_at:
