@@ -50,8 +50,7 @@ class Job:
 
     @cached_property
     def episode_limits(self) -> EpisodeLimits:
-        rules = self.episode_rules
-        return EpisodeLimits(turns=rules.max_turns, turn_tokens=self.run.max_tokens, tokens=rules.max_tokens)
+        return self.episode_rules.limits(self.run.max_tokens)
 
     @cached_property
     def grading(self) -> Grading | None:

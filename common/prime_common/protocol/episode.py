@@ -24,6 +24,9 @@ class EpisodeRules(Document):
     template_options: dict[str, bool | int | float | str] = Field(default_factory=dict)
     budget_prompt: str | None = None  # only in a run with thinking budgets
 
+    def limits(self, turn_tokens: int) -> "EpisodeLimits":
+        return EpisodeLimits(turns=self.max_turns, turn_tokens=turn_tokens, tokens=self.max_tokens)
+
 
 class EpisodeLimits(Document):
     turns: int

@@ -93,8 +93,7 @@ class Rules(HashedDocument):
     @property
     def episode_limits(self) -> EpisodeLimits:
         """A run without episodes has one turn."""
-        turns, tokens = (self.episodes.max_turns, self.episodes.max_tokens) if self.episodes else (1, self.max_tokens)
-        return EpisodeLimits(turns=turns, turn_tokens=self.max_tokens, tokens=tokens)
+        return (self.episodes or EpisodeRules(max_turns=1, max_tokens=self.max_tokens)).limits(self.max_tokens)
 
     @property
     def max_prefix_tokens(self) -> int:
