@@ -35,7 +35,7 @@ def test_the_constraints_admit_what_vllm_demands():
     lines = [line for line in (ROOT / "constraints.txt").read_text().splitlines() if not line.startswith("#")]
     allowed = {each.name: each.specifier for each in map(Requirement, lines)}
     assert "2.14.0" in allowed["torch"]
-    for demand in map(Requirement, ["transformers<5.26", "fastapi<0.137", "numpy<2.4"]):
+    for demand in map(Requirement, ["transformers<5.26", "fastapi<0.137", "numpy<2.4", "opentelemetry-sdk>=1.45.1"]):
         (pin,) = allowed[demand.name]
         assert pin.version in demand.specifier
 

@@ -1,4 +1,4 @@
-"""The learner's weights as everyone else gets them."""
+"""A trainee's weights as everyone else gets them."""
 
 from collections.abc import Iterator
 
@@ -6,15 +6,15 @@ from torch import Tensor
 
 from prime_common.errors import PrimeError
 from prime_common.policy.folder import is_fixed
-from prime_trainer.learning.learner import Learner
 from prime_trainer.learning.network import whole
+from prime_trainer.learning.trainee import Trainee
 
 
-def published_weights(learner: Learner) -> Iterator[tuple[str, Tensor]]:
+def published_weights(trainee: Trainee) -> Iterator[tuple[str, Tensor]]:
     """Whole bf16 tensors, one at a time. A tied weight comes under each of its names. Every rank must take them all."""
-    for name, weight in learner.network.model.named_parameters(remove_duplicate=False):
+    for name, weight in trainee.network.model.named_parameters(remove_duplicate=False):
         rounded = whole(weight.detach().bfloat16())
         if not rounded.sum().isfinite():
             raise PrimeError(f"{name} is not finite, so it is not published. Lower [trainer] learning_rate.")
         yield name, rounded
-    yield from ((name, bias) for name, bias in learner.network.model.named_buffers() if is_fixed(name))
+    yield from ((name, bias) for name, bias in trainee.network.model.named_buffers() if is_fixed(name))

@@ -1,4 +1,4 @@
-"""The learner's state on disk: written in the background, whole or not at all, and readable by any number of ranks."""
+"""A trainee's state on disk: written in the background, whole or not at all, and readable by any number of ranks."""
 
 import shutil
 import warnings
@@ -23,8 +23,8 @@ from prime_trainer.learning.checksums import (
     verify_checksums,
     write_checksums,
 )
-from prime_trainer.learning.learner import Learner
 from prime_trainer.learning.ranks import Ranks
+from prime_trainer.learning.trainee import Trainee
 
 log = structlog.get_logger()
 
@@ -40,6 +40,7 @@ class Position(Document):
     step: Count
     updates: Count
     has_checksums: bool | None = added_field()  # so that one which lost them does not pass for one of release 0.1.0
+    cursor: str | None = added_field()  # of a stream, which a step alone does not locate
 
 
 class Checkpoints:
@@ -71,31 +72,41 @@ class Checkpoints:
         self.step = self._position.step if self._position else 0
         self.fallback_step = max(steps, default=0)
 
-    def restore(self, learner: Learner) -> None:
+    def restore(self, trainee: Trainee) -> None:
         if (position := self._position) is None:
             return
         from torch.distributed.checkpoint.api import CheckpointException
+        from torch.distributed.checkpoint.filesystem import FileSystemReader
         from torch.distributed.checkpoint.state_dict_loader import load
 
         path = self._path(position.step)
         if position.run_hash != self._run_hash:
             raise PrimeError(f"{path} belongs to a run with other rules. Give each run its own [run] dir.")
         try:
-            load(learner.tensors(), checkpoint_id=path, process_group=self._ranks.checkpoint_group)
+            stored = FileSystemReader(path).read_metadata().state_dict_metadata  # a run may have begun without islands
+            outer_state = {name: tensor for name, tensor in trainee.outer_state.items() if name in stored}
+            load(trainee.tensors() | outer_state, checkpoint_id=path, process_group=self._ranks.checkpoint_group)
         except CheckpointException as error:
             raise PrimeError(f"Cannot read {path}: {_cause(error)}. Restore it from a backup.") from None
-        learner.set_position(position.step, position.updates)
+        trainee.set_position(position.step, position.updates)
+        trainee.cursor = position.cursor
         log.info("resumed from a checkpoint", step=position.step)
 
-    def save(self, learner: Learner) -> None:
+    def save(self, trainee: Trainee) -> None:
         self.wait()
-        if learner.step <= self.step:
+        if trainee.step <= self.step:
             return
         if self._ranks.leads:
             shutil.rmtree(self._folder / "draft", ignore_errors=True)
         self._ranks.meet()
-        position = Position(run_hash=self._run_hash, step=learner.step, updates=learner.updates, has_checksums=True)
-        self._saving = self._writer.submit(self._write, learner.tensors(), position)
+        position = Position(
+            run_hash=self._run_hash,
+            step=trainee.step,
+            updates=trainee.updates,
+            has_checksums=True,
+            cursor=trainee.cursor,
+        )
+        self._saving = self._writer.submit(self._write, trainee.tensors() | trainee.outer_state, position)
 
     def wait(self) -> None:
         """Raises what the save in progress raised."""

@@ -1,6 +1,5 @@
 """One GRPO step: a batch of verified groups in, new weights out."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,27 +8,21 @@ import torch
 from torch import Tensor
 
 from prime_common.errors import PrimeError
-from prime_common.policy.devices import keep_freed_memory, reporting_memory
-from prime_common.policy.folder import read_weights
+from prime_common.policy.devices import reporting_memory
 from prime_common.protocol.group import Reference
 from prime_common.protocol.messages import TrainingGroup
-from prime_trainer.learning.idle_experts import sparing_idle_experts
 from prime_trainer.learning.loss import token_emphasis, token_losses
-from prime_trainer.learning.network import TokenScorer, dither, load_network, local_shard, shard_like, whole
+from prime_trainer.learning.network import load_network
 from prime_trainer.learning.packing import PackedRow, build_row
 from prime_trainer.learning.ranks import Ranks
 from prime_trainer.learning.reference import network_reference
 from prime_trainer.learning.shares import take_shares
+from prime_trainer.learning.trainee import MEMORY_FIX, Trainee
 from prime_trainer.settings import TrainerSettings
 
-_MEMORY_FIX = "Lower [trainer] row_tokens, turn on gradient_checkpointing, or use more ranks."
 
-
-class Learner:
-    """Holds fp32 master weights and AdamW's state. Every rank makes every call, with the same arguments.
-
-    `steps` and `max_tokens` are the run's. A decaying learning rate needs the first, and Dr. GRPO the second.
-    """
+class Learner(Trainee):
+    """`steps` and `max_tokens` are the run's. Dr. GRPO needs the second."""
 
     def __init__(
         self,
@@ -42,54 +35,16 @@ class Learner:
         steps: int = 0,
         max_tokens: int = 0,
     ) -> None:
-        if (settings.learning_rate_decay != "none" and not steps) or (settings.loss == "dr_grpo" and not max_tokens):
-            raise ValueError("These settings need the run's `steps` and `max_tokens`.")
-        self.step = 0  # batches learned from
-        self.updates = 0  # optimiser steps taken
-        self._settings, self._ranks, self._steps, self._max_tokens = settings, ranks, steps, max_tokens
-        self._seed = seed
-
-        def load(convert: Callable[[Tensor, str], Tensor]) -> TokenScorer:
-            return load_network(base_model, ranks, temperature, settings.loss_chunk_tokens, convert)
-
-        with reporting_memory("loading the model", "Use more ranks, or set [trainer] kl_coefficient = 0."):
-            self.network = load(lambda weight, name: dither(weight, name, seed))
-            frozen_type = torch.bfloat16 if ranks.device.type == "cuda" else torch.float32
-            self._base = load(lambda weight, _: weight.to(frozen_type, copy=True)) if settings.kl_coefficient else None
-            self._optimizer = torch.optim.AdamW(
-                self.network.parameters(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
-            )
-            for weight in self.network.parameters():
-                moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-                self._optimizer.state[weight] = {"step": torch.zeros((), device=ranks.device), **moments}
-        if ranks.device.type == "cpu":
-            keep_freed_memory()
-        if settings.gradient_checkpointing:
-            model = self.network.model
-            # The releases of transformers that vLLM accepts know only the older name.
-            enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
-            enable({"use_reentrant": False})
-
-    def tensors(self) -> dict[str, Tensor]:
-        """The live weights and moments."""
-        return {
-            f"{kind}/{name}": weight.detach() if kind == "weight" else self._optimizer.state[weight][kind]
-            for name, weight in self.network.weights().items()
-            for kind in ("weight", "exp_avg", "exp_avg_sq")
-        }
-
-    def set_position(self, step: int, updates: int) -> None:
-        self.step, self.updates = step, updates
-        for state in self._optimizer.state.values():
-            state["step"].fill_(updates)
-
-    def take_weights(self, folder: Path, step: int) -> None:
-        """Goes on from the bf16 weights of that step, with the optimiser's state as it is."""
-        stored = dict(read_weights(folder))
-        for name, weight in self.network.weights().items():
-            master = dither(stored[name].to(self._ranks.device), name, self._seed)
-            local_shard(weight).copy_(shard_like(weight, master))
-        self.step = step
+        if settings.loss == "dr_grpo" and not max_tokens:
+            raise ValueError("These settings need the run's `max_tokens`.")
+        super().__init__(base_model, settings, temperature, seed, ranks, steps)
+        self._max_tokens, self._base = max_tokens, None
+        if settings.kl_coefficient:
+            dtype = torch.bfloat16 if ranks.device.type == "cuda" else torch.float32
+            with reporting_memory("loading the model", "Use more ranks, or set [trainer] kl_coefficient = 0."):
+                self._base = load_network(
+                    base_model, ranks, temperature, settings.loss_chunk_tokens, lambda w, _: w.to(dtype, copy=True)
+                )
 
     def learn(
         self, groups: Sequence[TrainingGroup], before_update: Callable[[], object] = lambda: None
@@ -102,7 +57,7 @@ class Learner:
         parts = len(shares)
         totals: dict[str, float] = defaultdict(float)
         norms, learned_tokens, replayed_tokens = [], 0, 0
-        with reporting_memory("training", _MEMORY_FIX):
+        with reporting_memory("training", MEMORY_FIX):
             rows = [
                 [build_row(row, self._ranks.device, self.network.mixture) for row in share.rows] for share in shares
             ]
@@ -158,27 +113,3 @@ class Learner:
                 sums[name] += values.sum().item()
         everyone = self._ranks.gather(dict(sums))
         return {name: sum(each[name] for each in everyone) for name in sums}
-
-    def _decay(self, part: int, parts: int) -> float:
-        """The share of the learning rate that is left. It follows from the step alone, so a resumed run agrees."""
-        settings = self._settings
-        if settings.learning_rate_decay == "none":
-            return 1.0
-        done, planned = self.step * parts + part - settings.warmup_steps, self._steps * parts - settings.warmup_steps
-        progress = min(1.0, max(done, 0) / max(planned, 1))
-        left = 1 - progress if settings.learning_rate_decay == "linear" else (1 + math.cos(math.pi * progress)) / 2
-        return left + (1 - left) * settings.final_learning_rate_share
-
-    def _update(self, loss: float, decay: float) -> float | None:
-        """The gradient's norm, or None if it or the loss is not finite, in which case nothing changes."""
-        settings, weights = self._settings, list(self.network.parameters())
-        norm = whole(torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None]))
-        if finite := math.isfinite(loss) and bool(norm.isfinite()):
-            torch.nn.utils.clip_grads_with_norm_(weights, settings.max_gradient_norm, norm)
-            self.updates += 1
-            warmth = min(1.0, self.updates / max(settings.warmup_steps, 1))
-            self._optimizer.param_groups[0]["lr"] = settings.learning_rate * warmth * decay
-            with sparing_idle_experts(self.network):
-                self._optimizer.step()
-        self._optimizer.zero_grad()
-        return norm.item() if finite else None

@@ -1,0 +1,1 @@
+"""Trainers at several sites, which train apart and agree on one model now and then."""

@@ -1,0 +1,48 @@
+"""The `[islands]` section."""
+
+import re
+import socket
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, PositiveInt, field_validator
+
+from prime_common.errors import PrimeError
+from prime_common.runtime.config import Settings, load_section, read_toml
+
+
+class IslandSettings(Settings):
+    lighthouse: str  # HOST:PORT, on the private network
+    interface: str  # this host's way into that network
+    name: Annotated[str, Field(min_length=1, max_length=64, default_factory=lambda: socket.gethostname()[:64])]
+    start_with: PositiveInt = 1  # islands that the first step waits for
+    timeout_seconds: Annotated[int, Field(ge=1, le=3600)] = 60
+    origin_url: Annotated[str, Field(pattern=r"^https?://[^\s/]+\S*$")] | None = None  # a pool's, for its versions
+    # The defaults of these three depend on the objective.
+    inner_steps: PositiveInt = 100
+    outer_learning_rate: Annotated[float, Field(gt=0, le=2)] = 0.7
+    outer_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+
+    @field_validator("lighthouse")
+    @classmethod
+    def _check_lighthouse(cls, place: str) -> str:
+        if not (found := re.fullmatch(r"[A-Za-z0-9.-]+:([0-9]{1,5})", place)) or not 0 < int(found[1]) < 2**16:
+            raise ValueError("give a host name or an IPv4 address, and a port, as in 10.8.0.1:29510")
+        return place
+
+    def for_pool(self) -> Self:
+        """Workers need a version after every batch. Momentum would multiply the small, steady updates of GRPO."""
+        if self.inner_steps != 1 and "inner_steps" in self.model_fields_set:
+            raise PrimeError(
+                "A pool's islands agree after every batch. Leave out [islands] inner_steps, "
+                "and set the steps within a batch with [trainer] optimizer_steps."
+            )
+        if not self.origin_url:
+            raise PrimeError("A pool's islands need [islands] origin_url: the orchestrator's origin, or a relay.")
+        plain = {"inner_steps": 1, "outer_learning_rate": 1.0, "outer_momentum": 0.0}
+        return self.model_copy(update={name: plain[name] for name in plain.keys() - self.model_fields_set})
+
+
+def read_islands(config: Path) -> IslandSettings | None:
+    """None if the file has no such section."""
+    return load_section(config, "islands", IslandSettings) if "islands" in read_toml(config) else None
