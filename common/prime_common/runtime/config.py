@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, Val
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import describe
 
-_SECTIONS = ("run", "data", "trainer", "islands", "orchestrator", "pool", "worker")
+_SECTIONS = ("run", "data", "trainer", "sft", "pretrain", "islands", "orchestrator", "pool", "worker")
 _IGNORED_SECTIONS = ("validator", "devnet")  # nothing reads these, but files of release 0.1.0 may have them
 _MAX_FILE_BYTES = 2**20
 # tomllib takes time and memory that grow with the square of a dotted key's length.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -23,6 +24,12 @@ class TrainingSample:
     replayed: bool = True  # or else a spot check passed it over, and `sampler_logprobs` is NaN
     mask: Tensor | None = None  # false for a token that is only context
     routes: bytes | None = None  # as in a `Completion`
+
+    @classmethod
+    def to_imitate(cls, tokens: Sequence[int], trained: Sequence[bool] | None = None) -> Self:
+        """Text that no policy sampled. `trained` has a flag for each token, but nothing predicts the first."""
+        mask = None if trained is None else torch.tensor(trained[1:], dtype=torch.bool)
+        return cls((tokens[0],), tokens[1:], 0.0, torch.full((len(tokens) - 1,), torch.nan), False, mask)
 
     @property
     def stem(self) -> tuple[tuple[int, ...], bytes]:

@@ -1,0 +1,1 @@
+"""Next-token training: fine-tuning on chats, and pre-training on text."""
