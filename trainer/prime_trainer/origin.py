@@ -1,11 +1,10 @@
 """The trainer's SHARDCAST store: publishing a version once, and getting one back as a folder."""
 
-import json
 import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.base import Document
@@ -15,6 +14,7 @@ from prime_common.protocol.signing import Key
 from prime_common.runtime.files import write_atomically
 from prime_common.runtime.run import RunSettings
 from prime_common.shardcast import Client, Manifest, Store, content_hash, serve
+from prime_trainer.tensor_places import locate_tensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,21 +28,6 @@ class Note(Document):
     format: Literal[1] = 1
     reference: Reference
     seconds: float = 0
-
-
-class _Place(NamedTuple):
-    """Where a tensor lies in a safetensors file."""
-
-    path: Path
-    offset: int
-    size: int
-    dtype: str
-    shape: list[int]
-
-    def write(self, data: bytes | memoryview) -> None:
-        with self.path.open("r+b") as file:
-            file.seek(self.offset)
-            file.write(data)
 
 
 class Origin:
@@ -96,8 +81,8 @@ class Origin:
         for path in self._run.base_model_path.iterdir():
             if path.is_file() and path.suffix != ".safetensors" and not path.name.startswith("."):
                 shutil.copyfile(path, self._staging / path.name)
-        places, drafts = _locate_tensors(weight_files(self._staging)), draft_prefixes(self._staging)
-        for name, place in _locate_tensors(weight_files(self._run.base_model_path)).items():
+        places, drafts = locate_tensors(weight_files(self._staging)), draft_prefixes(self._staging)
+        for name, place in locate_tensors(weight_files(self._run.base_model_path)).items():
             if is_fixed(name) or name.startswith(drafts):  # never trained
                 if (target := places.pop(name, None)) is None or target[1:] != place[1:]:
                     raise PrimeError(f"{self._staging} does not have the base model's {name}. {_RESTAGE}")
@@ -156,16 +141,3 @@ def _copy_whole(source: Path, folder: Path, expected_hash: str | None = None) ->
         return True
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-
-
-def _locate_tensors(files: Iterable[Path]) -> dict[str, _Place]:
-    places = {}
-    for path in files:
-        with path.open("rb") as file:
-            header_bytes = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(header_bytes))
-        for name, entry in header.items():
-            if name != "__metadata__":
-                start, end = entry["data_offsets"]
-                places[name] = _Place(path, 8 + header_bytes + start, end - start, entry["dtype"], entry["shape"])
-    return places

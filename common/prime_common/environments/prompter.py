@@ -61,7 +61,7 @@ class Prompter:
     ) -> None:
         self._folder = Path(model_folder)
         self._budget_prompt = budget_prompt
-        self._tokenizer = _load_tokenizer(self._folder)
+        self._tokenizer = load_tokenizer(self._folder)
         config = _read_json(self._folder / "special_tokens_map.json")
         config |= _read_json(self._folder / "tokenizer_config.json")
         named_tokens = _find_named_tokens(config)
@@ -213,7 +213,7 @@ def _mark(value: Any, starts: re.Pattern[str], cut: str) -> Any:
     return starts.sub(lambda hit: hit[0] + cut, value) if isinstance(value, str) else value
 
 
-def _load_tokenizer(folder: Path) -> Tokenizer:
+def load_tokenizer(folder: Path) -> Tokenizer:
     path = folder / "tokenizer.json"
     try:
         tokenizer: Tokenizer = Tokenizer.from_file(str(path))

@@ -32,15 +32,12 @@ _FILES = (
 
 def write_base_model(model: str, folder: Path) -> Path:
     """Copies a folder or a Hugging Face model to `folder`, which must not exist. Weights are rounded to bf16."""
-    read_mixture(fetch_config(model))  # refuses what it can before the download
-    source = _find(model, _FILES)
+    source = fetch_model(model)
     rounding = any(_needs_rounding(*each) for each in read_weights(source))
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
         (draft := Path(scratch) / "model").mkdir()
-        for path in source.iterdir():
-            if not any(fnmatch(path.name, pattern) for pattern in _FILES):
-                continue
+        for path in model_files(source):
             if rounding and path.suffix == ".safetensors":
                 weights = {name: w.bfloat16() if _needs_rounding(name, w) else w for name, w in load_file(path).items()}
                 save_file(weights, draft / path.name, {"format": "pt"})
@@ -48,6 +45,17 @@ def write_base_model(model: str, folder: Path) -> Path:
                 shutil.copyfile(path, draft / path.name)
         draft.rename(folder)
     return folder
+
+
+def fetch_model(model: str) -> Path:
+    """The folder itself, or a Hugging Face model's in the download cache."""
+    read_mixture(fetch_config(model))  # refuses what it can before the download
+    return _find(model, _FILES)
+
+
+def model_files(folder: Path) -> list[Path]:
+    """Its weights, config and tokenizer."""
+    return [path for path in folder.iterdir() if any(fnmatch(path.name, pattern) for pattern in _FILES)]
 
 
 def fetch_config(model: str) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from prime_common.runtime.config import load_section
 from prime_common.runtime.run import RunSettings
 from prime_trainer.cli.data import data_app
 from prime_trainer.cli.env import env_app
+from prime_trainer.cli.merging import merge
 from prime_trainer.cli.options import (
     Config,
     ModelFolder,
@@ -43,6 +44,7 @@ app.add_typer(data_app, name="data")
 app.add_typer(env_app, name="env")
 app.command()(plan)
 app.command()(rollouts)
+app.command()(merge)
 
 
 @app.command()

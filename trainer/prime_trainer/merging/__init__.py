@@ -1,0 +1,1 @@
+"""Several models of one architecture made into one, without holding any of them in memory."""
