@@ -30,14 +30,19 @@ def choose_stop_tokens(run: RunSettings, folder: Path) -> tuple[int, ...]:
 
 
 def fetch_base_model(job: Job) -> None:
+    run = job.run
+    ensure_base_model(run, lambda: write_base_model(run.model, run.base_model_path))
+    Prompter.for_data(run.base_model_path, job.data)  # refuses a template option that this model does not have
+
+
+def ensure_base_model(run: RunSettings, write: Callable[[], object]) -> None:
     """Writes it if it is missing."""
-    run, source = job.run, _source_path(job.run)
+    source = _source_path(run)
     if not run.base_model_path.exists():
         write_atomically(source, run.model.encode())
-        write_base_model(run.model, run.base_model_path)
+        write()
     elif source.is_file() and source.read_text(encoding="utf-8") != run.model:
         raise PrimeError(f"{run.base_model_path} was made from another model. Choose a new [run] dir for this one.")
-    Prompter.for_data(run.base_model_path, job.data)  # refuses a template option that this model does not have
 
 
 def replace_base_model(job: Job, make_way: Callable[[], None]) -> None:

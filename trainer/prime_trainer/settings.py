@@ -22,7 +22,8 @@ class TrainerSettings(Settings):
     """The defaults are the INTELLECT-2 recipe's."""
 
     learning_rate: PositiveFloat = 3e-7
-    learning_rate_decay: Literal["none", "linear", "cosine"] = "none"  # from the end of the warm-up to `[run] steps`
+    learning_rate_decay: Literal["none", "linear", "cosine", "sqrt"] = "none"  # it ends at `[run] steps`
+    decay_steps: PositiveInt | None = None  # by default, all that follow the warm-up
     final_learning_rate_share: Annotated[float, Field(ge=0, le=1)] = 0.0
     betas: tuple[_Fraction, _Fraction] = (0.9, 0.99)
     weight_decay: NonNegativeFloat = 0.01
@@ -77,6 +78,7 @@ class TrainerSettings(Settings):
                 raise ValueError("the loss `cispo` has no `clip_epsilon_high`: cap its ratio with `clip_delta`")
         elif self.clip_delta is not None and self.clip_delta <= self.clip_range[1]:
             raise ValueError(f"`clip_delta` must be above the upper clip, which is {self.clip_range[1]:g}")
-        if self.final_learning_rate_share and self.learning_rate_decay == "none":
-            raise ValueError("`final_learning_rate_share` needs a `learning_rate_decay` of linear or cosine")
+        for name in ("final_learning_rate_share", "decay_steps"):
+            if getattr(self, name) and self.learning_rate_decay == "none":
+                raise ValueError(f"`{name}` needs a `learning_rate_decay` of linear, cosine or sqrt")
         return self

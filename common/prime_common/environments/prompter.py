@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 
 from prime_common.environments.bridge.settings import TASK_PREFIX
 from prime_common.environments.interface import Reply, make_environment
+from prime_common.environments.replies import ReplyWriter
 from prime_common.environments.settings import BUDGET_PROMPT, DataSettings
 from prime_common.environments.tools.forms import Chat, JsonForm, PlainForm, Schema, find_form
 from prime_common.errors import PrimeError
@@ -69,7 +70,7 @@ class Prompter:
         options = read - _FIXED_VARIABLES - set(named_tokens)
         if unknown := sorted(set(template_options or ()) - options):
             raise PrimeError(
-                f"[data] template_options sets {unknown[0][:60]!r}, which this model's chat template does not read. "
+                f"template_options sets {unknown[0][:60]!r}, which this model's chat template does not read. "
                 f"Its options are: {', '.join(sorted(options)) or 'none'}."
             )
         self._variables = {**named_tokens, **(template_options or {})}
@@ -132,6 +133,35 @@ class Prompter:
         tags, own_tags = ([token for token in each if token in self._tag_ids] for each in (frame, tokens))
         return tokens if tags == own_tags else frame
 
+    def encode_replies(
+        self,
+        messages: Sequence[ChatMessage],
+        tools: Sequence[Schema],
+        taught: Sequence[bool],
+        stop_tokens: Collection[int],
+        finished: bool = True,
+    ) -> list[tuple[list[int], list[bool]]]:
+        """Tokens to learn from, and whether each is in a reply. `taught` has a flag for each of the assistant's turns.
+
+        Unless the chat is `finished`, its last reply gets no stop token. There is more than one sequence where the
+        template rewrites earlier turns, so that each reply follows the very prompt that the model would be given.
+        """
+        chat, offered, cut = self._arrange_safely(messages, tools)
+        writer = ReplyWriter(self._render, offered, cut, [*map(self.spell, stop_tokens)])
+        sequences = []
+        for text, spans in writer.write(chat, taught, finished):
+            tokens, trained, start = [], [], 0
+            for piece in text.split(cut):
+                encoding = self._tokenizer.encode(piece, add_special_tokens=False)
+                tokens += encoding.ids
+                trained += [
+                    any(start + left < end and start + right > begin for begin, end in spans)
+                    for left, right in encoding.offsets
+                ]
+                start += len(piece) + len(cut)
+            sequences.append((tokens, trained))
+        return sequences
+
     def find_stop_tokens(self, known: Collection[int]) -> set[int]:
         """Adds the end of sequence, and the special token that follows a reply which the template ends no other way.
 
@@ -170,7 +200,13 @@ class Prompter:
         return [self.reply(tokens, sampling.stop_tokens, sampling.prompt_tokens) for tokens in token_ids]
 
     def _render_safely(self, messages: Sequence[ChatMessage], tools: Sequence[Schema]) -> tuple[str, str]:
-        """The text, and the mark at which to cut it.
+        chat, offered, cut = self._arrange_safely(messages, tools)
+        return self._render(chat, offered), cut
+
+    def _arrange_safely(
+        self, messages: Sequence[ChatMessage], tools: Sequence[Schema]
+    ) -> tuple[Chat, list[Schema] | None, str]:
+        """The chat and the tools as the template takes them, and the mark at which to cut its text.
 
         Cutting each special-token string after its first character keeps a problem or a tool from forging a turn.
         """
@@ -186,16 +222,16 @@ class Prompter:
                 for each in messages
             ]
             chat, offered = self.form.arrange(marked, tools)
-        return self._render(*_mark([chat, offered], self._special_start, cut)), cut
+        return _mark(chat, self._special_start, cut), _mark(offered, self._special_start, cut), cut
 
     def _encode_pieces(self, text: str, cut: str) -> tuple[int, ...]:
         pieces = (self._tokenizer.encode(piece, add_special_tokens=False) for piece in text.split(cut))
         return tuple(token for piece in pieces for token in piece.ids)
 
-    def _render(self, messages: Chat, tools: list[Schema] | None = None) -> str:
+    def _render(self, messages: Chat, tools: list[Schema] | None = None, opens_reply: bool = True) -> str:
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=tools, documents=None, **self._variables
+                messages=messages, add_generation_prompt=opens_reply, tools=tools, documents=None, **self._variables
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise PrimeError(f"The chat template in {self._folder} failed: {str(error)[:200]!r}.") from None

@@ -37,6 +37,7 @@ from prime_trainer.cli.options import (
 )
 from prime_trainer.cli.planning import GpuGib, RankCount, check_plan, plan
 from prime_trainer.cli.rollouts import rollouts
+from prime_trainer.cli.supervised import pretrain, sft
 from prime_trainer.records.exporting import check_output, export_records
 
 app = make_app("Train a pool's model with GRPO on the rollouts that validators accepted.")
@@ -45,6 +46,8 @@ app.add_typer(env_app, name="env")
 app.command()(plan)
 app.command()(rollouts)
 app.command()(merge)
+app.command()(sft)
+app.command()(pretrain)
 
 
 @app.command()

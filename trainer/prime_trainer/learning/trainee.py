@@ -1,6 +1,7 @@
 """A model in training, whatever its objective: fp32 master weights, AdamW's state, and how far they have come."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -14,6 +15,11 @@ from prime_trainer.learning.ranks import Ranks
 from prime_trainer.settings import TrainerSettings
 
 MEMORY_FIX = "Lower [trainer] row_tokens, turn on gradient_checkpointing, or use more ranks."
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "sqrt": lambda progress: 1 - math.sqrt(progress),
+}
 
 
 class Trainee:
@@ -78,9 +84,9 @@ class Trainee:
         settings = self._settings
         if settings.learning_rate_decay == "none":
             return 1.0
-        done, planned = self.step * parts + part - settings.warmup_steps, self._steps * parts - settings.warmup_steps
-        progress = min(1.0, max(done, 0) / max(planned, 1))
-        left = 1 - progress if settings.learning_rate_decay == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        start = max(settings.warmup_steps, (self._steps - (settings.decay_steps or self._steps)) * parts)
+        done, planned = self.step * parts + part - start, self._steps * parts - start
+        left = _DECAYS[settings.learning_rate_decay](min(1.0, max(done, 0) / max(planned, 1)))
         return left + (1 - left) * settings.final_learning_rate_share
 
     def _update(self, loss: float, decay: float) -> float | None:

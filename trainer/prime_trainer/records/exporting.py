@@ -82,6 +82,11 @@ def _keep_as_text(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS) else cell
 
 
+def restore_text(cell: Any) -> Any:
+    """A table's cell as it was before `_keep_as_text`."""
+    return cell[1:] if isinstance(cell, str) and _keep_as_text(cell[1:]) == cell else cell
+
+
 def _write_parquet(path: Path, records: Iterable[Record], parts: list[str]) -> None:
     import pyarrow
     import pyarrow.parquet

@@ -4,34 +4,40 @@ import secrets
 from collections.abc import Mapping
 
 from prime_common.errors import FatalError, PrimeError
+from prime_common.runtime.config import Settings
 from prime_common.runtime.files import write_atomically
-from prime_trainer.job import Job
+from prime_common.runtime.run import RunSettings
+from prime_trainer.settings import TrainerSettings
 
 _PRIVATE = {"dir", "deployment", "rpc_urls", "calibration"}  # an RPC URL may hold an API key
 
 
+def open_wandb(run: RunSettings, settings: TrainerSettings, **sections: Settings) -> "WandbLog | None":
+    return WandbLog(run, settings, sections) if settings.wandb_project else None
+
+
 class WandbLog:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, run: RunSettings, settings: TrainerSettings, sections: Mapping[str, Settings]) -> None:
         try:
             import wandb
         except ImportError:
             raise FatalError("[trainer] wandb_project needs an extra package: pip install '.[wandb]'") from None
-        folder = job.run.dir / "wandb"
+        folder = run.dir / "wandb"
         folder.mkdir(parents=True, exist_ok=True)
         # A restarted trainer goes on in the same run.
         if not (id_path := folder / "run-id.txt").is_file():
             write_atomically(id_path, secrets.token_hex(8).encode())
         config = {
-            "run": job.run.model_dump(mode="json", exclude=_PRIVATE),
-            "data": job.data.model_dump(mode="json"),
-            "trainer": job.settings.model_dump(mode="json"),
+            "run": run.model_dump(mode="json", exclude=_PRIVATE),
+            **{name: section.model_dump(mode="json") for name, section in sections.items()},
+            "trainer": settings.model_dump(mode="json"),
         }
         try:
             self._run = wandb.init(
-                project=job.settings.wandb_project,
+                project=settings.wandb_project,
                 id=id_path.read_text(),
                 resume="allow",
-                dir=job.run.dir,
+                dir=run.dir,
                 config=config,
                 settings=wandb.Settings(console="off", silent=True),
             )

@@ -157,7 +157,7 @@ class _SourceReader:
 
     def read(self) -> Problems:
         source, problems = self._source, self._problems
-        for name, path in _list_files(source):
+        for name, path in list_files(source):
             checks = AnswerChecks(source)
             for row in self._schema.look_ahead(read_rows(path, self._schema.layouts.rank, source.encoding, self._warn)):
                 self._usage.see(row, name)
@@ -244,7 +244,7 @@ def write_problems(path: Path, problems: Iterable[Problem]) -> None:
     write_atomically(path, gzip.compress(content, 6, mtime=0) if path.suffix == ".gz" else content)
 
 
-def _list_files(source: Source) -> Iterable[tuple[str, Path]]:
+def list_files(source: Source) -> Iterable[tuple[str, Path]]:
     if source.path:
         return [(str(source.path), source.path)]
     from prime_common.environments.data.hub import download_split
