@@ -14,9 +14,11 @@ from prime_common.runtime.run import RunSettings
 from prime_trainer.cli import app, planning
 from tests.support.installing import ROOT
 from tests.support.shapes import CONFIGS
+from tests.support.text import TINY, write_run
 from tests.support.training import PUBLISHER
 
-SHIPPED = sorted((ROOT / "configs").glob("*.toml"))
+INTELLECT_1 = ROOT / "configs/intellect-1.toml"
+SHIPPED = sorted(set((ROOT / "configs").glob("*.toml")) - {INTELLECT_1})  # those of pools
 ONE_GPU, LONG = ROOT / "configs/one-gpu.toml", ROOT / "configs/target-long.toml"
 H100_GIB = 79.2
 
@@ -57,6 +59,43 @@ def test_a_shipped_config_fits_its_stated_hardware_with_a_tenth_to_spare(config)
     assert found["worker_gib"] <= 0.9 * H100_GIB * worker_gpus
     assert found["validator_gib"] <= 0.9 * H100_GIB * validator_gpus
     assert "vllm" in load_section(config, "run", RunSettings).engines
+
+
+def test_intellect_1_fits_its_stated_hardware_and_needs_no_network_node_or_escrow(monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    ranks = re.search(r"Hardware: (\d+) x 80 GB", INTELLECT_1.read_text())[1]
+    found, table = plan(INTELLECT_1, ranks), invoke("plan", "--config", INTELLECT_1).stdout
+    assert found["fits"] and round(found["parameters"], -8) == 10_200_000_000 and found["escrow"] == "0"
+    assert found.keys() == plan(ONE_GPU, run_model=ROOT / "examples/dna").keys()
+    assert not re.search("Worker|Validator|Escrow|Local", table)
+    assert f"{16 * found['parameters'] / 2**30:.1f} for weights" in table, "there is no frozen copy"
+    assert {found[name] for name in ("worker_gib", "validator_gib", "local_gib", "worker_gpus")} == {None}
+
+
+@pytest.mark.parametrize("section", ["sft", "pretrain"])
+def test_the_advice_for_next_token_training_names_its_own_settings(tmp_path, section):
+    config, _ = write_run(tmp_path, model=TINY | {"hidden_size": 2048}, sequence_tokens=2**17)
+    if section == "sft":
+        config.write_text(f'[run]\nmodel = "{tmp_path}"\n[sft]\nsources = ["unread.jsonl"]\nmax_tokens = {2**17}\n')
+    whole, one_of_two = plan(config, gib=8), plan(config, 2)
+    assert not whole["fits"] and one_of_two["fits"]
+    key, tokens, row = re.search(rf"\[{section}\] (\w+) = (\d+) and .* = (\d+)", " ".join(whole["advice"])).groups()
+    assert plan(config, gib=8, **{f"{section}_{key}": tokens, "trainer_row_tokens": row})["fits"]
+
+
+@pytest.mark.parametrize(("source", "usual"), [(INTELLECT_1, 0.9), (ONE_GPU, 0)])
+def test_islands_add_the_first_ranks_ram_and_momentum_adds_to_it_and_to_checkpoints(tmp_path, source, usual):
+    alone = source.read_text().partition("[islands]")[0].replace('"intellect-1', f'"{ROOT}/configs/intellect-1')
+    (config := tmp_path / "run.toml").write_text(alone)
+    without = plan(config)
+    config.write_text(f'{alone}\n[islands]\nlighthouse = "10.8.0.1:1"\ninterface = "wg0"\norigin_url = "http://a"\n')
+    plain, heavy = (plan(config, islands_outer_momentum=momentum) for momentum in (0, 0.9))
+    gib = without["parameters"] / 2**30
+    assert without["island_ram_gib"] is None and plan(config) == (heavy if usual else plain)
+    assert [plain["island_ram_gib"], heavy["island_ram_gib"]] == pytest.approx([14 * gib, 18 * gib], abs=0.01)
+    assert heavy["disk_gib"] - 3 * 4 * gib == pytest.approx(plain["disk_gib"], abs=0.01)
+    assert plain["disk_gib"] == without["disk_gib"]
+    assert re.search(rf"sending +{gib:.1f} GiB", invoke("plan", "--config", config).stdout)
 
 
 def test_a_mixtures_disk_counts_its_routes():

@@ -50,7 +50,7 @@ def write_base_model(model: str, folder: Path) -> Path:
 def fetch_model(model: str) -> Path:
     """The folder itself, or a Hugging Face model's in the download cache."""
     read_mixture(fetch_config(model))  # refuses what it can before the download
-    return _find(model, _FILES)
+    return find_model(model, _FILES)
 
 
 def model_files(folder: Path) -> list[Path]:
@@ -60,7 +60,7 @@ def model_files(folder: Path) -> list[Path]:
 
 def fetch_config(model: str) -> dict[str, Any]:
     """The config.json of a folder or a Hugging Face model. Nothing else is downloaded."""
-    return read_config(_find(model, ["config.json"]))
+    return read_config(find_model(model, ["config.json"]))
 
 
 def read_stop_tokens(folder: Path) -> tuple[int, ...]:
@@ -78,7 +78,8 @@ def _needs_rounding(name: str, weight: torch.Tensor) -> bool:
     return weight.is_floating_point() and weight.dtype != torch.bfloat16 and not is_fixed(name)
 
 
-def _find(name: str, files: Sequence[str]) -> Path:
+def find_model(name: str, files: Sequence[str]) -> Path:
+    """The folder of that name, or one with these files of a Hugging Face model."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder
     from huggingface_hub import snapshot_download

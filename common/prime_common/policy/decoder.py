@@ -19,22 +19,29 @@ _OUTPUTS = {"use_cache": False, "return_dict": True, "output_attentions": False,
 _OUTPUTS |= {"output_router_logits": False}
 
 
-def outline_model(folder: Path, device: torch.device, attention: str = "sdpa", dtype: torch.dtype | None = None) -> Any:
-    """The model with weights that take no memory yet. Refuses a folder whose weights are not exactly the model's."""
+def build_empty_model(
+    config: dict[str, Any], path: Path, attention: str = "sdpa", dtype: torch.dtype | None = None
+) -> Any:
+    """The modules that a config describes, with the weights' names and shapes only. `path` is the config's file."""
     if attention not in KERNELS:
         raise PrimeError(f"There is no attention kernel {attention!r}. Use one of: {', '.join(KERNELS)}.")
-    config = read_config(folder)
     architecture = getattr(transformers, FAMILIES[config["model_type"]].architecture)
     try:
         settings = architecture.config_class(**config | _OUTPUTS, attn_implementation=KERNELS[attention])
         with torch.device("meta"):
             model = architecture(settings).to(dtype or torch.float32)
     except Exception as error:  # transformers refuses a bad config with many kinds of exception
-        raise PrimeError(f"{folder / 'config.json'} does not describe a model: {str(error)!r:.300}") from None
+        raise PrimeError(f"{path} does not describe a model: {str(error)!r:.300}") from None
     install_experts(model, config)
+    return model
+
+
+def outline_model(folder: Path, device: torch.device, attention: str = "sdpa", dtype: torch.dtype | None = None) -> Any:
+    """The model with weights that take no memory yet. Refuses a folder whose weights are not exactly the model's."""
+    model = build_empty_model(read_config(folder), folder / "config.json", attention, dtype)
     check_weights(folder, {name: weight.shape for name, weight in stored_tensors(model).items()})
     # Its frequencies are computed, not stored, and must stay in fp32.
-    model.model.rotary_emb = type(model.model.rotary_emb)(settings).to(device)
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
     if hasattr(embeddings := model.model.embed_tokens, "embed_scale"):
         # Gemma's would be scaled in the type that they are held in. `final_states` does it in the pass's own.
         embeddings.forward, embeddings.embed_scale = partial(nn.Embedding.forward, embeddings), None

@@ -18,8 +18,8 @@ _MAX_JSON_BYTES = 8 * 2**20
 _CODE_KEYS = ("auto_map", "custom_pipelines", "attn_implementation", "experts_implementation")
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
+def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    path = folder / name
     config = read_json(path)
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:

@@ -1,15 +1,11 @@
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import huggingface_hub.constants
 import pytest
 
 from prime_common.environments import Source, read_problems
 from prime_common.environments.data.hub import choose_files
 from prime_common.errors import PrimeError
+from tests.support.hub import COMMIT, serve_dataset
 
-COMMIT = "a" * 40
 FILES = {
     "data/train-0.jsonl": b'{"question": "a", "answer": 1}\n',
     "data/train-1.jsonl": b'{"question": "b", "answer": 2}\n',
@@ -17,40 +13,10 @@ FILES = {
 }
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        if status := getattr(self.server, "status", None):
-            self.send_error(status)
-            return
-        listing = {"id": "org/sums", "sha": COMMIT, "siblings": [{"rfilename": name} for name in FILES]}
-        pages = {f"/datasets/org/sums/resolve/{COMMIT}/{name}": content for name, content in FILES.items()}
-        body = (pages | {"/api/datasets/org/sums": json.dumps(listing).encode()}).get(self.path.partition("?")[0], b"")
-        self.send_response(200 if body else 404)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{abs(hash(body))}"')
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        # The client builds its download template from the endpoint at import, so both must point here.
-        template = huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE
-        template = endpoint + template.removeprefix(huggingface_hub.constants.ENDPOINT)
-        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    with serve_dataset("org/sums", FILES, tmp_path, monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 def test_a_hub_name_reads_the_shards_of_one_split(hub):

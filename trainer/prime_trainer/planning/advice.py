@@ -38,23 +38,18 @@ def advise(plan: RunPlan) -> Iterator[str]:
         if _with(plan, changes).fits:
             break
     else:
-        section, floor = ("data.episodes", plan.run.max_tokens - 1) if plan.episodes else ("run", 0)
-        for tokens in _halves(run.max_tokens, floor):
-            rows = {"row_tokens": run.max_prompt_tokens + tokens}
-            if _shortened(_with(plan, rows), tokens).fits:
-                yield f"Set [{section}] max_tokens = {tokens} and [trainer] {_spell(rows)}."
+        setting, length, floor = plan.length_setting
+        for tokens in _halves(length, floor):
+            shorter = plan.shortened(tokens)
+            rows = {"row_tokens": shorter.whole.max_prompt_tokens + shorter.whole.max_tokens}
+            if _with(shorter, rows).fits:
+                yield f"Set {setting} = {tokens} and [trainer] {_spell(rows)}."
                 break
     yield f"Give each rank {-(-plan.trainer_bytes / USABLE_SHARE // GIB):.0f} GiB, or choose a smaller model."
 
 
 def _with(plan: RunPlan, changes: dict[str, Any]) -> RunPlan:
     return replace(plan, settings=plan.settings.model_copy(update=changes))
-
-
-def _shortened(plan: RunPlan, tokens: int) -> RunPlan:
-    if plan.episodes:
-        return replace(plan, episodes=plan.episodes.model_copy(update={"max_tokens": tokens}))
-    return replace(plan, run=plan.run.model_copy(update={"max_tokens": tokens}))
 
 
 def _saves(plan: RunPlan, changes: dict[str, Any]) -> bool:

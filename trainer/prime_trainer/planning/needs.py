@@ -9,6 +9,7 @@ from prime_common.protocol.episode import EpisodeRules
 from prime_common.protocol.experts import ExpertFacts
 from prime_common.runtime.run import RunSettings
 from prime_common.shardcast.store import FULL_EVERY
+from prime_trainer.islands.settings import IslandSettings
 from prime_trainer.planning.memory import StepMemory, step_memory
 from prime_trainer.settings import TrainerSettings
 
@@ -16,6 +17,7 @@ USABLE_SHARE = 0.9  # of a device's memory. The rest is for the allocator's gaps
 _PAID_REPLAYS = 4  # the most for one group, with the default quorum of 2
 _RECORD_BYTES_PER_TOKEN = 20  # the token, its share of a proof, its log-probability and its text
 _LEASE_BYTES_PER_TOKEN = 7  # as JSON
+_OUTER_BYTES_PER_PARAMETER = 14  # without momentum
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class RunPlan:
     device_class: str  # the trainer's
     device_bytes: int  # of one rank's GPU, or its share of the RAM
     episodes: EpisodeRules | None = None
+    islands: IslandSettings | None = None  # with them, all else describes one island
 
     @property
     def whole(self) -> RunSettings:
@@ -87,13 +90,34 @@ class RunPlan:
     @property
     def disk_bytes(self) -> int:
         """The trainer's and the orchestrator's together."""
-        steps = self.run.steps
-        checkpoints = min(3, -(-steps // self.settings.checkpoint_every))
         # The base model, the one being published, its blocks for the next delta, the final one, and the origin's.
-        copies = 4 + min(3, 1 + steps // FULL_EVERY)
+        copies = 4 + min(3, 1 + self.run.steps // FULL_EVERY)
         records = _RECORD_BYTES_PER_TOKEN * self.tokens + _LEASE_BYTES_PER_TOKEN * self._context_tokens
         records += self._route_bytes
-        return 12 * checkpoints * self.shape.parameters + 2 * copies * self.shape.stored_parameters + records
+        return self.checkpoint_bytes + 2 * copies * self.shape.stored_parameters + records
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """Two are kept while a third is written. Each has the weights, AdamW's moments and any outer momentum."""
+        count = min(3, -(-self.run.steps // self.settings.checkpoint_every))
+        return count * (12 * self.shape.parameters + self._momentum_bytes)
+
+    @property
+    def island_host_bytes(self) -> int:
+        """The RAM in which an island's first rank takes the outer step."""
+        return _OUTER_BYTES_PER_PARAMETER * self.shape.parameters + self._momentum_bytes
+
+    @property
+    def length_setting(self) -> tuple[str, int, int]:
+        """What `shortened` changes: its name, its value, and a value that it must stay above."""
+        if self.episodes:
+            return "[data.episodes] max_tokens", self.episodes.max_tokens, self.run.max_tokens - 1
+        return "[run] max_tokens", self.run.max_tokens, 0
+
+    def shortened(self, tokens: int) -> "RunPlan":
+        if self.episodes:
+            return replace(self, episodes=self.episodes.model_copy(update={"max_tokens": tokens}))
+        return replace(self, run=self.run.model_copy(update={"max_tokens": tokens}))
 
     @property
     def tokens(self) -> int:
@@ -105,6 +129,10 @@ class RunPlan:
     def escrow(self) -> int:
         """What the leases of the groups that are trained on reserve, in base units."""
         return self.tokens * (self.run.price_per_token + _PAID_REPLAYS * self.run.validator_price)
+
+    @property
+    def _momentum_bytes(self) -> int:
+        return 4 * self.shape.parameters if self.islands and self.islands.outer_momentum else 0
 
     @property
     def _route_bytes(self) -> int:

@@ -25,12 +25,9 @@ def download_split(source: Source) -> list[tuple[str, Path]]:
     """Each file's name and its place in the Hub's cache. All come from one commit."""
     repository = str(source.dataset)
     try:
-        hub = huggingface_hub.HfApi()
-        info = hub.dataset_info(repository, revision=source.revision, timeout=30)
-        configs = (info.card_data.get("configs") if info.card_data else None) or []
-        names = choose_files([file.rfilename for file in info.siblings or ()], configs, source)
-        paths = [Path(hub.hf_hub_download(repository, name, repo_type="dataset", revision=info.sha)) for name in names]
-        _remember(source, str(info.sha), names)
+        hub, (commit, names) = huggingface_hub.HfApi(), list_split(source)
+        paths = [Path(hub.hf_hub_download(repository, name, repo_type="dataset", revision=commit)) for name in names]
+        _remember(source, commit, names)
         return [(f"{repository}/{name}", path) for name, path in zip(names, paths, strict=True)]
     except PrimeError:
         raise
@@ -45,6 +42,13 @@ def download_split(source: Source) -> list[tuple[str, Path]]:
         f"Cannot fetch the dataset {repository} from the Hugging Face Hub ({cause}). "
         "Check the name and the network, set HF_TOKEN if it is private or gated, or give the path of a file."
     )
+
+
+def list_split(source: Source, more_formats: tuple[str, ...] = ()) -> tuple[str, list[str]]:
+    """The commit that the revision names now, and the split's files in it. The client's errors pass through."""
+    info = huggingface_hub.HfApi().dataset_info(str(source.dataset), revision=source.revision, timeout=30)
+    configs = (info.card_data.get("configs") if info.card_data else None) or []
+    return str(info.sha), choose_files([file.rfilename for file in info.siblings or ()], configs, source, more_formats)
 
 
 def _listing_path(source: Source) -> Path:
@@ -78,9 +82,12 @@ def _recall(source: Source) -> list[tuple[str, Path]] | None:
     return files if len(files) == len(found) else None
 
 
-def choose_files(names: list[str], configs: list[dict[str, Any]], source: Source) -> list[str]:
+def choose_files(
+    names: list[str], configs: list[dict[str, Any]], source: Source, more_formats: tuple[str, ...] = ()
+) -> list[str]:
     """Follows the `configs` of the dataset's card if it has them, and otherwise looks for the split in file names."""
-    data = sorted(name for name in names if name.endswith(_FORMATS) and PurePosixPath(name).name not in _NOT_DATA)
+    formats = _FORMATS + more_formats
+    data = sorted(name for name in names if name.endswith(formats) and PurePosixPath(name).name not in _NOT_DATA)
     config = _choose_config(configs, source) if configs else {}
     if "data_files" in config:
         patterns = _find_patterns(config["data_files"], source.split)
@@ -92,7 +99,7 @@ def choose_files(names: list[str], configs: list[dict[str, Any]], source: Source
         if not chosen and source.split == "train":
             chosen = [name for name in data if not _names_split(name, "test|validation|valid|val|dev|eval")]
         # Some datasets hold the same rows in several formats.
-        best = next((suffix for suffix in _FORMATS if any(name.endswith(suffix) for name in chosen)), "")
+        best = next((suffix for suffix in formats if any(name.endswith(suffix) for name in chosen)), "")
         chosen = [name for name in chosen if name.endswith(best)]
     if not chosen:
         raise PrimeError(f"{source.dataset} has no data files for the split {source.split!r}. Set `split` or `subset`.")

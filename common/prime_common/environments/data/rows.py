@@ -89,9 +89,7 @@ def read_rows(
             if _peek(raw).startswith(b"\x1f\x8b"):
                 raw = cast(IO[bytes], gzip.GzipFile(fileobj=raw))
             head = _peek(raw)
-            for magic, advice in _OTHER_FORMATS.items():
-                if head.startswith(magic):
-                    raise PrimeError(f"{path} is {advice}.")
+            refuse_other_formats(head, str(path))
             sample = survey_text(raw, path, allowance) if raw is not file or not head.startswith(b"PAR1") else b""
             if head.startswith(b"PAR1"):
                 yield from _read_parquet(raw, path, allowance)
@@ -118,6 +116,12 @@ def read_rows(
             near = f" near {error.object[max(0, error.start - 40) : error.end + 10]!r}"
         advice = "Save it as UTF-8, or give the source `encoding`"
         raise PrimeError(f"{path} is not valid {encoding} text{near}. {advice}.") from None
+
+
+def refuse_other_formats(head: bytes, name: str) -> None:
+    for magic, advice in _OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise PrimeError(f"{name} is {advice}.")
 
 
 def _peek(raw: IO[bytes]) -> bytes:

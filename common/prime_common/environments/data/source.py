@@ -3,7 +3,7 @@
 import codecs
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, PositiveFloat, Tag, field_validator, model_validator
+from pydantic import AfterValidator, Discriminator, Field, PositiveFloat, Tag, model_validator
 
 from prime_common.environments.bridge.settings import VerifiersSettings
 from prime_common.runtime.config import ConfigPath, Settings
@@ -24,6 +24,17 @@ Role = Literal[
 ]
 AnswerIs = Literal["label", "index_from_0", "index_from_1", "text"]
 _Value = bool | int | float | str
+
+
+def _check_encoding(name: str) -> str:
+    try:
+        "".encode(name or "utf-8")  # also refuses codecs that are not for text, such as zlib
+        return codecs.lookup(name).name
+    except LookupError:
+        raise ValueError("not an encoding; try cp1251, gbk or shift_jis") from None
+
+
+Encoding = Annotated[str, AfterValidator(_check_encoding)]
 
 
 class Bounds(Settings):
@@ -66,7 +77,7 @@ class Source(Settings):
     where: dict[str, _Condition] = Field(default_factory=dict)
     answer_is: AnswerIs | None = None  # what an answer beside choices stands for
     check_answers: bool = True
-    encoding: str | None = None
+    encoding: Encoding | None = None
     decimal_mark: Literal[".", ","] | None = None
     skip_bad_rows: bool = False  # for data that is not yours to fix; the rows are counted in the log
 
@@ -85,15 +96,6 @@ class Source(Settings):
         if self.path and (self.subset or self.revision or self.split != "train"):
             raise ValueError("`subset`, `split` and `revision` belong to a `dataset`, not to a `path`")
         return self
-
-    @field_validator("encoding")
-    @classmethod
-    def _check_encoding(cls, name: str | None) -> str | None:
-        try:
-            "".encode(name or "utf-8")  # also refuses codecs that are not for text, such as zlib
-            return codecs.lookup(name).name if name is not None else None
-        except LookupError:
-            raise ValueError("not an encoding; try cp1251, gbk or shift_jis") from None
 
     @property
     def name(self) -> str:
