@@ -1,6 +1,7 @@
 """A small chat model with a token for each byte, chats for it, and the settings of an `sft` run."""
 
 import json
+import threading
 from pathlib import Path
 
 import tokenizers
@@ -83,7 +84,7 @@ def open_chats(config):
     if not run.base_model_path.exists():
         run.dir.mkdir()
         run.base_model_path.symlink_to(run.model)
-    return ChatBatches(load_section(config, "sft", SftSettings), run)
+    return ChatBatches(load_section(config, "sft", SftSettings), run, threading.Event())
 
 
 def learn_once(model, samples, row_tokens=1000):

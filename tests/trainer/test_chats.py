@@ -2,17 +2,18 @@
 
 import json
 from itertools import compress, groupby
+from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer
 
-from prime_common.environments import Prompter
 from prime_common.errors import PrimeError
+from prime_common.shardcast import content_hash
 from prime_trainer.records.exporting import export_records
 from prime_trainer.records.rollouts import RolloutWriter
 from tests.support.chats import CHATS, ROWS, TEMPLATE, chat, make_chat_model, open_chats, write_sft_config
 from tests.support.tiny import cached_tiny_model
-from tests.support.training import write_config
+from tests.support.training import prepare_job, write_config
 from tests.trainer.test_local import run
 
 
@@ -81,7 +82,7 @@ def test_a_marker_in_a_message_stays_text(model, tmp_path):
     ("kept", "opening"),
     [
         ("message.content if loop.last else message.content.split('</think>')[-1]", ""),
-        ("message.content[-1]", "<think>"),
+        ("message.content.split('</think>')[-1]", "<think>"),
     ],
 )
 def test_a_template_that_drops_thoughts_has_each_taught_after_its_real_prompt(tmp_path, kept, opening):
@@ -142,10 +143,16 @@ def test_a_real_export_gives_the_tokens_that_the_model_saw_and_wrote_and_trains(
     found = [([*each.prompt, *each.completion], [*compress(each.completion, each.mask)]) for each in samples]
     assert sorted(found) == sorted(expected)
 
-    result = run("sft", "--config", write_sft_config(tmp_path, tiny, sft=sft), "--json")
+    result = run(
+        "sft", "--config", write_sft_config(tmp_path, tiny, sft=sft, trainer={"learning_rate": 1e-4}), "--json"
+    )
     lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
     assert lines[-1]["loss"] < lines[0]["loss"]
-    assert Prompter(result["model"]).spell(0) == Prompter(tiny).spell(0)
+    if not calculator:
+        again = write_config(tmp_path / "again", Path(result["model"]), run=sizes, data={"held_out": 2})
+        assert run("local", "--config", again, "--json")["steps"] == 1
+        pool = prepare_job(write_config(tmp_path / "pool", Path(result["model"])))
+        assert pool.rules.model.hash == content_hash(result["model"])
 
 
 def test_each_epoch_has_every_chat_once_in_an_order_that_the_seed_fixes(model, tmp_path):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from prime_common.errors import Cancelled
 from prime_trainer.learning.imitator import Imitator
@@ -24,13 +25,10 @@ def learn_chats(folder, row_tokens=1000):
 def test_the_loss_and_its_gradient_are_transformers_own_on_the_assistants_tokens(tmp_path, kind, row_tokens):
     model, tokenizer = chats.make_chat_model(tmp_path / "model", kind)
     samples, weights, ours = learn_chats(tmp_path, row_tokens)
-    if kind != "llama":  # transformers stores a mixture's experts in another way, so it loads them from a file
-        from safetensors.torch import save_file
-
-        save_file(weights, tmp_path / "model/model.safetensors", {"format": "pt"})
-        model = type(model).from_pretrained(tmp_path / "model", dtype=torch.float32)
-    else:
-        model.load_state_dict(weights)
+    # Through a file, because transformers holds a mixture's experts in another layout.
+    model.config.save_pretrained(tmp_path / "masters")
+    save_file(weights, tmp_path / "masters/model.safetensors", {"format": "pt"})
+    model = type(model).from_pretrained(tmp_path / "masters", dtype=torch.float32)
     total = tokens = 0
     for row in chats.ROWS:
         encoded = tokenizer.apply_chat_template(

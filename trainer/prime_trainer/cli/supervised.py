@@ -1,7 +1,9 @@
 """prime-trainer sft and pretrain."""
 
 import gc
+import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,10 +33,8 @@ def sft(config: Config, steps: Steps = None, metrics_port: MetricsPort = None, j
     from prime_common.policy.base_model import write_base_model
     from prime_trainer.supervised.chats.batches import ChatBatches
 
-    def write_model() -> None:
-        write_base_model(run.model, run.base_model_path)
-
-    _train("sft", config, run, settings, write_model, lambda: ChatBatches(data, run), metrics_port, json)
+    write_model = partial(write_base_model, run.model, run.base_model_path)
+    _train("sft", config, run, settings, write_model, partial(ChatBatches, data, run), metrics_port, json)
 
 
 def pretrain(config: Config, steps: Steps = None, metrics_port: MetricsPort = None, json: JsonFlag = False) -> None:
@@ -43,10 +43,8 @@ def pretrain(config: Config, steps: Steps = None, metrics_port: MetricsPort = No
     from prime_trainer.supervised.text import open_text
     from prime_trainer.supervised.text.model import write_first_model
 
-    def write_model() -> None:
-        write_first_model(config, run)
-
-    _train("pretrain", config, run, settings, write_model, lambda: open_text(config, run), metrics_port, json)
+    write_model = partial(write_first_model, config, run)
+    _train("pretrain", config, run, settings, write_model, partial(open_text, config, run), metrics_port, json)
 
 
 def _train(
@@ -54,8 +52,8 @@ def _train(
     config: Path,
     run: RunSettings,
     settings: TrainerSettings,
-    write_model: Callable[[], None],
-    open_batches: Callable[[], "Batches"],
+    write_model: Callable[[], object],
+    open_batches: Callable[[threading.Event], "Batches"],
     metrics_port: int | None,
     json: bool,
 ) -> None:
@@ -63,7 +61,7 @@ def _train(
     from prime_trainer.supervised.starting import NextTokenJob, train_next_token
 
     gc.freeze()  # a full collection need not walk the imports
-    job = NextTokenJob(objective, run, settings, islands, write_model, open_batches)
+    job = NextTokenJob(objective, run, settings, islands, write_model, partial(open_batches, stop))
     try:
         summary = train_next_token(job, metrics_port, stop)
     except Cancelled as stopped:

@@ -1,6 +1,7 @@
 """All of a run's chats as tokens, and their order."""
 
 import json
+import threading
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from prime_common.environments.data.rows import read_rows
 from prime_common.environments.data.selection import Selection
 from prime_common.environments.tools.calling import describe_tools
 from prime_common.environments.tools.code import read_tool_code
-from prime_common.errors import PrimeError
+from prime_common.errors import Cancelled, PrimeError
 from prime_common.policy.folder import read_config
 from prime_common.runtime.run import RunSettings
 from prime_common.stop_tokens import settle_stop_tokens
@@ -40,8 +41,8 @@ class _EncodedChat(NamedTuple):
 class ChatBatches:
     """The step alone locates a batch, so there is no cursor."""
 
-    def __init__(self, settings: SftSettings, run: RunSettings) -> None:
-        self._settings, self._seed = settings, run.seed
+    def __init__(self, settings: SftSettings, run: RunSettings, stop: threading.Event) -> None:
+        self._settings, self._seed, self._stop = settings, run.seed, stop
         folder = run.base_model_path
         self._prompter = Prompter(folder, template_options=settings.template_options)
         self._stop_tokens, self._vocabulary_size = settle_stop_tokens(folder), read_config(folder)["vocab_size"]
@@ -92,6 +93,8 @@ class ChatBatches:
         kept, has_rewards, lacks_tools = 0, False, False
         for name, path in list_files(source):
             for row in read_rows(path, layout.rank, source.encoding):
+                if self._stop.is_set():
+                    raise Cancelled
                 has_rewards |= "reward" in row.values
                 try:
                     if not selection.keeps(row):
