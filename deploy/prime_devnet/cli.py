@@ -38,6 +38,9 @@ def up(
             envvar="PRIME_VALIDATORS", min=1, max=9, help="Slashing needs 2.", show_default="2, or 3 if one is lazy"
         ),
     ] = None,
+    islands: Annotated[
+        int | None, typer.Option(envvar="PRIME_ISLANDS", min=1, max=8, help="Trainers that share each batch.")
+    ] = None,
     cheater: Annotated[
         list[str] | None,
         typer.Option(envvar="PRIME_CHEATER", help="A kind, or none. Repeat it for more.", show_default="prefill"),
@@ -86,6 +89,7 @@ def up(
             seed=seed,
             workers=workers,
             validators=validators,
+            islands=islands,
             cheaters=cheaters,
             rogue=rogue,
             precision=precision,

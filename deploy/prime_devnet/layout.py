@@ -39,6 +39,10 @@ class Layout:
     def validators(self) -> list[str]:
         return [f"validator-{number + 1}" for number in range(self.plan.validators)]
 
+    @property
+    def trainers(self) -> list[str]:
+        return [f"trainer-{number + 1}" for number in range(self.plan.islands or 0)] or ["trainer"]
+
     @cached_property
     def names(self) -> dict[Address, str]:
         """Of the workers' owners and the validators."""
@@ -63,8 +67,9 @@ class Layout:
 
     @property
     def port_names(self) -> list[str]:
-        processes = ["chain", "orchestrator", "trainer", "relay", *self.validators, *self.workers]
-        return ["chain", "peers", "admin", "api", "origin", "relay", *(f"{name}.metrics" for name in processes)]
+        both = ["chain", "relay", *(["lighthouse"] if self.plan.islands else [])]  # a process and a port of that name
+        processes = [*both, "orchestrator", *self.trainers, *self.validators, *self.workers]
+        return [*both, "peers", "admin", "api", "origin", *(f"{name}.metrics" for name in processes)]
 
     def url(self, name: str) -> str:
         return f"http://127.0.0.1:{self.plan.ports[name]}"
@@ -96,7 +101,7 @@ class Layout:
         """The RPC URL may hold an API key, so it travels here and not on a command line or in a file."""
         inherited = ("PRIME_LOG_LEVEL", "PRIME_TRANSACTIONS_DIR")
         outer = {name: text for name, text in os.environ.items() if name in inherited or not name.startswith("PRIME_")}
-        busy_processes = 1 + len(self.validators) + len(self.workers)
+        busy_processes = len(self.trainers) + len(self.validators) + len(self.workers)
         if not self.plan.gpu:
             outer["CUDA_VISIBLE_DEVICES"] = ""
         return outer | {
@@ -117,7 +122,7 @@ class Layout:
             relay += ["--publisher", self.key("trainer").address]
         children = [
             self._child("orchestrator", "orchestrator", self._operated("orchestrator")),
-            self._child("trainer", "trainer", self._operated("trainer")),
+            *self._trainers(),
             self._child("relay", "relay", relay),
         ]
         for name in self.validators:
@@ -138,6 +143,15 @@ class Layout:
         if name in self.validators:
             return [_program("prime-validator"), "claim", *map(str, self._party(name, pool_id)), "--json"]
         return [_program("prime-worker"), "claim", *map(str, self._member(name, pool_id)), "--json"]
+
+    def _trainers(self) -> list[Child]:
+        trainers = [self._child("trainer", name, self._operated("trainer")) for name in self.trainers]
+        if not self.plan.islands:
+            return trainers
+        for child in trainers:
+            child.environment |= {"PRIME_RUN_DIR": str(self.folder / child.name), "PRIME_ISLANDS_NAME": child.name}
+        lighthouse = [_program("prime-trainer"), "lighthouse", "--config", self.config]
+        return [self._child("lighthouse", "lighthouse", lighthouse), *trainers]
 
     def _operated(self, role: str) -> list[object]:
         return [*self._program_of(role, role), "start", "--config", self.config, "--wallet", self.wallet(role)]

@@ -25,6 +25,7 @@ from prime_contracts.deployment import Deployment
 from prime_contracts.errors import ChainUnavailable
 from prime_contracts.rpc.urls import public_part
 from prime_devnet.chain_setup import deploy_contracts, open_pool
+from prime_devnet.islands import furnish_islands
 from prime_devnet.layout import Layout
 from prime_devnet.plan import PLAN_FILE, choose_ports, save_plan
 from prime_devnet.referee import Referee, Stalled
@@ -90,6 +91,7 @@ class Network:
         self._run([sys.executable, "-m", "prime_devnet.model_setup", str(layout.config), str(layout.wallet("trainer"))])
         save_plan(layout.folder, layout.plan)
         share_sidecars(layout)
+        furnish_islands(layout)
         if layout.plan.embedded_chain:
             self._supervisor.start(layout.chain())
             self._wait(lambda: _accepts(layout.plan.ports["chain"]))
@@ -152,7 +154,7 @@ class Network:
             self._announce_restarts(self._supervisor.restart(exited))  # a trainer also exits 0 on SIGTERM
         self._view.show(watch)
         referee.note_progress()
-        return fresh and self._has_room() and referee.is_over(bool(exited))
+        return fresh and self._has_room() and referee.is_over(len(exited) == len(self._layout.trainers))
 
     def _owed(self, watch: Watch, pool_id: int) -> list[str]:
         """The workers and validators that have pay to claim."""

@@ -34,6 +34,7 @@ class Plan(Document):
     seed: Count | None = None
     workers: Count = 2
     validators: Count = 2
+    islands: Count | None = added_field()  # None is one trainer, without torchft
     cheaters: tuple[str, ...] = ("prefill",)
     rogue: str | None = None
     precision: Precision = "float32"  # of the honest workers

@@ -5,6 +5,7 @@ from typing import Any
 
 from prime_common.protocol.messages import Evaluation
 from prime_devnet.chain_setup import STAKE
+from prime_devnet.islands import count_exchanges
 from prime_devnet.layout import Layout
 from prime_devnet.watching import TRANSACTION_KINDS, Watch, is_cut_off
 
@@ -28,6 +29,7 @@ def build_report(layout: Layout, watch: Watch, stopped: dict[str, str], unfinish
         "steps": [step.model_dump(mode="json") for step in watch.steps],
         "nodes": sorted(nodes, key=lambda node: (node["cheat"] is not None, node["name"] or "")),
         "validators": list(_validators(layout, watch, status.pool_id)),
+        "islands": count_exchanges(layout),
         "transactions": transactions,
     }
 

@@ -13,6 +13,7 @@ from prime_common.runtime.config import check_section, load_section, read_toml
 from prime_common.runtime.files import write_atomically
 from prime_common.runtime.run import RunSettings
 from prime_devnet.cheaters import EPISODE_KINDS
+from prime_devnet.islands import check_islands, wire_islands
 from prime_devnet.layout import Layout
 from prime_devnet.plan import DEFAULT_TASK, TASKS, TINY_MODELS
 from prime_orchestrator.settings import OrchestratorSettings
@@ -63,6 +64,7 @@ def choose_sections(layout: Layout) -> Sections:
     if tiny and {"sitter", "abandon"} & set(plan.cheaters):  # or the run would be over before a lease expires
         preset["orchestrator"]["lease_seconds"] = 30
     chosen = _merge(preset, own, flags)
+    check_islands(layout, chosen, path)
     check_section(chosen, "orchestrator", OrchestratorSettings, path)
     job = Job(
         check_section(chosen, "run", RunSettings, path),
@@ -112,7 +114,8 @@ def write_config(layout: Layout, sections: Sections, pool_id: int | None = None)
         "origin_port": layout.plan.ports["origin"],
         "min_nodes": len(layout.workers),
     }
-    text = _HEADER + tomli_w.dumps(_merge(sections, {"run": run, "orchestrator": orchestrator}))
+    wired = _merge(sections, {"run": run, "orchestrator": orchestrator})
+    text = _HEADER + tomli_w.dumps(_merge(wired, wire_islands(layout, sections)))
     write_atomically(layout.config, text.encode(), mode=0o600)  # a database URL may hold a password
     return load_section(layout.config, "run", RunSettings)
 

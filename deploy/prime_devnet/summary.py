@@ -16,7 +16,7 @@ def print_summary(report: Json, layout: Layout, clock: str) -> None:
     if report["stop_reason"]:
         out.print(f"\nStopped early. {report['stop_reason']}")
     out.print(f"\n{len(steps)} steps in {clock}, on {sum(len(step['groups']) for step in steps)} verified groups")
-    out.print(*_scores(report["eval"]), *_turns(steps), "", sep="\n")
+    out.print(*_scores(report["eval"]), *_turns(steps), *_islands(report["islands"]), "", sep="\n")
     nodes = plain_table("node", "cheat", "accepted", "rejected", "fraud", "trained", "stake", "claimed")
     for node in report["nodes"]:
         counts = (str(node[key]) for key in ("accepted", "rejected", "fraud", "trained_groups"))
@@ -45,6 +45,11 @@ def _scores(scores: Json) -> Iterator[str]:
 def _turns(steps: list[Json]) -> Iterator[str]:
     if means := [step["mean_turns"] for step in steps if step["mean_turns"] is not None]:
         yield f"Turns in an episode, from the first step to the last: {means[0]:.2f} -> {means[-1]:.2f}"
+
+
+def _islands(islands: Json) -> Iterator[str]:
+    if steps := islands["outer_steps"]:
+        yield f"{islands['count']} islands took {steps} outer steps, and sent {islands['bytes_sent'] / 1e6:,.1f} MB"
 
 
 def describe_fates(report: Json, rogue_name: str | None) -> Iterator[str]:

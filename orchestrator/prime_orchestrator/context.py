@@ -105,7 +105,7 @@ class Context:
         database.on_new_row(lambda row: self.news.tell(row.node) if isinstance(row, ResultRow) else None)
         self.validators = Presence(VALIDATOR_SILENCE_SECONDS, clock)
         self.appeals = Appeals(chain, run.key)
-        self.weights = OriginWeights(run.plan, run.rules, run.settings.trainer_url)
+        self.weights = OriginWeights(run.plan, run.rules, run.settings.trainer_is_apart)
         self.outlook = Outlook(state="starting")  # the monitor renews it, so that a stranger's request costs no query
         self.read_orders()
         with database.transaction() as db:

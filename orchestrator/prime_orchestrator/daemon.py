@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import structlog
@@ -72,6 +72,8 @@ def orchestrate(config: Path, key: Key, stop: threading.Event) -> None:
 
     with (
         own_folder(plan.pool_path / "orchestrator"),
+        # An island rewrites and prunes its store, which here is the pool's origin.
+        own_folder(plan.dir / "trainer") if settings.island_network else nullcontext(),
         _run_environment(plan, data, rules) as environment,
         suppress(Cancelled),
     ):
@@ -146,7 +148,7 @@ def _start_services(
     stack.enter_context(shardcast.serve(origin.path, host=settings.origin_host, port=settings.origin_port))
     router, duties, vitals = Router(context, prompts), Duties(context, origin), Vitals(context)
     conductor = Conductor(context, prompts, router.policy, environment) if run.rules.episodes else None
-    server = stack.enter_context(Server(run.key, settings.listen, router.handle, router.max_bytes))
+    server = stack.enter_context(Server(run.key, settings.listen, router.handle, router.max_bytes, hosts=router.hosts))
     admin = stack.enter_context(serve_admin(context, duties.monitor))
     feed = Feed(context, duties.watcher, duties.monitor)
     api_port = stack.enter_context(serve_api(feed, settings.api_host, settings.api_port))

@@ -74,7 +74,7 @@ def read_earlier_run(db: Session, current: Run) -> Run | None:
             f"Run {row.number} has work that is not decided, and {plan.dir} is no longer its folder. Put it back. If "
             "it is lost, create it with only that run's rules.json: the work that has no verdict yet is then unpaid."
         )
-    settings = current.settings.model_copy(update={"trainer_url": None})
+    settings = current.settings.model_copy(update={"trainer_url": None, "island_network": None})
     return replace(current, number=row.number, rules=Rules.decode(row.rules), plan=plan, settings=settings)
 
 

@@ -1,6 +1,7 @@
 """The `[orchestrator]` section."""
 
 import math
+from ipaddress import IPv4Network
 from typing import Annotated
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, SecretStr, field_validator
@@ -27,6 +28,7 @@ class OrchestratorSettings(Settings):
     origin_host: str = "127.0.0.1"
     origin_port: Port = 8001
     trainer_url: str | None = None  # where a trainer with a folder of its own serves its weights
+    island_network: IPv4Network | None = None  # the addresses from which islands may serve theirs
     database_url: SecretStr | None = None  # SQLite in the run's folder if unset
 
     min_nodes: PositiveInt = 1  # the first lease waits for this many
@@ -46,6 +48,10 @@ class OrchestratorSettings(Settings):
     keep_payload_seconds: PositiveFloat = 14 * 86400
     webhook_urls: Annotated[tuple[SecretStr, ...], Field(max_length=8)] = ()
     stall_seconds: PositiveFloat = 3600  # this long without a new policy version is announced as a stall
+
+    @property
+    def trainer_is_apart(self) -> bool:
+        return bool(self.trainer_url or self.island_network)
 
     def spot_check_completions(self, group_size: int) -> int:
         return math.ceil(self.spot_check_share * group_size)

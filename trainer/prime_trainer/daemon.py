@@ -22,6 +22,8 @@ from prime_common.runtime.threads import beside
 from prime_trainer.base_model import choose_stop_tokens
 from prime_trainer.evaluation import Examiner
 from prime_trainer.held_out import HeldOut
+from prime_trainer.islands.settings import IslandSettings
+from prime_trainer.islands.team import Team, open_team
 from prime_trainer.job import Job
 from prime_trainer.learning.checkpoints import Checkpoints
 from prime_trainer.learning.learner import Learner
@@ -49,8 +51,15 @@ class Trainer:
     """Every rank runs the same steps in the same order. Only the leader has a `metrics` log, and writes records."""
 
     def __init__(
-        self, job: Job, ranks: Ranks, supply: Supply, metrics: MetricsLog | None, stop: threading.Event
+        self,
+        job: Job,
+        ranks: Ranks,
+        supply: Supply,
+        metrics: MetricsLog | None,
+        stop: threading.Event,
+        islands: IslandSettings | None = None,
     ) -> None:
+        self._islands, self._stop = islands, stop
         self._job = job
         self._ranks = ranks
         self._supply = supply
@@ -122,11 +131,15 @@ class Trainer:
             self._release_memory()
             sizes = {"steps": run.steps, "max_tokens": run.max_tokens}
             learner = Learner(run.base_model_path, self._job.settings, run.temperature, run.seed, self._ranks, **sizes)
-            checkpoints.restore(learner)
             try:
-                stop_reason = self._take_steps(learner)
+                with open_team(self._islands, learner, self._supply.run_hash, self._ranks, self._stop) as team:
+                    checkpoints.restore(learner)
+                    if not team.alone:
+                        self._join(learner, team)
+                    stop_reason = self._take_steps(learner, team)
             except Cancelled:
-                checkpoints.save(learner)
+                if not self._islands:  # an island may be part of the way through a step
+                    checkpoints.save(learner)
                 raise
             else:
                 checkpoints.save(learner)
@@ -136,16 +149,16 @@ class Trainer:
         self._supply.export(self._final, learner)
         return stop_reason
 
-    def _take_steps(self, learner: Learner) -> str:
+    def _take_steps(self, learner: Learner, team: Team) -> str:
         fruitless_steps = 0
         while (step := learner.step + 1) <= self._job.run.steps:
             began = time.monotonic()
             batch = self._supply.next_batch(learner)
             if batch.lost or (batch.files_lost and step <= self._supply.version):
-                self._skip_to_published(learner)
+                self._skip_to_published(learner, team)
                 continue
             self._keep_rollouts(step)
-            if not batch.groups:
+            if not (groups := team.take(batch.groups)):
                 self._before_update()
             if batch.files_lost:
                 log.error("the orchestrator has lost this step's groups, so the weights stay as they are", step=step)
@@ -153,9 +166,9 @@ class Trainer:
                 log.warning("the run ends early", steps=learner.step, reason=batch.stop_reason)
                 return batch.stop_reason
             received = time.monotonic()
-            metrics = learner.learn(batch.groups, self._before_update)
+            metrics = learner.learn(groups, self._before_update)
             learned = time.monotonic()
-            fruitless_steps = 0 if metrics["updates"] else fruitless_steps + bool(batch.groups)
+            fruitless_steps = 0 if metrics["updates"] else fruitless_steps + bool(groups)
             if metrics["skipped_updates"]:
                 log.warning("skipped updates that were not finite", step=step, updates=metrics["skipped_updates"])
             if fruitless_steps >= _MAX_FRUITLESS_STEPS:
@@ -163,9 +176,11 @@ class Trainer:
                     f"The gradient was not finite in {fruitless_steps} steps in a row. "
                     "Check the devices, or lower [trainer] learning_rate, and start again."
                 )
-            self._supply.publish(learner, began, self._checkpoints.fallback_step)
             metrics |= {"wait_seconds": received - began, "learn_seconds": learned - received}
-            metrics["publish_seconds"] = time.monotonic() - learned
+            metrics = team.agree(learner, metrics)
+            agreed = time.monotonic()
+            self._supply.publish(learner, began, self._checkpoints.fallback_step)
+            metrics["publish_seconds"] = time.monotonic() - agreed
             try:
                 metrics |= self._evaluate_on_the_way(learner)
             finally:  # a step that a checkpoint will hold is never repeated
@@ -175,20 +190,28 @@ class Trainer:
                 self._checkpoints.save(learner)
         return ""
 
-    def _skip_to_published(self, learner: Learner) -> None:
+    def _skip_to_published(self, learner: Learner, team: Team) -> None:
         """The steps since the checkpoint cannot be repeated, so what they added to the optimiser's moments is lost."""
-        version, folder = self._supply.version, self._folder / "published"
-        if version <= learner.step:
+        self._supply.catch_up()
+        if (version := self._supply.version) <= learner.step:
             raise PrimeError(f"The orchestrator knows a later version than {version}. Is another trainer at work?")
         optimiser = "is that of the checkpoint" if learner.updates else "starts afresh, with its warm-up"
         log.error("going on from the published weights", from_step=learner.step, to_step=version, optimiser=optimiser)
-        self._checkpoints.wait()
-        self._supply.export(folder, learner)
-        learner.take_weights(folder, version)
-        self._ranks.meet()
-        if self._ranks.leads:
-            shutil.rmtree(folder)
+        self._join(learner, team)
         self._checkpoints.save(learner)
+
+    def _join(self, learner: Learner, team: Team) -> None:
+        """From the newest published weights, unless other islands are at work. No island could repeat a step."""
+        began, folder = time.monotonic(), self._folder / "published"
+        self._checkpoints.wait()
+        if self._supply.version or learner.step:
+            self._supply.export(folder, learner)
+            learner.take_weights(folder, self._supply.version)
+            self._ranks.meet()
+            if self._ranks.leads:
+                shutil.rmtree(folder)
+        team.join(learner, afresh=True)
+        self._supply.publish(learner, began, self._checkpoints.fallback_step)
 
     def _keep_rollouts(self, step: int) -> None:
         if writer := self._rollouts:

@@ -14,6 +14,8 @@ from prime_common.protocol.signing import Key
 from prime_common.runtime.files import write_atomically
 from prime_common.runtime.run import RunSettings
 from prime_common.shardcast import Client, Manifest, Store, content_hash, serve
+from prime_common.shardcast.copying import follow_store
+from prime_common.shardcast.sources import Sources
 from prime_trainer.tensor_places import locate_tensors
 
 if TYPE_CHECKING:
@@ -51,6 +53,22 @@ class Origin:
 
     def write_note(self, version: int, note: Note) -> None:
         write_atomically(self._notes / f"{version}.json", note.encode())
+
+    def follow(self, sources: Sources) -> None:
+        """Takes the versions that other islands have published, in place of any of its own that differ."""
+        if (first := follow_store(self._store, sources, self._run.read_rules().publisher)) is not None:
+            for path in self._notes.glob("*.json"):
+                if int(path.stem) >= first:
+                    path.unlink()
+
+    def adopt(self, note: Note) -> None:
+        """For staged weights that another island has already published, as the newest version."""
+        if content_hash(self._staging) != (newest := self.newest()).content_hash:
+            raise PrimeError(
+                f"Other islands published version {newest.version} while this one was cut off. "
+                "Start it again, and it goes on from there."
+            )
+        self.write_note(newest.version, note)
 
     def announcement(self, checkpoint_step: int, data_digest: str) -> AnnouncePolicy:
         manifest = self.newest()

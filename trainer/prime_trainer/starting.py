@@ -10,6 +10,7 @@ import structlog
 from prime_common.errors import Cancelled, PrimeError
 from prime_common.p2p.client import Link, Unreachable
 from prime_common.protocol.base import Hash
+from prime_common.protocol.leases import run_url
 from prime_common.protocol.messages import GetRules, ReplyT, Request
 from prime_common.protocol.rules import Rules
 from prime_common.protocol.signing import Key
@@ -25,10 +26,13 @@ from prime_contracts.errors import ChainUnavailable
 from prime_contracts.pool_terms import require_current
 from prime_trainer.daemon import Trainer
 from prime_trainer.examining import RunFollower
+from prime_trainer.islands.addresses import interface_address
+from prime_trainer.islands.settings import IslandSettings
 from prime_trainer.job import Job
 from prime_trainer.learning.ranks import join_ranks
 from prime_trainer.preparing import read_prepared_rules
 from prime_trainer.records.metrics import open_metrics
+from prime_trainer.supply.islands import IslandSupply, StoreUrls
 from prime_trainer.supply.pool import PoolSupply
 from prime_trainer.supply.publisher import Leader, Orchestrator
 
@@ -38,12 +42,17 @@ _ORIGIN_MBPS = 100_000  # its one client is the orchestrator, and the run waits 
 
 
 def start_trainer(
-    job: Job, wallet: Path, password_file: Path | None, metrics_port: int | None, stop: threading.Event
+    job: Job,
+    wallet: Path,
+    password_file: Path | None,
+    metrics_port: int | None,
+    stop: threading.Event,
+    islands: IslandSettings | None = None,
 ) -> None:
     """Only rank 0 opens the wallet, the ports and the network."""
     run = job.run
     with join_ranks(job.settings.device) as ranks, ExitStack() as stack:
-        leader = metrics = None
+        leader = metrics = urls = None
         if ranks.leads:
             key = load_wallet(wallet, password_file)
             rules = read_prepared_rules(job, key)
@@ -54,8 +63,18 @@ def start_trainer(
             if link := _connect(stack, run, rules, key, stop):
                 leader = Leader(key, link)
                 metrics = stack.enter_context(closing(open_metrics(job)))
-        if ranks.share(leader is not None):
-            Trainer(job, ranks, PoolSupply(job, ranks, leader, stop), metrics, stop).run()
+                urls = _serve_island(stack, run, islands, link) if islands else None
+        if not ranks.share(leader is not None):
+            return
+        with suppress(Cancelled):  # while an island catches up
+            supply = IslandSupply(job, ranks, leader, stop, urls) if islands else PoolSupply(job, ranks, leader, stop)
+            Trainer(job, ranks, supply, metrics, stop, islands).run()
+
+
+def _serve_island(stack: ExitStack, run: RunSettings, islands: IslandSettings, link: Orchestrator) -> StoreUrls:
+    server = stack.enter_context(serve(run.store_path, interface_address(islands.interface), 0, _ORIGIN_MBPS))
+    origin = islands.origin_url or ""
+    return StoreUrls(server.url, run_url(origin, link.rules_hash) if isinstance(link, _RunLink) else origin)
 
 
 def start_examiner(

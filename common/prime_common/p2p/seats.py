@@ -42,9 +42,11 @@ class Seats:
     A stranger never pushes out a member.
     """
 
-    def __init__(self, limit: int, is_member: Callable[[Address], bool]) -> None:
+    def __init__(
+        self, limit: int, is_member: Callable[[Address], bool], hosts: Callable[[Address], int] = lambda _: 1
+    ) -> None:
         self._limit = limit
-        self._is_member = is_member
+        self._is_member, self._hosts = is_member, hosts
         self._taken: set[Seat] = set()
         self._strangers: dict[Seat, None] = {}  # oldest first
         self._of_peer: dict[Address, list[Seat]] = {}
@@ -68,7 +70,7 @@ class Seats:
                 del self._strangers[seat]
             seats = self._of_peer.setdefault(peer, [])
             seats.append(seat)
-            if len(seats) > CONNECTIONS_PER_PEER:
+            if len(seats) > CONNECTIONS_PER_PEER * self._hosts(peer):
                 self.free(seats[0])
 
     def free(self, seat: Seat) -> None:

@@ -43,7 +43,8 @@ class Server:
     """Calls `handler(peer, request)` on one thread for each kind of request, so workers hold up no verdict.
 
     `max_bytes(peer)` gives the largest frame that a peer may send, and must not block. A peer that may send more than
-    `OPEN_FRAME_BYTES` counts as a member of the pool, and any other as a stranger.
+    `OPEN_FRAME_BYTES` counts as a member of the pool, and any other as a stranger. `hosts(peer)` says how many
+    machines may share that key, each with connections and streams of its own.
     """
 
     def __init__(
@@ -53,8 +54,12 @@ class Server:
         handler: Handler,
         max_bytes: Callable[[Address], int] = lambda _: MAX_FRAME_BYTES,
         connections: int | None = None,
+        hosts: Callable[[Address], int] = lambda _: 1,
     ) -> None:
-        self._listen = lambda: transport.listen(key, endpoint, self._serve, self._is_member, self._is_busy, connections)
+        self._listen = lambda: transport.listen(
+            key, endpoint, self._serve, self._is_member, self._is_busy, connections, hosts
+        )
+        self._hosts = hosts
         self._handler = handler
         self._max_bytes = max_bytes
         self._streams: Counter[Address] = Counter()
@@ -97,8 +102,9 @@ class Server:
                 del self._streams[peer]
 
     def _admit(self, peer: Address) -> None:
-        if not self._requests.allow(peer) or self._streams[peer] > STREAMS_PER_PEER:
-            limits = f"{REQUESTS_PER_SECOND} requests a second on {STREAMS_PER_PEER} streams"
+        streams = STREAMS_PER_PEER * self._hosts(peer)
+        if not self._requests.allow(peer) or self._streams[peer] > streams:
+            limits = f"{REQUESTS_PER_SECOND} requests a second on {streams} streams"
             raise Refused(RefusalCode.RATE_LIMITED, f"A peer may send {limits}.")
 
     async def _reply(self, peer: Address, frame: bytes) -> bytes:

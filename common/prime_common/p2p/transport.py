@@ -328,9 +328,10 @@ async def listen(
     is_member: Callable[[Address], bool],
     is_busy: Callable[[], bool],
     limit: int | None,
+    hosts: Callable[[Address], int],
 ) -> AsyncIterator[list[str]]:
     """Calls `serve` for each stream, with the peer's authenticated address. Yields the endpoints that it bound."""
-    upgrader, seats = _upgrader(key), Seats(limit or connection_limit(), is_member)
+    upgrader, seats = _upgrader(key), Seats(limit or connection_limit(), is_member, hosts)
 
     async def on_connection(stream: trio.SocketStream) -> None:
         await _Inbound(stream, serve, is_member).run(upgrader, seats)

@@ -4,11 +4,52 @@ import os
 from collections.abc import Callable
 from contextlib import closing
 
+from prime_common.protocol.base import Address
 from prime_common.runtime.files import write_atomically
-from prime_common.shardcast.manifest import Manifest, Shard, digest_of
+from prime_common.shardcast.manifest import (
+    INDEX_PATH,
+    MAX_INDEX_BYTES,
+    MAX_MANIFEST_BYTES,
+    Digest,
+    Manifest,
+    Shard,
+    digest_of,
+    manifest_path,
+    open_index,
+    open_manifest,
+)
 from prime_common.shardcast.sources import Sources
 from prime_common.shardcast.store import Store
 from prime_common.shardcast.threads import DOWNLOAD_THREADS, map_in_order, scratch
+
+
+def fetch_manifest(sources: Sources, version: int, publisher: Address, store_id: Digest | None = None) -> Manifest:
+    return sources.get(
+        f"the manifest of version {version}",
+        manifest_path(version),
+        MAX_MANIFEST_BYTES,
+        lambda body: open_manifest(bytes(body), version, publisher, store_id),
+    )
+
+
+def follow_store(store: Store, sources: Sources, publisher: Address) -> int | None:
+    """Leaves `store` at the source's newest version, or ahead of it on the same line.
+
+    Returns the first version that it had to drop or copy, if any.
+    """
+    index = sources.get("the list of versions", INDEX_PATH, MAX_INDEX_BYTES, lambda body: open_index(bytes(body)))
+    newest, own = max(index.versions, default=-1), store.versions()
+    if newest < min(own, default=0):
+        return None
+    if (last := fetch_manifest(sources, newest, publisher)) == store.manifest(newest):
+        return None
+    earlier = range(last.full_version, newest)
+    chain = [*(fetch_manifest(sources, version, publisher, last.store_id) for version in earlier), last]
+    first = next(manifest.version for manifest in chain if manifest != store.manifest(manifest.version))
+    store.drop_from(first)
+    for manifest in chain[first - last.full_version :]:
+        copy_version(store, sources, manifest, lambda _: None)
+    return first
 
 
 def copy_version(store: Store, sources: Sources, manifest: Manifest, count: Callable[[int], object]) -> None:

@@ -34,6 +34,7 @@ from prime_common.shardcast.writer import Progress, VersionWriter
 
 FULL_EVERY = 10
 _HASH_GLOB = "0x" + "[0-9a-f]" * 64
+_TRASH = ".trash"
 _SPARE = ".manifest.json"  # a second copy: no later version can be published or pruned without the manifest
 
 log = structlog.get_logger()
@@ -126,21 +127,21 @@ class Store:
         """Keeps the last versions, the needed ones, and all that those are rebuilt from. Returns what it removed."""
         if keep_last < 1:
             raise PrimeError("A store keeps at least its newest version.")
-        trash = self.path / ".trash"
         with self._changing():
             versions = self.versions()
             kept: set[int] = set()
             for version in sorted({*versions[-keep_last:], *needed}, reverse=True):
                 if version not in kept and (manifest := self.manifest(version)):
                     kept.update(range(manifest.full_version, version + 1))
-            # Newest first, so that a kill leaves no version without the ones that it is rebuilt from.
-            removed = sorted(set(versions) - kept, reverse=True)
-            for version in removed:
-                trash.mkdir(exist_ok=True)
-                (self.path / "versions" / str(version)).rename(trash / secrets.token_hex(8))
-        for folder in trash.glob("*"):
-            shutil.rmtree(folder, ignore_errors=True)
-        return removed[::-1]
+            self._discard(removed := sorted(set(versions) - kept))
+        self._empty_trash()
+        return removed
+
+    def drop_from(self, first: int) -> None:
+        """Removes that version and all later ones. Only for a store whose versions nobody relies on."""
+        with self._changing():
+            self._discard([version for version in self.versions() if version >= first])
+        self._empty_trash()
 
     def put_document(self, data: bytes) -> Hash:
         """Stores a small file for good, under its Keccak hash."""
@@ -183,6 +184,16 @@ class Store:
         """For a relay, which lists a version before it has the shards."""
         with self._changing():
             _write_manifest((self.path / manifest_path(manifest.version)).parent, manifest)
+
+    def _discard(self, versions: list[int]) -> None:
+        """Newest first, so that a kill leaves no version without the ones that it is rebuilt from."""
+        for version in reversed(versions):
+            (self.path / _TRASH).mkdir(exist_ok=True)
+            (self.path / "versions" / str(version)).rename(self.path / _TRASH / secrets.token_hex(8))
+
+    def _empty_trash(self) -> None:
+        for folder in (self.path / _TRASH).glob("*"):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _write_delta(self, writer: VersionWriter, last: Manifest) -> Delta | None:
         try:

@@ -17,6 +17,7 @@ from prime_orchestrator.pay.proofs import Proofs
 from prime_orchestrator.peers import trainer, validator, worker
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_MAX_ISLANDS = 32
 _SECONDS = Histogram("prime_orchestrator_request_seconds", "Time to answer a peer.", ["kind"], buckets=_BUCKETS)
 _REFUSALS = counter_by("prime_orchestrator_refusals", "Requests refused.", "code", RefusalCode)
 
@@ -35,6 +36,11 @@ class Router:
             routes = 3 * experts.row_bytes(positions) // 2 if experts else 0
             return 2**19 + 32 * tokens + (2048 + routes) * run.rules.group_size
         return OPEN_FRAME_BYTES
+
+    def hosts(self, peer: Address) -> int:
+        """Every island has the publisher's key."""
+        run = self._context.run
+        return _MAX_ISLANDS if run.settings.island_network and peer == run.rules.publisher else 1
 
     def handle(self, peer: Address, request: Request[Any]) -> Message | Hold:
         with _SECONDS.labels(type(request).__name__).time():

@@ -1,5 +1,9 @@
 """Answers the trainer: it takes batches and rollouts, and reports policies and evaluations."""
 
+from contextlib import suppress
+from ipaddress import IPv4Address
+from urllib.parse import urlsplit
+
 from prime_common.p2p.frames import Refused
 from prime_common.protocol import messages
 from prime_common.protocol.base import Address
@@ -44,15 +48,27 @@ def _give_batch(context: Context, request: messages.RequestBatch) -> messages.Ba
     return batch
 
 
+def _locate_store(context: Context, request: messages.AnnouncePolicy) -> str | None:
+    """A stolen publisher's key must not send the orchestrator to any address that it likes."""
+    settings = context.run.settings
+    if request.store_url is None:
+        return settings.trainer_url
+    host, network = urlsplit(request.store_url).hostname, settings.island_network
+    with suppress(ValueError):
+        if network and IPv4Address(host) in network:
+            return request.store_url
+    raise Refused(messages.RefusalCode.INVALID, f"Set [orchestrator] island_network to a range that includes {host}.")
+
+
 def _take_policy(context: Context, request: messages.AnnouncePolicy) -> messages.Announced:
     """A version is leased from the moment that the database has it, so the origin must have it first."""
-    apart, copied = bool(context.run.settings.trainer_url), False
+    apart, copied = context.run.settings.trainer_is_apart, False
     if apart:
         with context.database.transaction() as db:
             if request.data_digest not in (None, get_fact(db, "data")):
                 raise Refused(messages.RefusalCode.INVALID, _OTHER_DATA)
     if apart or request.store_id:  # a trainer of release 0.1.0 names no store, and always shares the folder
-        copied = context.weights.require(request.policy, request.store_id)
+        copied = context.weights.require(request.policy, request.store_id, _locate_store(context, request))
     with context.database.transaction() as db:
         announce_policy(db, context.run, request, context.clock())
     return messages.Announced(copied=copied or None)

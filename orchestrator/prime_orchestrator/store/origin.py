@@ -16,16 +16,13 @@ from prime_common.protocol.messages import RefusalCode
 from prime_common.protocol.rules import Rules
 from prime_common.runtime.run import RunSettings
 from prime_common.shardcast import Manifest, Store, Unavailable
-from prime_common.shardcast.copying import copy_version
+from prime_common.shardcast.copying import copy_version, fetch_manifest
 from prime_common.shardcast.manifest import (
     BLOCK_BYTES,
     INDEX_PATH,
-    MAX_MANIFEST_BYTES,
     Digest,
     digest_of,
     is_published,
-    manifest_path,
-    open_manifest,
 )
 from prime_common.shardcast.sources import Sources
 
@@ -52,9 +49,9 @@ class OtherTokenizer(PrimeError):
 class OriginWeights:
     """One thread at a time calls `require`. The trainer repeats its announcement, and that drives the retries."""
 
-    def __init__(self, plan: RunSettings, rules: Rules, trainer_url: str | None) -> None:
+    def __init__(self, plan: RunSettings, rules: Rules, apart: bool) -> None:
         self.holdup: Holdup | None = None
-        self._store, self._rules, self._url = Store(plan.store_path), rules, trainer_url
+        self._store, self._rules, self._apart = Store(plan.store_path), rules, apart
         self._base_model = plan.base_model_path
         self._listing: tuple[object, Sequence[int]] = (None, ())
         self._stop = threading.Event()
@@ -63,8 +60,8 @@ class OriginWeights:
         self._copied_version: int | None = None
         self._done_bytes = self._total_bytes = 0
         # Read once, as the prompts' tokenizer is.
-        self._small_files = _hash_small_files(self._base_model) if trainer_url else {}
-        if trainer_url and (newest := self._store.newest()):
+        self._small_files = _hash_small_files(self._base_model) if apart else {}
+        if apart and (newest := self._store.newest()):
             self._check_tokenizer(newest)
 
     def close(self) -> None:
@@ -82,12 +79,12 @@ class OriginWeights:
             self._listing = listing = stamp, self._store.versions()
         return listing[1]
 
-    def require(self, policy: PolicyVersion, store_id: Digest | None) -> bool:
-        """Returns once the origin can serve that version, or else refuses. True if it came from the trainer's store."""
+    def require(self, policy: PolicyVersion, store_id: Digest | None, url: str | None) -> bool:
+        """Returns once the origin can serve that version, or else refuses. True if it came from a trainer's `url`."""
         if self._copying is None and self._lacks(policy, store_id):
-            if not self._url:
+            if not url:
                 raise self._hold_up(Holdup.NO_URL, f"The origin lacks version {policy.version}: {Holdup.NO_URL}.")
-            self._copying = self._copier.submit(self._copy, policy, store_id)
+            self._copying = self._copier.submit(self._copy, policy, store_id, url)
         if copying := self._copying:
             if wait([copying], PATIENCE_SECONDS).not_done:
                 self.holdup, share = Holdup.COPYING, self._done_bytes * 10 // max(self._total_bytes, 1)
@@ -99,10 +96,10 @@ class OriginWeights:
                 raise self._hold_up(Holdup.TOKENIZER, str(error)) from None
             except Unavailable as error:
                 advice = "Check [orchestrator] trainer_url against [trainer] origin_host and origin_port."
-                raise self._hold_up(Holdup.LINK, f"{error} {advice}") from None
+                raise self._hold_up(Holdup.LINK, f"{error} {advice} An island needs only a route to it.") from None
             except OSError as error:
                 raise self._hold_up(Holdup.DISK, f"Cannot store version {policy.version}: {error.strerror}.") from None
-            return self.require(policy, store_id)  # that copy may have been of an earlier announcement
+            return self.require(policy, store_id, url)  # that copy may have been of an earlier announcement
         self.holdup = None
         return self._copied_version == policy.version
 
@@ -118,7 +115,7 @@ class OriginWeights:
         if newest.content_hash != policy.hash:
             raise Refused(RefusalCode.INVALID, f"Version {policy.version} was published with other weights. {_MEND}")
         # A publisher that shares the folder mends a broken chain itself, by publishing its next version in full.
-        return bool(self._url) and not set(range(newest.full_version, newest.version)) <= set(versions)
+        return self._apart and not set(range(newest.full_version, newest.version)) <= set(versions)
 
     def _hold_up(self, holdup: Holdup, cause: str) -> Refused:
         if holdup is not self.holdup:
@@ -126,22 +123,16 @@ class OriginWeights:
         self.holdup = holdup
         return Refused(RefusalCode.UNAVAILABLE, cause)
 
-    def _copy(self, policy: PolicyVersion, store_id: Digest | None) -> None:
+    def _copy(self, policy: PolicyVersion, store_id: Digest | None, url: str) -> None:
         """Oldest first, so that a listed version is never without the ones that it is rebuilt from."""
-        assert self._url
         with closing(Sources(self._stop)) as sources:
-            sources.use([self._url])
+            sources.use([url])
 
             def fetch(version: int) -> Manifest:
-                return sources.get(
-                    f"the manifest of version {version}",
-                    manifest_path(version),
-                    MAX_MANIFEST_BYTES,
-                    lambda body: open_manifest(bytes(body), version, self._rules.publisher, store_id),
-                )
+                return fetch_manifest(sources, version, self._rules.publisher, store_id)
 
             if (newest := fetch(policy.version)).content_hash != policy.hash:
-                raise Unavailable(f"{self._url} has other weights for version {policy.version} than were announced.")
+                raise Unavailable(f"{url} has other weights for version {policy.version} than were announced.")
             self._check_tokenizer(newest)
             if (code := self._rules.grading and self._rules.grading.rewards) and not self._store.document(code):
                 self._store.put_document(sources.document(code))

@@ -38,6 +38,7 @@ from prime_trainer.cli.options import (
 from prime_trainer.cli.planning import GpuGib, RankCount, check_plan, plan
 from prime_trainer.cli.rollouts import rollouts
 from prime_trainer.cli.supervised import pretrain, sft
+from prime_trainer.islands.settings import read_islands
 from prime_trainer.records.exporting import check_output, export_records
 
 app = make_app("Train a pool's model with GRPO on the rollouts that validators accepted.")
@@ -84,11 +85,24 @@ def start(config: Config, wallet: Wallet, password_file: PasswordFile = None, me
     """Train until the last step. The same command resumes a stopped or killed run."""
     job = read_job(config)
     job.run.read_rules()
+    islands = found.for_pool() if (found := read_islands(config)) else None
     stop = stop_on_signal()
     from prime_trainer.starting import start_trainer
 
     gc.freeze()  # the trainer frees each model with a full collection, which need not walk the imports
-    start_trainer(job, wallet, password_file, metrics_port, stop)
+    start_trainer(job, wallet, password_file, metrics_port, stop, islands)
+
+
+@app.command()
+def lighthouse(config: Config, metrics_port: MetricsPort = None) -> None:
+    """Keep track of which islands are alive. Run one for each run, on the host that the config names."""
+    from prime_common.runtime.metrics import serve_metrics
+    from prime_trainer.islands.lighthouse import serve_lighthouse
+
+    if (islands := read_islands(config)) is None:
+        raise PrimeError(f"{config} has no [islands] section. Add one, as docs/islands.md shows.")
+    serve_metrics(metrics_port)
+    serve_lighthouse(islands, stop_on_signal())
 
 
 @app.command()

@@ -38,7 +38,7 @@ class IslandSettings(Settings):
                 "and set the steps within a batch with [trainer] optimizer_steps."
             )
         if not self.origin_url:
-            raise PrimeError("A pool's islands need [islands] origin_url: the orchestrator's origin, or a relay.")
+            raise PrimeError("A pool's islands need [islands] origin_url: the address of the orchestrator's origin.")
         plain = {"inner_steps": 1, "outer_learning_rate": 1.0, "outer_momentum": 0.0}
         return self.model_copy(update={name: plain[name] for name in plain.keys() - self.model_fields_set})
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Protocol, TypeVar
 
 from prime_trainer.islands.settings import IslandSettings
@@ -22,7 +22,8 @@ class Team(Protocol):
     inner_steps: int  # the loop calls `agree` after each step that this divides, and after the last
     alone: bool
 
-    def join(self, trainee: Trainee) -> None: ...
+    def join(self, trainee: Trainee, afresh: bool = False) -> None:
+        """`afresh` says that its weights have come from a model's files, and not from a checkpoint."""
 
     def take(self, batch: Sequence[T]) -> Sequence[T]:
         """This island's part of a batch that every island has. It may be empty."""
@@ -37,7 +38,7 @@ class Team(Protocol):
 class Alone:
     inner_steps, alone = 1, True
 
-    def join(self, trainee: Trainee) -> None:
+    def join(self, trainee: Trainee, afresh: bool = False) -> None:
         pass
 
     def take(self, batch: Sequence[T]) -> Sequence[T]:
@@ -52,4 +53,10 @@ def open_team(
     settings: IslandSettings | None, trainee: Trainee, run_hash: str, ranks: Ranks, stop: threading.Event
 ) -> Iterator[Team]:
     """Open it before a checkpoint is restored into `trainee`, and `join` afterwards."""
-    yield Alone()
+    if settings is None:
+        yield Alone()
+        return
+    from prime_trainer.islands.island import Island  # imports torchft
+
+    with closing(Island(settings, trainee, run_hash, ranks, stop)) as island:
+        yield island

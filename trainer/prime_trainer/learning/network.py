@@ -83,6 +83,16 @@ def shard_like(weight: Any, values: Tensor) -> Tensor:
     return local_shard(distribute_tensor(values, weight.device_mesh, weight.placements, src_data_rank=None))
 
 
+def shard_from_leader(weight: Any, values: Tensor | None) -> Tensor:
+    """This rank's part of `values`, which only the leader has. Every rank must call it."""
+    if values is not None and not hasattr(weight, "placements"):
+        return values
+    from torch.distributed.tensor import distribute_tensor
+
+    values = torch.empty(weight.shape, device=weight.device) if values is None else values.to(weight.device)
+    return local_shard(distribute_tensor(values, weight.device_mesh, weight.placements))
+
+
 def whole(tensor: Any) -> Tensor:
     """All ranks' parts. Every rank must call it."""
     gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

@@ -20,6 +20,9 @@ class Supply(Protocol):
 
     def begin(self, checkpoint_step: int, base_policy: Callable[[], Policy]) -> None: ...
 
+    def catch_up(self) -> None:
+        """Raises `version` to what other islands have published."""
+
     def next_batch(self, learner: Learner) -> Batch:
         """The batch of the learner's next step. It has groups, or else a `stop_reason`, `lost` or `files_lost`.
 

@@ -64,6 +64,9 @@ class LocalSupply:
     def begin(self, checkpoint_step: int, base_policy: Callable[[], Policy]) -> None:
         return
 
+    def catch_up(self) -> None:
+        pass
+
     def next_batch(self, learner: Learner) -> Batch:
         """Samples until enough groups have mixed rewards. A step that is repeated after a kill gets the same ones."""
         wanted = self._job.run.groups_per_step

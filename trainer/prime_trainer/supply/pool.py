@@ -136,7 +136,7 @@ class PoolSupply:
         try:
             batch = read_pages(self._leader.orchestrator, step, self._stop) if self._leader else None
         except Refused as refused:
-            if refused.code is not RefusalCode.INVALID or step > self.version:
+            if refused.code is not RefusalCode.INVALID or not self._is_published(step):
                 raise
             log.error("a step cannot be repeated", step=step, cause=refused.detail)
             batch = Batch(lost=True)
@@ -145,6 +145,12 @@ class PoolSupply:
         if (outline := self._ranks.share(outline)) is None:
             raise Cancelled("The trainer was stopped.")
         return batch or outline
+
+    def _is_published(self, step: int) -> bool:
+        return step <= self.version
+
+    def catch_up(self) -> None:
+        pass
 
     def rollouts(self, step: int) -> Iterator[RolloutGroup]:
         assert self._leader

@@ -45,16 +45,11 @@ class Publisher:
         """Returns at once. The staged weights must not change until `wait` has returned."""
         self.wait()
 
-        def store() -> None:
-            began = time.monotonic()
-            self._origin.publish(version, note, self._leader.key)
-            log.info("published", version=version, seconds=round(time.monotonic() - began, 3))
-
         def announce_once_stored() -> None:
             stored.result()
             self._announce()
 
-        self._stored = stored = beside("publish", store)
+        self._stored = stored = beside("publish", lambda: self._store(version, note))
         self._announced = beside("announce", announce_once_stored)
 
     def announce(self) -> None:
@@ -78,8 +73,14 @@ class Publisher:
     def close(self) -> None:
         wait([self._stored])
 
-    def _announce(self) -> None:
+    def _store(self, version: int, note: Note) -> None:
+        began = time.monotonic()
+        self._origin.publish(version, note, self._leader.key)
+        log.info("published", version=version, seconds=round(time.monotonic() - began, 3))
+
+    def _announce(self, store_url: str | None = None) -> None:
         request = self._origin.announcement(self.checkpoint_step, self._data_digest)
+        request = request.model_copy(update={"store_url": store_url})
         POLICY_VERSION.set(request.policy.version)
         if (reply := self._leader.orchestrator.call_until(request, self._stop)) is None:
             raise Cancelled("The trainer was stopped.")

@@ -121,6 +121,7 @@ class AnnouncePolicy(Request[Announced]):
     weights_bytes_full: Count = 0
     store_id: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = added_field()  # as in its manifest
     data_digest: Annotated[str, Field(max_length=128)] | None = added_field()  # of its problems, `[data]` and seed
+    store_url: Annotated[str, Field(pattern=r"^http://[0-9.]{7,15}:[0-9]{1,5}$")] | None = added_field()  # an island's
     rules_hash: Hash | None = added_field()
 
 
