@@ -3,6 +3,7 @@
 from contextlib import closing
 from importlib.util import find_spec
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from prime_common.policy.noise import add_noise, fuses_exactly, gumbel
 from prime_common.policy.replaying import replay_group, replay_turns
 from prime_common.policy.stream import generate_all
 from prime_common.toploc import build_proofs_bytes
+from prime_trainer.islands.exchange import dequantise, sum_bucket
 from tests.support.models import random_model, random_sampling
 from tests.support.noise import DIGEST, keys, noise_digest
 from tests.support.turns import on, play
@@ -146,3 +148,13 @@ def test_running_out_of_memory_preempts_rows_and_gives_the_memory_back(folders):
     assert fmean(gap for replayed in replay(Policy(folders[0]), large, group) for gap in replayed.gaps) < 0.05
     assert torch.cuda.memory_allocated() <= held + 2**20
     assert generate(policy, SAMPLINGS) == before
+
+
+def test_an_islands_int8_sum_is_the_cpus():
+    alone = SimpleNamespace(place=0, count=1, swap=torch.clone, gather=lambda row: row[None])
+    change, sums = torch.randn(100_000, generator=torch.Generator().manual_seed(0)), []
+    for device in ("cpu", "cuda"):
+        residual = torch.zeros_like(change)
+        sums.append(dequantise(sum_bucket(alone, change, 0.5, residual, torch.device(device)))[: len(change)])
+        torch.testing.assert_close(sums[-1] + residual, change / 2)
+    torch.testing.assert_close(*sums, rtol=0, atol=0.02)

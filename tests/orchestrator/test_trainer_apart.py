@@ -3,6 +3,7 @@
 import errno
 import shutil
 import threading
+from ipaddress import IPv4Network
 from types import SimpleNamespace
 
 import pytest
@@ -217,3 +218,18 @@ def test_versions_are_listed_again_only_after_a_change(apart, monkeypatch):
 def test_a_url_with_no_scheme_is_refused(database_url):
     with pytest.raises(ValueError, match="http://HOST:PORT"):
         OrchestratorSettings(trainer_url="10.0.0.5:8003")
+
+
+def test_a_version_is_copied_from_whichever_island_announces_it_but_only_from_their_network(apart):
+    apart.pool.settings = apart.pool.settings.model_copy(update={"island_network": IPv4Network("127.0.0.1/32")})
+    apart.point_at(None)
+    with serve(apart.store.path) as other:
+        for url in (apart.server.url, other.url):
+            assert apart.announce(manifest := apart.step(), store_url=url).copied
+        assert apart.announce(manifest, store_url=apart.server.url).copied
+    apart.assert_served(2)
+    assert other.bytes_sent and not any("versions/2" in path for path in apart.server.paths)
+    manifest = apart.step()
+    with serve(apart.store.path, "127.0.0.2") as outside, pytest.raises(Refused, match=r"includes 127\.0\.0\.2"):
+        apart.announce(manifest, store_url=outside.url)
+    assert not outside.bytes_sent

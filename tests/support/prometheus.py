@@ -27,7 +27,7 @@ _BOUNDED_LABELS = {"__name__", "job", "instance", "le", "gpu", "model", "space",
 _BOUNDED_LABELS |= {"outcome", "reason", "use", "event", "kind", "code", "duty", "method"}
 # These count faults, or last too briefly for a scrape to be sure of seeing them. Any other query must rise above zero.
 _MAY_STAY_ZERO = re.compile(
-    r'_(refusals|duty_failures|out_of_memory|leases_refused|returned_checks|accusations|shortfall|queue|outbox)|!="accept"'
+    r'_(refusals|duty_failures|out_of_memory|leases_refused|returned_checks|accusations|shortfall|queue|outbox|broken_meetings)|!="accept"'
 )
 
 
@@ -123,14 +123,20 @@ def monitoring_faults(prometheus):
     return faults
 
 
-def _panel_faults(prometheus, path):
+def island_faults(prometheus):
+    return _panel_faults(prometheus, DEPLOY / "grafana/dashboards/pool.json", of_islands=True)
+
+
+def _panel_faults(prometheus, path, of_islands=False):
     """What is wrong with a dashboard's queries, with every process that its variable offers chosen."""
     dashboard, values, faults = json.loads(path.read_text()), {"$__rate_interval": "30s"}, []
     for variable in dashboard.get("templating", {}).get("list", ()):
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
         values[f"${variable['name']}"] = "|".join(prometheus.get(f"label/{label}/values", **{"match[]": selector}))
+    row = None
     for panel in dashboard["panels"]:
-        for target in panel["targets"] if panel["type"] != "row" else ():
+        row = panel["title"] if panel["type"] == "row" else row
+        for target in panel["targets"] if panel["type"] != "row" and (row == "Islands") == of_islands else ():
             series = prometheus.history(re.sub(r"\$\w+", lambda name: values[name[0]], target["expr"]))
             in_legend = set(re.findall(r"\{\{(\w+)\}\}", target.get("legendFormat", "")))
             if not series:

@@ -426,3 +426,12 @@ def test_a_link_leaves_a_replaced_key_at_once_and_drops_its_last_reply():
         with pytest.raises(Unreachable, match="replaced"):
             busy.call(RequestBatch(step=2))
         assert [link.call(RequestBatch(step=3)).stop_reason for link in (busy, idle)] == ["new", "new"]
+
+
+def test_a_key_that_several_hosts_share_has_seats_for_each():
+    closed = []
+    room = seats.Seats(20, lambda _: True, {"islands": 3, "worker": 1}.get)
+    for name in ["islands"] * 7 + ["worker"] * 4:
+        room.take(seat := seats.Seat(lambda name=name: closed.append(name)))
+        room.name(seat, name)
+    assert closed == ["islands", "worker", "worker"]
