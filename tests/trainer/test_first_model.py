@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from structlog.testing import capture_logs
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from prime_common.errors import PrimeError
@@ -75,6 +76,24 @@ def test_a_tokenizer_of_ones_own_adds_its_first_token_and_cuts_nothing(tmp_path,
     samples, _ = open_run(tmp_path, tokenizer=name, sequence_tokens=7).batch(1, None)
     assert tokens_of(samples)[0] == [0, 2, 3, 3, 1, 0, 2]
     assert read_config(tmp_path / "run/base-model")["eos_token_id"] == 1
+
+
+def test_a_special_token_that_is_also_in_the_vocabulary_stays_text(tmp_path):
+    save_words(tmp_path / "tokenizer.json")
+    (tmp_path / "data").write_bytes(json_lines(["a </s> b"]))
+    samples, _ = open_run(tmp_path, tokenizer=None, sequence_tokens=6).batch(1, None)
+    assert tokens_of(samples)[0] == [0, 2, 4, 4, 3, 1]
+
+
+@pytest.mark.parametrize(("text", "lost"), [("AC GT", []), ("ACGTNacN", ["Nac"])])
+def test_letters_that_the_tokenizer_drops_are_named_once(tmp_path, text, lost):
+    bases = Tokenizer(models.BPE({base: number for number, base in enumerate("ACGT")}, []))
+    bases.add_special_tokens(["</s>"])
+    bases.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "data").write_text(text)
+    with capture_logs() as logs:
+        open_run(tmp_path, tokenizer=None).batch(1, None)
+    assert [entry["such_as"] for entry in logs if "such_as" in entry] == lost
 
 
 def test_an_unusual_end_of_text_must_be_named(tmp_path):

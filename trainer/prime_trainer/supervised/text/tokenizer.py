@@ -1,12 +1,14 @@
 """The tokenizer of a model that is pre-trained, and the token that ends a document."""
 
 import json
+import re
 import shutil
 from collections.abc import Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import structlog
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from prime_common.environments.prompter import load_tokenizer
@@ -14,6 +16,8 @@ from prime_common.errors import PrimeError
 from prime_common.policy.base_model import find_model
 from prime_common.policy.folder import read_config, read_json
 from prime_common.runtime.config import decode_text
+
+log = structlog.get_logger()
 
 BYTES = "bytes"
 _TOKENIZER, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
@@ -31,15 +35,33 @@ class TextEncoder:
         self.size = max(tokenizer.get_vocab().values()) + 1
         tokenizer.add_special_tokens([end])
         tokenizer.encode_special_tokens = True  # which makes their spellings ordinary text
+        self._cuts: re.Pattern[str] | None = None
         if isinstance(tokenizer.model, models.BPE):
             tokenizer.model.dropout = None  # it draws from no seed
+        else:  # these would still find a special token in their vocabulary, unless its spelling is cut in two
+            names = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
+            self._cuts = re.compile("|".join(f"(?<={re.escape(name[0])})(?={re.escape(name[1:])})" for name in names))
+        # A vocabulary of whole words has no letters to check.
+        self._checked: set[str] | None = None if isinstance(tokenizer.model, models.WordLevel) else set()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        inputs = [self._cuts.split(text) for text in texts] if self._cuts else texts
         try:
-            documents = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts)]
+            documents = [each.ids for each in self._tokenizer.encode_batch_fast(inputs, bool(self._cuts))]
+            self._warn_of_lost_characters(texts)
         except Exception as error:  # the library raises the base class
             raise PrimeError(f"The tokenizer cannot encode the text ({error}). Use one that covers it.") from None
         return [tokens if tokens[-1:] == [self.end] else [*tokens, self.end] for tokens in documents]
+
+    def _warn_of_lost_characters(self, texts: Sequence[str]) -> None:
+        """Once. A tokenizer drops what it was not trained on, or calls it unknown, and says nothing."""
+        if self._checked is None:
+            return
+        new, tokenizer = set().union(*texts) - self._checked, self._tokenizer
+        self._checked |= new
+        if lost := sorted(c for c in new if c.isalnum() and not tokenizer.decode(tokenizer.encode(c).ids).strip()):
+            log.warning("the tokenizer has no token for some characters of the text", such_as="".join(lost[:40]))
+            self._checked = None
 
     def check_fits(self, config: dict[str, Any], path: Path) -> None:
         if not isinstance(size := config.get("vocab_size"), int) or size < self.size:
