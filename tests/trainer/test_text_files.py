@@ -94,6 +94,7 @@ def test_columns_are_joined_and_a_code_page_is_read_once_it_is_named(tmp_path):
         ("a.bin", bytes(range(256)) * 3, "not text"),
         ("a.zst", b"\x28\xb5\x2f\xfd", "zstd"),
         ("a.csv", b"id,text\n1,a", "is a table"),
+        ("a.sam", b"@HD\tVN:1.6", "Convert it to FASTA"),
         ("a.fq", FASTQ.encode()[:-5], "line 45: this read lacks one quality"),
         ("a.fq", FASTA.encode(), "must begin with '@'"),
         ("a.fa", FASTQ.encode(), "line 1: '@r0' is not a sequence"),
@@ -122,7 +123,7 @@ def test_a_run_that_damage_has_stopped_can_go_on_past_it_from_its_cursor(tmp_pat
 
 
 def test_a_folder_and_a_glob_give_each_file_once_without_what_is_not_data(tmp_path):
-    for name in ("d[1]/b.txt", "d[1]/deep/a.txt", "d[1]/.git/config", "d[1]/README.md"):
+    for name in ("d[1]/b.txt", "d[1]/deep/a.txt", "d[1]/.git/config", "d[1]/README.md", "d[1]/a.fa.fai"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     for pattern in ("d[1]", "d*", "**/*.txt"):

@@ -2,6 +2,7 @@
 
 import glob
 import io
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,13 +10,17 @@ from hashlib import sha256
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import structlog
+
 from prime_common.errors import PrimeError
 from prime_common.runtime.files import stamp_files
+
+log = structlog.get_logger()
 
 _BUFFER_BYTES = 2**20
 _SAMPLES, _SAMPLE_BYTES = 16, 2**16
 # What lies beside the data in a dataset's folder.
-_NOT_TEXT = ("readme.md", "dataset_info.json", "dataset_infos.json", "state.json", "_success", "thumbs.db")
+_NOT_TEXT = re.compile(r"(?i)readme\.md|dataset_infos?\.json|state\.json|_success|thumbs\.db|.*\.(?:fai|gzi|md5)")
 
 
 class TextUnavailable(PrimeError):
@@ -68,7 +73,7 @@ def find_paths(pattern: str, folder: Path) -> list[Path]:
     named, found = Path(pattern).expanduser(), []
     for path in [folder / named] if (folder / named).exists() else match(str(named)):
         inside = match(f"{glob.escape(str(path))}/**") if path.is_dir() else []
-        found += [path, *(each for each in inside if each.name.lower() not in _NOT_TEXT)]
+        found += [path, *(each for each in inside if not _NOT_TEXT.fullmatch(each.name))]
     if not (paths := list(dict.fromkeys(path.resolve() for path in found if path.is_file()))):
         raise PrimeError(
             f"There is no file at {folder / named}. Give a file, a folder or a glob, "
@@ -86,6 +91,8 @@ def open_paths(paths: Sequence[Path]) -> TextFiles:
         digest.update(f"{path.suffix.lower()}/{size}/".encode())
         for start in range(0, size, max(_SAMPLE_BYTES, -(-size // _SAMPLES))):
             digest.update(read(start, min(size, start + _SAMPLE_BYTES)))
+    if empty := [file.name for file in files if not file.measure()]:
+        log.warning("some files of a source are empty", files=len(empty), first=empty[0])
     return TextFiles(files, digest.hexdigest())
 
 

@@ -25,6 +25,8 @@ def choose_format(name: str, start: str) -> TextFormat:
         raise PrimeError(
             f'{name} is a table. Save it as JSON Lines or Parquet, or set format = "lines" to read it all.'
         )
+    if suffix in (".sam", ".vcf", ".gb", ".gbk", ".embl"):
+        raise PrimeError(f"{name} has more than sequences in it. Convert it to FASTA or FASTQ.")
     start = re.sub(r"\r\n?", "\n", start).lstrip("\ufeff \t\n")
     by_name = (kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes)
     return next(by_name, None) or next((kind for kind, pattern in _STARTS.items() if pattern.match(start)), "text")
