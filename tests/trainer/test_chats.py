@@ -12,6 +12,7 @@ from prime_common.shardcast import content_hash
 from prime_trainer.records.exporting import export_records
 from prime_trainer.records.rollouts import RolloutWriter
 from tests.support.chats import CHATS, ROWS, TEMPLATE, chat, make_chat_model, open_chats, write_sft_config
+from tests.support.hub import serve_dataset
 from tests.support.tiny import cached_tiny_model
 from tests.support.training import prepare_job, write_config
 from tests.trainer.test_local import run
@@ -59,6 +60,7 @@ LAST = "<|user|>P<|end|>\n<|assistant|>B<|end|>\n" + ONE
         ({"messages": chat("Q", "A"), "answer": "7"}, ONE),
         ({"Prompt": "Q", "Completion": "A", "system": "S"}, "<|system|>S<|end|>\n" + ONE),
         ({"instruction": "Q", "input": "I", "output": 0}, "<|user|>Q\n\nI<|end|>\n<|assistant|>{0<|end|>}"),
+        ({"instruction": "Q", "context": "C", "response": "A"}, ONE.replace("Q", "Q\n\nC")),
         ({"prompt": chat("P", "B", "Q"), "completion": [{"role": "assistant", "content": "A"}]}, LAST),
         ({"messages": [*chat("P"), {"role": "assistant", "content": "B", "weight": 0}, *chat("Q", "A")]}, LAST),
         (
@@ -69,6 +71,12 @@ LAST = "<|user|>P<|end|>\n<|assistant|>B<|end|>\n" + ONE
 )
 def test_each_layout_gives_its_chat(model, tmp_path, row, expected):
     assert read(tmp_path, model, [row]) == [expected]
+
+
+def test_a_data_set_on_the_hub_gives_its_chats(model, tmp_path, monkeypatch):
+    files = {"train.jsonl": json.dumps({"messages": chat("Q", "A")}).encode()}
+    with serve_dataset("someone/chats", files, tmp_path / "cache", monkeypatch):
+        assert read(tmp_path, model, ROWS[:1], sources=[{"dataset": "someone/chats"}]) == [ONE]
 
 
 def test_a_marker_in_a_message_stays_text(model, tmp_path):
@@ -176,7 +184,7 @@ def test_each_epoch_has_every_chat_once_in_an_order_that_the_seed_fixes(model, t
     ("rows", "message"),
     [
         ([ROWS[0], {"messages": [{"role": "narrator", "content": "x"}]}], "line 2: a message has the role 'narrator'"),
-        ([{"text": "plain"}], "line 1: it has no `messages`.*'text'"),
+        ([{"text": "plain"}], "line 1: it has no text in `messages`.*'text'"),
         ([{"messages": CHATS[0][:1]}, {"prompt": "Q"}], r"no chat to learn from \(left out: 2 no assistant turn\)"),
         ([{"outcome": "accept", "submission": "", "turns": "2", "prompt": "Q"}], "as .jsonl or .parquet"),
     ],

@@ -20,6 +20,7 @@ from prime_trainer.learning.imitator import Imitator
 from prime_trainer.supervised import starting
 from prime_trainer.supervised.chats.batches import ChatBatches
 from tests.support.chats import ROWS, make_chat_model, write_sft_config
+from tests.support.text import json_lines, write_run
 from tests.trainer.test_local import read_lines, run
 from tests.trainer.test_start import TORCHRUN
 
@@ -63,6 +64,17 @@ def test_more_steps_go_on_and_other_data_is_refused(model, tmp_path):
     with pytest.raises(PrimeError, match="began with other data"):
         sft(write_sft_config(tmp_path, model, ROWS[1:], **sections))
     assert content_hash(resumed["model"]) == content_hash(whole["model"])
+
+
+def test_pretraining_resumes_its_stream_where_it_stopped(tmp_path):
+    def pretrain(name, *stages):
+        config, _ = write_run(tmp_path / name, "data.jsonl")
+        (tmp_path / name / "data.jsonl").write_bytes(json_lines(f"Document {number}" for number in range(2000)))
+        return [run("pretrain", "--config", config, "--json", "--steps", steps) for steps in stages][-1]
+
+    whole, resumed = pretrain("whole", 6), pretrain("resumed", 3, 6)
+    assert content_hash(resumed["model"]) == content_hash(whole["model"])
+    assert whole["held_out_loss"]["after"] < whole["held_out_loss"]["before"]
 
 
 def test_a_run_that_has_saved_nothing_may_still_change(model, tmp_path, monkeypatch):

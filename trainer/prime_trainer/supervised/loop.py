@@ -104,8 +104,8 @@ class NextTokenLoop:
             )
         return metrics | {"learn_seconds": time.monotonic() - began}
 
-    def _fetch(self) -> tuple[Sequence[TrainingSample], str | None] | None:
-        return self.batches.batch(self.trainee.step + 1, self.trainee.cursor) if self.batches else None
+    def _fetch(self) -> tuple[Sequence[TrainingSample], str | None]:
+        return self.batches.batch(self.trainee.step + 1, self.trainee.cursor) if self.batches else ((), None)
 
     def _record(self, metrics: dict[str, float], evaluate: bool) -> float | None:
         loss = None

@@ -8,6 +8,8 @@ from prime_common.environments import Source
 from prime_common.environments.data.cells import find_cell, is_blank, unpack
 from prime_common.environments.data.prompts import is_chat, read_chat, read_text, spell_turns
 from prime_common.environments.data.rows import Row, fold_name, list_names
+from prime_common.environments.data.selection import Selection
+from prime_common.environments.data.source import Bounds
 from prime_common.environments.data.tools import read_tools
 from prime_common.environments.tools.forms import Schema
 from prime_common.protocol.group import ChatMessage
@@ -21,6 +23,7 @@ _COLUMNS = {
     "system": ("system", "system_prompt"),
     "tools": ("tools",),
 }
+_PROMPT_PARTS = ("input", "context")  # as in Alpaca's and Dolly's files
 
 
 class LeftOut(Exception):
@@ -40,7 +43,9 @@ class ChatLayout:
 
     def __init__(self, source: Source, min_reward: float | None, episode_tools: list[Schema]) -> None:
         self._mapped = {str(role): fold_name(str(name)) for role, name in source.columns.items()}
-        self._min_reward, self._episode_tools = min_reward, episode_tools
+        self._episode_tools = episode_tools
+        wanted = {} if min_reward is None else {"reward": Bounds(min=min_reward)}
+        self._rewarded = Selection(source.model_copy(update={"where": wanted}))
 
     def rank(self, names: Collection[str]) -> int:
         """As a `Recognizer`."""
@@ -52,10 +57,8 @@ class ChatLayout:
         is_rollout = "outcome" in values and "submission" in values
         if (is_rollout or values.get("outcome") in tuple(Outcome)) and values["outcome"] != Outcome.ACCEPT:
             raise LeftOut("not_accepted")
-        if self._min_reward is not None and "reward" in values:
-            reward = values["reward"]
-            if is_blank(reward) or not float(reward) >= self._min_reward:
-                raise LeftOut("below_min_reward")
+        if "reward" in values and not self._rewarded.keeps(row):
+            raise LeftOut("below_min_reward")
         chat = _read_rollout(row, self._episode_tools) if is_rollout else self._read_chat(row)
         if not any(chat.taught):
             raise LeftOut("no_assistant_turn")
@@ -70,11 +73,12 @@ class ChatLayout:
         (name, prompt), (_, answer) = self._find(row, "prompt"), self._find(row, "answer")
         if prompt is None:
             raise ValueError(
-                f"it has no `messages`, `conversations` or `prompt`. Its columns are {list_names(row.names)}. "
+                f"it has no text in `messages`, `conversations` or `prompt`. Its columns are {list_names(row.names)}. "
                 'Name others with the source\'s columns = { prompt = "...", answer = "..." }'
             )
-        if name == "instruction" and not is_blank(row.values.get("input")):  # Alpaca's layout
-            prompt = f"{read_text(prompt)}\n\n{row.values['input']}"
+        if "prompt" not in self._mapped and not is_chat(prompt):
+            for part in (row.values.get(other) for other in _PROMPT_PARTS if other != name):
+                prompt = prompt if is_blank(part) else f"{read_text(prompt)}\n\n{part}"
         if name in _CHATS and not is_chat(prompt) and prompt != []:
             raise ValueError(f"`{name}` must be a list of messages with `role` and `content`")
         messages, taught = _read_messages(prompt, "user")
