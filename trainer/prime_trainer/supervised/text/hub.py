@@ -10,7 +10,7 @@ from typing import TypeVar
 import huggingface_hub
 import structlog
 from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from prime_common.environments.data.hub import list_split
 from prime_common.environments.data.source import Source

@@ -30,9 +30,10 @@ class TextEncoder:
 
     def __init__(self, folder: Path, end_of_text: str | None) -> None:
         self._tokenizer = tokenizer = load_tokenizer(folder)
-        self.end = tokenizer.token_to_id(end := _find_end(folder, tokenizer, end_of_text))
+        vocabulary, end = tokenizer.get_vocab(), _find_end(folder, tokenizer, end_of_text)
+        self.end: int = vocabulary[end]
         self.digest = sha256((folder / _TOKENIZER).read_bytes() + end.encode()).hexdigest()
-        self.size = max(tokenizer.get_vocab().values()) + 1
+        self.size = max(vocabulary.values()) + 1
         tokenizer.add_special_tokens([end])
         tokenizer.encode_special_tokens = True  # which makes their spellings ordinary text
         self._cuts: re.Pattern[str] | None = None
