@@ -120,16 +120,20 @@ def compare_link(folder, _):
 
 
 def compare_pool(folder, options):
+    """The preset's 20 steps end while the reward still climbs fast, so each run goes on to 40."""
+    (config := folder / "own.toml").write_text("[run]\nsteps = 40\n[trainer]\neval_every = 20\n")
     for seed in options.seeds:
-        rewards = []
         for flags in ((), ("--islands", 2)):
-            with Devnet(folder / f"{seed}-{len(flags)}", "--model", "tiny", "--seed", seed, "--stay", *flags) as net:
-                report = net.report(seconds=900)
+            common = ("--model", "tiny", "--seed", seed, "--config", config, "--stay")
+            with Devnet(folder / f"{seed}-{len(flags)}", *common, *flags) as net:
+                report = net.report(seconds=1200)
                 assert_books_balance(net, report)
                 assert_trained_on_verified_work(net, report)
-            rewards.append((report["eval"]["after"], fmean(step["task_reward"] for step in report["steps"][-5:])))
-            print(f"seed {seed}, {report['islands']}: held out %.3f, last five steps %.3f" % rewards[-1], flush=True)
-        print(f"seed {seed}: the islands' held-out reward differs by {rewards[1][0] - rewards[0][0]:+.3f}", flush=True)
+            lines = map(json.loads, (net.folder / "run" / "metrics.jsonl").read_text().splitlines())
+            scores = [
+                f"{line['eval/accuracy']:.3f} at step {line['step']}" for line in lines if "eval/accuracy" in line
+            ]
+            print(f"seed {seed}, {report['islands']}: {report['eval']['before']:.3f}, {', '.join(scores)}", flush=True)
 
 
 def main():

@@ -45,6 +45,12 @@ def test_three_islands_take_nesterovs_step_on_the_mean_over_their_tokens(sea, mo
     assert all(each.metrics == {"tokens": 1000, "loss": 1.5} and each.speeds == (100, 300, 600) for each in agreed)
 
 
+def test_root_weighting_makes_up_for_the_smaller_batches(sea):
+    a, b = sea.met("a", "b", weighting="root", **PLAIN)
+    together(learn(a, 0.6, tokens=36), learn(b, 0.8, tokens=64))
+    assert a.outer.weights.values == pytest.approx(-1)
+
+
 def test_a_change_too_small_for_int8_arrives_in_the_end(sea):
     a, b = sea.met("a", "b", **PLAIN)
     change = np.tile([1.0, 0.001], SIZE)[:SIZE]

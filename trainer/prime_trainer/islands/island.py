@@ -40,7 +40,7 @@ class Island:
 
         def connect() -> None:
             shapes = {name: weight.shape for name, weight in trainee.network.weights().items()}
-            outer = settings.inner_steps, settings.outer_learning_rate, settings.outer_momentum
+            outer = settings.inner_steps, settings.outer_learning_rate, settings.outer_momentum, settings.weighting
             terms = blake3(repr((_PROTOCOL, run_hash, outer, [*map(tuple, shapes.values())])).encode()).hexdigest(16)
             report = IslandReport(terms=terms, name=settings.name, ranks=ranks.count)
             self._envoy = Envoy(settings, shapes, report, ranks.device, stop)

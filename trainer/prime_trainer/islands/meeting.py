@@ -48,7 +48,7 @@ class Envoy:
         self.outer = OuterState(shapes, settings)
         self.change = FlatWeights(shapes)  # the agreed weights less this island's own
         self._residual = FlatWeights(shapes)
-        self._report, self._device = report, device
+        self._settings, self._report, self._device = settings, report, device
         self._counted_share, self._merged = 0.0, dict[str, float]()
         self._names: list[str] = []
         self.group = IslandGroup(settings, self._give_state, self._take_state, stop)
@@ -111,8 +111,8 @@ class Envoy:
         if not any(tokens):
             return
         share = tokens[self.group.place] / sum(tokens)
-        buckets = zip(self.change.buckets, self._residual.buckets, strict=True)
-        self.outer.take_step([sum_bucket(self.group, own, share, residual, self._device) for own, residual in buckets])
+        weight, buckets = self._settings.weight(share), zip(self.change.buckets, self._residual.buckets, strict=True)
+        self.outer.take_step([sum_bucket(self.group, own, weight, residual, self._device) for own, residual in buckets])
         self._counted_share, self._merged = share, merge_metrics(reports, tokens)
         shown.OUTER_STEPS.inc()
 

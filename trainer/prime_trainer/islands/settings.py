@@ -1,9 +1,10 @@
 """The `[islands]` section."""
 
+import math
 import re
 import socket
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator
 
@@ -18,10 +19,13 @@ class IslandSettings(Settings):
     start_with: PositiveInt = 1  # islands that the first step waits for
     timeout_seconds: Annotated[int, Field(ge=1, le=3600)] = 60
     origin_url: Annotated[str, Field(pattern=r"^https?://[^\s/]+\S*$")] | None = None  # a pool's, for its versions
-    # The defaults of these three depend on the objective.
+    # A pool has other defaults for these.
     inner_steps: PositiveInt = 100
     outer_learning_rate: Annotated[float, Field(gt=0, le=2)] = 0.7
     outer_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    weighting: Literal["mean", "root"] = (
+        "mean"  # of an island's change: by its share of the tokens, or the root of that
+    )
 
     @field_validator("lighthouse")
     @classmethod
@@ -29,6 +33,10 @@ class IslandSettings(Settings):
         if not (found := re.fullmatch(r"[A-Za-z0-9.-]+:([0-9]{1,5})", place)) or not 0 < int(found[1]) < 2**16:
             raise ValueError("give a host name or an IPv4 address, and a port, as in 10.8.0.1:29510")
         return place
+
+    def weight(self, share: float) -> float:
+        """Where gradients are mostly noise, AdamW on a share of a batch moves by the root of that share of a full step."""
+        return math.sqrt(share) if self.weighting == "root" else share
 
     def for_pool(self) -> Self:
         """Workers need a version after every batch. Momentum would multiply the small, steady updates of GRPO."""
@@ -39,7 +47,7 @@ class IslandSettings(Settings):
             )
         if not self.origin_url:
             raise PrimeError("A pool's islands need [islands] origin_url: the address of the orchestrator's origin.")
-        plain = {"inner_steps": 1, "outer_learning_rate": 1.0, "outer_momentum": 0.0}
+        plain = {"inner_steps": 1, "outer_learning_rate": 1.0, "outer_momentum": 0.0, "weighting": "root"}
         return self.model_copy(update={name: plain[name] for name in plain.keys() - self.model_fields_set})
 
 
