@@ -34,7 +34,7 @@ def quantise(values: Tensor) -> Tensor:
 def dequantise(data: Tensor) -> Tensor:
     """One product for each value, so that every processor gives the same bits."""
     codes, scales = data.view(-1, BLOCK_VALUES + 4).split(BLOCK_VALUES, dim=1)
-    return (codes.float() * scales.contiguous().view(torch.float32)).flatten()
+    return torch.mul(codes.float(), scales.contiguous().view(torch.float32)).flatten()
 
 
 def sum_bucket(group: Collectives, change: Tensor, weight: float, residual: Tensor, device: torch.device) -> Tensor:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from datetime import timedelta
 from importlib.util import find_spec
 from typing import Any
@@ -20,6 +21,7 @@ def import_torchft() -> Any:
     require_torchft()
     os.environ.setdefault("RUST_LOG", "error")
     logging.getLogger("torchft").setLevel(logging.CRITICAL)  # it logs a traceback for every island that leaves
+    warnings.filterwarnings("ignore", module="torchft")
     import torchft
     import torchft.checkpointing.pg_transport
     import torchft.coordination

@@ -10,9 +10,8 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import AllgatherOptions, AllToAllOptions
+from torch._C._distributed_c10d import AllgatherOptions, AllToAllOptions, TCPStore
 
 from prime_common.errors import Cancelled
 from prime_common.runtime.retrying import wait_for
@@ -73,7 +72,7 @@ class IslandGroup:
         address, timeout = interface_address(settings.interface), timedelta(seconds=settings.timeout_seconds)
         listener = socket.create_server((address, 0))
         port = listener.getsockname()[1]
-        self._store = dist.TCPStore(address, port, is_master=True, master_listen_fd=listener.detach())
+        self._store = TCPStore(address, port, is_master=True, master_listen_fd=listener.detach())
         self._gloo = _InterfaceGloo(settings.interface, timeout)
         # Its default transport is one more server, on every interface.
         transport = torchft.checkpointing.pg_transport.PGTransport(self._gloo, timeout, torch.device("cpu"))

@@ -35,7 +35,7 @@ class IslandSettings(Settings):
         return place
 
     def weight(self, share: float) -> float:
-        """Where gradients are mostly noise, AdamW on a share of a batch moves by the root of that share of a full step."""
+        """With noisy gradients, AdamW's step on a share of a batch is the root of that share of a full step."""
         return math.sqrt(share) if self.weighting == "root" else share
 
     def for_pool(self) -> Self:
