@@ -2,16 +2,17 @@
 
 import json
 import time
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import httpx
 from blake3 import blake3
 from typer.testing import CliRunner
 
 from prime_common import shardcast
-from prime_common.environments import Dataset, Prompter
+from prime_common.environments import Prompter
 from prime_common.p2p import frames as wire
 from prime_common.protocol.messages import GetAdminState, GiveOrder
 from prime_common.protocol.signing import Key, hash_bytes, unhex
@@ -20,17 +21,19 @@ from prime_node.cli import app as worker_app
 from prime_orchestrator.admin.orders import Admin
 from prime_orchestrator.api.feed import Feed
 from prime_orchestrator.api.process import serve_api
-from prime_orchestrator.context import Context, group_files
-from prime_orchestrator.daemon import claim_database, read_run
+from prime_orchestrator.context import group_files
+from prime_orchestrator.daemon import open_context, read_run
 from prime_orchestrator.duties import Duties
+from prime_orchestrator.episodes.conductor import Conductor
 from prime_orchestrator.leasing.prompts import Prompts
-from prime_orchestrator.pay.settlement import check_ledger
 from prime_orchestrator.peers.router import Router
+from prime_orchestrator.runs import publish_run
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.database import Database
 from prime_trainer.cli import options
 from prime_trainer.learning.checkpoints import Checkpoints
 from prime_trainer.learning.learner import Learner
+from prime_trainer.playing import open_environment
 from prime_trainer.preparing import read_prepared_rules
 from tests.support.training import ALONE
 
@@ -42,10 +45,26 @@ def key(name):
     return Key(unhex(hash_bytes(f"prime-swarm fixture {name}".encode())))
 
 
-def read_job(folder):
-    job = options.read_job(folder / "run.toml")
+def read_job(folder, config="run.toml"):
+    job = options.read_job(folder / config)
     read_prepared_rules(job, key("trainer"))
     return job
+
+
+def relative(job):
+    """For a job in the current folder, since torch writes a checkpoint's path into it."""
+    return replace(job, run=job.run.model_copy(update={"dir": job.run.dir.relative_to(Path.cwd())}))
+
+
+def documents_path(folder):
+    """The store with the pool's documents. Without a charter, it is that of the weights."""
+    return folder / ("run/orchestrator/origin" if (folder / "run/charter.json").exists() else "run/origin")
+
+
+def weights_path(folder):
+    """The worker's cache."""
+    (path,) = folder.glob("worker/weights*")
+    return path
 
 
 def read_checkpoint(job):
@@ -67,18 +86,25 @@ def run_worker(folder, rpc_url, *arguments):
 class Pool:
     """An orchestrator whose peers are played by the caller. `frames` keeps the longest exchange of each kind."""
 
-    def __init__(self, folder, chain, store, clock):
-        job = read_job(folder)
-        settings = load_section(folder / "run.toml", "orchestrator", OrchestratorSettings)
+    def __init__(self, config, chain, store, clock, environment=None):
+        job = read_job(config.parent, config.name)
+        settings = load_section(config, "orchestrator", OrchestratorSettings)
         run = replace(read_run(chain, key("operator"), job.run, settings), started_at=clock())
-        dataset, prompter = Dataset(job.data, job.run.seed), Prompter(job.run.base_model_path, job.data.budget_prompt)
-        claim_database(store, run, dataset.digest)
-        check_ledger(store, run, chain)
-        prompts = Prompts(dataset, prompter, job.data.budgets, job.rules.max_prompt_tokens)
-        self.context = Context(run, store, chain, clock)
+        prompter, origin = Prompter.for_data(job.run.base_model_path, job.data), shardcast.Store(run.origin_path)
+        prompts = Prompts(job.dataset, prompter, job.data.budgets, job.rules.max_prompt_tokens)
+        self.context = open_context(store, run, chain, job.dataset.digest, clock)
+        assert self.context.run is run
+        publish_run(origin, run)
         self.router = Router(self.context, prompts)
-        self.duties = Duties(self.context, shardcast.Store(job.run.store_path))
+        self.duties = Duties(self.context, origin)
+        self.conductor = environment and Conductor(self.context, prompts, self.router.policy, environment)
         self.frames = {}
+
+    def conduct(self):
+        """Begins groups of episodes, and answers the turns that have come in."""
+        self.conductor.conduct_episodes()
+        while self.conductor.wait(60):
+            self.conductor.conduct_episodes()
 
     def follow_cases(self):
         self.duties.watcher.read_cases()
@@ -119,9 +145,11 @@ class _Link:
 
 
 @contextmanager
-def open_pool(folder, chain, clock=time.time):
-    (folder / "run/orchestrator").mkdir(exist_ok=True)
-    with closing(
-        Database(f"sqlite:///{folder}/run/orchestrator/store.sqlite", group_files(read_job(folder).run))
-    ) as store:
-        yield Pool(folder, chain, store, clock)
+def open_pool(folder, chain, clock=time.time, config="run.toml"):
+    job = read_job(folder, config)
+    (job.run.pool_path / "orchestrator").mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        url = f"sqlite:///{job.run.pool_path}/orchestrator/store.sqlite"
+        store = stack.enter_context(closing(Database(url, group_files(job.run))))
+        environment = job.rules.episodes and stack.enter_context(open_environment(job, job.run.base_model_path))
+        yield Pool(folder / config, chain, store, clock, environment)

@@ -64,6 +64,8 @@ SETTINGS = {
     "[run]": "prime_common.runtime.run:RunSettings",
     "[data]": "prime_common.environments.settings:DataSettings",
     "[[data.sources]]": "prime_common.environments:Source",
+    "[data.episodes]": "prime_common.environments.settings:EpisodeSettings",
+    "[islands]": "prime_trainer.islands.settings:IslandSettings",
     "[trainer]": "prime_trainer.settings:TrainerSettings",
     "[orchestrator]": "prime_orchestrator.settings:OrchestratorSettings",
     "[pool]": "prime_orchestrator.opening.settings:PoolSettings",

@@ -25,13 +25,17 @@ def build(release):
     return release.name if release.name in FROZEN else None
 
 
+def contracts_of(build):
+    return CONTRACTS if build == "0.1.0" else COMPILED
+
+
 def test_every_release_has_a_recorded_build_and_no_other_build_is_trusted():
     assert set(builds()) == {None, *FROZEN}, "python -m tests.formats.write records a release's build"
 
 
 def test_the_code_on_a_releases_chain_is_its_recorded_build(old_chain, build):
     chain, _ = old_chain
-    for name in CONTRACTS:
+    for name in contracts_of(build):
         code = chain.state.code(chain.deployment.address(name))
         assert load_artifact(name, build).built(code)
         assert load_artifact(name).matches(code)
@@ -43,12 +47,11 @@ def test_verify_accepts_a_releases_chain_and_gives_explorers_that_releases_sourc
     program = [sys.executable, "-c", "from prime_contracts.cli import main; main()"]
     subprocess.run([*program, "verify", *flags], check=True)
     assert json.loads((tmp_path / "standard-input.json").read_bytes()) == standard_input(build)
-    for name in CONTRACTS:
+    for name in contracts_of(build):
         assert json.loads((tmp_path / f"{name}.sourcify.json").read_bytes())["stdJsonInput"] == standard_input(build)
 
 
-@pytest.mark.parametrize("version", FROZEN)
-@pytest.mark.parametrize("name", CONTRACTS)
+@pytest.mark.parametrize(("name", "version"), [(name, each) for each in FROZEN for name in contracts_of(each)])
 def test_the_abi_is_that_of_every_release(name, version):
     # `internalType` says where the source declares a struct. No selector, topic or encoding depends on it.
     released = json.dumps(load_artifact(name, version).abi).replace("struct Staking.", "struct IStaking.")
@@ -61,7 +64,7 @@ def test_a_releases_sources_compile_to_its_build(version):
     request = json.dumps(standard_input(version))
     solc = subprocess.run([SOURCES / "tools/solc", "--standard-json"], input=request, text=True, stdout=subprocess.PIPE)
     compiled = json.loads(solc.stdout)["contracts"]
-    for name in CONTRACTS:
+    for name in contracts_of(version):
         artifact = load_artifact(name, version)
         assert compiled[artifact.source][name]["evm"]["bytecode"]["object"] == artifact.bytecode.hex()
 

@@ -1,6 +1,7 @@
 """A file from a later release is refused with the advice to upgrade, and left as it is."""
 
 import ast
+import gzip
 import json
 import re
 import sqlite3
@@ -10,10 +11,12 @@ from operator import getitem
 
 import pytest
 
+from prime_common.environments.rewards.code import RewardCode
+from prime_common.environments.tools.code import ToolCode
 from prime_common.errors import PrimeError
 from prime_common.p2p import frames as wire
 from prime_common.protocol import messages
-from prime_common.protocol.merkle import Leaves
+from prime_common.protocol.merkle import Leaves, Shares
 from prime_common.protocol.payload import decode_payload
 from prime_common.protocol.reasons import InvalidSubmission, Reason
 from prime_common.shardcast import Client, serve
@@ -27,13 +30,17 @@ from prime_node.state.activity import read_snapshot
 from prime_node.state.folder import StateFolder
 from prime_node.state.ledger import Ledger
 from prime_orchestrator.store.database import Database
+from prime_trainer.cli import options
 from prime_trainer.learning.checksums import CHECKSUMS, write_checksums
 from prime_trainer.origin import Origin
 from prime_trainer.preparing import prepare_run
 from prime_trainer.records.metrics import MetricsLog
+from prime_trainer.records.rollouts import read_rollouts
+from prime_trainer.supply.local_folder import LocalFolder
 from prime_validator.calibration.samples import Samples
 from prime_validator.evidence.auditing import audit
-from tests.formats.miniature import key, read_checkpoint, read_job
+from tests.formats.conftest import after_the_first
+from tests.formats.miniature import documents_path, key, read_checkpoint, read_job
 from tests.formats.surface import ROOT
 from tests.support.training import ALONE, Swarm, train
 
@@ -102,9 +109,19 @@ def later_note(name):
     return change
 
 
-def later_leaves(path):
-    (leaves,) = (document for document in path.iterdir() if b'"leaves"' in document.read_bytes())
-    later()(leaves.rename(path / "leaves"))
+def document(word, store=documents_path):
+    """Finds the one document of a store that holds this word. Its name is its hash."""
+    return lambda folder: [path for path in store(folder).glob("documents/*") if word in path.read_bytes()]
+
+
+def later_lines(path):
+    path.write_bytes(gzip.decompress(path.read_bytes()))
+    later()(path)
+    path.write_bytes(gzip.compress(path.read_bytes()))
+
+
+def open_local_run(folder, _):
+    LocalFolder(options.read_job(folder / "local.toml"))
 
 
 def later_position(path):
@@ -129,7 +146,7 @@ FORMATS = {
     "Plan": ("plan.json", later(), lambda folder, _: choose_plan(folder)),
     "Manifest": ("run/origin/versions/2/manifest.json", later(), fetch_newest),
     "Index": ("run/origin/index.json", later(), fetch_newest),
-    "Leaves": ("run/origin/documents", later_leaves, lambda _, path: decoding(Leaves)(_, path / "leaves")),
+    "Leaves": (document(b'"leaves"'), later(), decoding(Leaves)),
     "Position": (
         "run/trainer/checkpoints/step-2/position.json",
         later_position,
@@ -157,19 +174,36 @@ FORMATS = {
     "the trainer's metrics": ("run/metrics.jsonl", later(), lambda _, path: MetricsLog(path.parent)),
     "the embedded chain": ("chain/*.jsonl", later(), open_chain),
 }
-# No release has stored these yet. Their own tests raise their format.
-NEWER_THAN_THE_FIXTURES = ("Shares", "Charter", "Checksums", "LocalRun", "PinnedCode")
+# Release 0.1.0 had none of these.
+ADDED_FORMATS = {
+    "Charter": ("run/charter.json", later(), lambda folder, _: read_job(folder).run.read_charter()),
+    "Shares": (document(b'"model_hash"', lambda f: documents_path(f / "episodes")), later(), decoding(Shares)),
+    "Checksums": ("run/trainer/checkpoints/step-2/checksums.json", later(), lambda f, _: read_checkpoint(read_job(f))),
+    "LocalRun": ("local/trainer/local.json", later(), open_local_run),
+    "PinnedCode": (document(b"def ones", lambda f: f / "episodes/run/origin"), later(), decoding(RewardCode)),
+    "the tools' code": (document(b"def flip", lambda f: f / "episodes/run/origin"), later(), decoding(ToolCode)),
+    "a step's rollouts": ("run/rollouts/step-1.jsonl.gz", later_lines, lambda f, _: list(read_rollouts(f / "run", 1))),
+}
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_later_format_is_refused_and_kept(folder, name):
-    pattern, change, read = FORMATS[name]
-    (path,) = folder.glob(pattern)
+    assert_refused_and_kept(folder, *FORMATS[name])
+
+
+@after_the_first
+@pytest.mark.parametrize("name", ADDED_FORMATS)
+def test_a_later_version_of_an_added_format_is_refused_and_kept(folder, name):
+    assert_refused_and_kept(folder, *ADDED_FORMATS[name])
+
+
+def assert_refused_and_kept(folder, pattern, change, read):
+    (path,) = pattern(folder) if callable(pattern) else folder.glob(pattern)
     change(path)
-    content = path.is_file() and path.read_bytes()
+    content = path.read_bytes()
     with pytest.raises(PrimeError, match="Upgrade prime-swarm"):
         read(folder, path)
-    assert (path.is_file() and path.read_bytes()) == content
+    assert path.read_bytes() == content
 
 
 def test_a_later_payload_is_rejected_by_name(folder):
@@ -221,4 +255,4 @@ def test_every_document_that_states_a_format_has_a_fixture():
         and any(isinstance(field, ast.AnnAssign) and field.target.id == "format" for field in kind.body)
     }
     # A notice is passed on unread, so its format is for the webhook's receiver.
-    assert versioned == {*filter(str.isidentifier, FORMATS), "Notice", *NEWER_THAN_THE_FIXTURES}
+    assert versioned == {*filter(str.isidentifier, FORMATS | ADDED_FORMATS), "Notice"}

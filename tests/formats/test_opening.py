@@ -31,7 +31,17 @@ from prime_validator.calibration.fitting import fit
 from prime_validator.calibration.samples import Samples
 from prime_validator.evidence.auditing import audit
 from prime_validator.evidence.bundles import EvidenceStore
-from tests.formats.miniature import PASSWORD, VALIDATORS, key, open_pool, read_checkpoint, read_job, run_worker
+from tests.formats.miniature import (
+    PASSWORD,
+    VALIDATORS,
+    documents_path,
+    key,
+    open_pool,
+    read_checkpoint,
+    read_job,
+    run_worker,
+    weights_path,
+)
 from tests.support.training import train
 
 _VALIDATORS = {key(name).address for name in VALIDATORS}
@@ -67,7 +77,8 @@ def test_the_deployment_file_and_the_rules_match_the_chain(release, old_chain):
     assert_kept(read_json(release / "deployment.json"), deployment)
     assert all(chain.receipt(tx_hash).succeeded for tx_hash in deployment.creation_txs)
     stored = (release / "run/rules.json").read_bytes()
-    assert Rules.decode(stored).hash() == hash_bytes(stored) == chain.choose_pool(None).run_hash
+    pool = chain.choose_pool(None)
+    assert Rules.decode(stored).hash() == hash_bytes(stored) == (pool.run.rules_hash if pool.steward else pool.run_hash)
 
 
 def test_the_settings_and_the_calibration_still_give_the_runs_rules(release):
@@ -94,18 +105,19 @@ def test_the_shardcast_store_serves_every_version_and_document(folder, expected)
         for version in (2, 1, 0):  # by deltas forwards, and then backwards
             assert content_hash(client.fetch(version, expected["versions"][version])) == expected["versions"][version]
         assert client.fetch_newest()[0] == origin.manifest(2)
-        documents = read_json(origin.path / "index.json")["documents"]
+    with serve(documents_path(folder)) as server:
+        documents = read_json(documents_path(folder) / "index.json")["documents"]
         assert [hash_bytes(fetch_document([server.url], name)) for name in documents] == documents != []
 
 
 def test_a_clients_cache_needs_no_relay(folder, expected):
-    with Client(folder / "worker/weights", [], key("trainer").address) as client:
+    with Client(weights_path(folder), [], key("trainer").address) as client:
         assert content_hash(client.fetch(2, expected["versions"][2], wait_seconds=0)) == expected["versions"][2]
 
 
 def test_the_pay_roll_and_the_workers_saved_claim_match_the_root(folder, ledger, old_chain):
     epoch, owner = old_chain[0].latest_epoch(1), key("owner").address
-    leaves = Leaves.decode(Store(folder / "run/origin").document(epoch.leaves_hash))
+    leaves = Leaves.decode(Store(documents_path(folder)).document(epoch.leaves_hash))
     assert (leaves.hash(), leaves.tree().root, leaves.total()) == (epoch.leaves_hash, epoch.root, epoch.total)
     saved = saved_entitlement(ledger)
     assert saved.cumulative == leaves.cumulative(owner) > 0
@@ -207,7 +219,11 @@ def test_the_trainer_resumes_its_checkpoint_and_finishes_on_the_stored_batch(fol
 
 
 def test_an_earlier_peers_frames_are_understood(release):
-    for kind, (asked, answered) in read_json(release / "frames.json").items():
+    assert_frames_are_understood(release)
+
+
+def assert_frames_are_understood(folder):
+    for kind, (asked, answered) in read_json(folder / "frames.json").items():
         request = wire.unpack_request(asked.encode())
         assert type(request).__name__ == kind
         for frame, message in ((asked, request), (answered, wire.unpack_reply(request, answered.encode()))):

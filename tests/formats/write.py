@@ -10,8 +10,9 @@ import shutil
 import sqlite3
 import sys
 import tempfile
+import threading
 import time
-from contextlib import ExitStack, chdir, closing
+from contextlib import chdir, closing, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -22,42 +23,86 @@ from prime_common.shardcast import Store
 from prime_contracts.build.compiler import record_release
 from prime_contracts.transactions.journal import journal_root
 from prime_devnet.plan import Plan, save_plan
-from tests.formats.miniature import PASSWORD, key, open_pool, read_checkpoint, run_worker
-from tests.formats.playing import Players, write_inputs
-from tests.formats.surface import read_surface
+from prime_trainer.cli import options
+from prime_trainer.local import train_locally
+from tests.formats.inputs import write_dense_inputs, write_episode_inputs
+from tests.formats.miniature import PASSWORD, key, open_pool, read_checkpoint, relative, run_worker
+from tests.formats.playing import CheatedPlayers
+from tests.formats.playing_episodes import EpisodePlayers
+from tests.formats.surface import ROOT, read_surface
 from tests.support.chain import embedded_chain
 
 RELEASES = Path(__file__).parent / "releases"
-_ROUTES = ("status", "pool", "steps", "curve", "nodes", "reasons", "cases", "epochs", "payments?epoch=1", "submissions")
+_ROUTES = (
+    *("status", "pool", "steps", "curve", "nodes", "reasons", "cases", "epochs", "payments?epoch=1", "submissions"),
+    *("terms", "runs", "validators", "epochs/1"),
+)
 _PLAN = {"model": "tiny", "steps": 3, "seed": 1, "workers": 1, "cheaters": ("resample",), "ports": {"api": 20_000}}
-# Inputs that the run has copied, locks, scratch copies, and outputs that nothing reads again.
-_LEFT_OUT = ("model", "*.lock", ".latest", "staging", "tensorboard", "reward.svg")
+# Locks, scratch copies, and outputs that nothing reads again.
+_LEFT_OUT = ("__pycache__", "*.lock", ".latest", "staging", "tensorboard", "reward.svg")
 
 
 def write_release(target):
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        write_inputs()
-        save_plan(Path(), Plan(**_PLAN))
-        expected = {"keystore": create_key_file(Path("keystore.json"), PASSWORD).address}
-        with embedded_chain(Path()) as dev:
-            # Whoever forgets to name the test's own chain reaches no other.
-            dev.chain.deployment = dev.deployment.model_copy(update={"rpc_urls": ("https://rpc.invalid",)})
-            dev.chain.deployment.write(dev.deployment_path)
-            with ExitStack() as stack:
-                players = Players(dev, stack)
-                players.play()
-            expected |= observe(dev, players)
-            (journal,) = journal_root().glob(f"*/{key('operator').address}.json")
-            shutil.copytree(journal.parent, Path("transactions", journal.parent.name), ignore=_other_keys)
-        records = {"expected.json": expected, "frames.json": players.pool.frames, "surface.json": read_surface()}
-        for name, content in records.items():
-            Path(name).write_text(json.dumps(content, indent=1) + "\n")
+        write_dense_pool()
+        write_runs_without_a_pool()
+        Path("episodes").mkdir()
+        with chdir("episodes"):
+            write_episode_pool()
+        write_json("surface.json", read_surface())
         for database in Path().rglob("*.sqlite"):
             shrink(database)
-        shutil.copytree(scratch, target, ignore=shutil.ignore_patterns(*_LEFT_OUT), copy_function=shutil.copyfile)
-    for path in filter(Path.is_file, target.rglob("*")):
-        if any(place.encode() in path.read_bytes() for place in (scratch, str(Path(__file__).parents[2]))):
+        left_out = shutil.ignore_patterns(*_LEFT_OUT)
+        shutil.copytree(scratch, target, symlinks=True, ignore=left_out, copy_function=shutil.copyfile)
+    for path in sorted(target.rglob("*"), reverse=True):
+        if path.is_dir() and not any(path.iterdir()):
+            path.rmdir()  # as git would
+        elif path.is_file() and any(place.encode() in path.read_bytes() for place in (scratch, str(ROOT))):
             sys.exit(f"{path} holds a path of this machine. Mend this script, delete {target} and run it again.")
+
+
+def write_dense_pool():
+    write_dense_inputs()
+    save_plan(Path(), Plan(**_PLAN))
+    expected = {"keystore": create_key_file(Path("keystore.json"), PASSWORD).address}
+    with own_chain() as dev:
+        players = CheatedPlayers(dev.chain)
+        players.join(dev)
+        with players.serving():
+            players.play()
+        expected |= observe(dev, players)
+        (journal,) = journal_root().glob(f"*/{key('operator').address}.json")
+        shutil.copytree(journal.parent, Path("transactions", journal.parent.name), ignore=_other_keys)
+        shutil.copytree(journal_root() / "proofs", "transactions/proofs")
+    write_json("expected.json", expected)
+    write_json("frames.json", players.pool.frames)
+
+
+def write_episode_pool():
+    write_episode_inputs()
+    with own_chain() as dev:
+        players = EpisodePlayers(dev.chain)
+        players.join(dev, "first.toml")
+        players.play()
+        write_json("expected.json", observe(dev, players))
+    write_json("frames.json", players.pool.frames)
+
+
+def write_runs_without_a_pool():
+    assert train_locally(relative(options.read_job(Path("local.toml"))), threading.Event())
+
+
+@contextmanager
+def own_chain():
+    with embedded_chain(Path()) as dev:
+        # Whoever forgets to name the test's own chain reaches no other.
+        dev.chain.deployment = dev.deployment.model_copy(update={"rpc_urls": ("https://rpc.invalid",)})
+        dev.chain.deployment.write(dev.deployment_path)
+        yield dev
+
+
+def write_json(name, content):
+    Path(name).write_text(json.dumps(content, indent=1) + "\n")
 
 
 def observe(dev, players):
