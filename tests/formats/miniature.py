@@ -102,9 +102,10 @@ class Pool:
 
     def conduct(self):
         """Begins groups of episodes, and answers the turns that have come in."""
-        self.conductor.conduct_episodes()
-        while self.conductor.wait(60):
+        while self.conductor:
             self.conductor.conduct_episodes()
+            if not self.conductor.wait(60):
+                return
 
     def follow_cases(self):
         self.duties.watcher.read_cases()

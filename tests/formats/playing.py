@@ -83,6 +83,8 @@ class Players:
                 checker = Checker(key(name), terms, folders, Replayer(rules, ["cpu"]), grader, self.evidence, code=code)
                 self.checkers[name] = stack.enter_context(closing(checker))
             self.pool.call("node", messages.GetRules())
+            if rules.episodes:  # none begins until a node has asked
+                self.pool.call("node", messages.RequestWork(capacity=1, only_turns=True))
             yield
 
     def train(self):
@@ -97,8 +99,7 @@ class Players:
         return reply
 
     def work(self, name, **changes):
-        if self.pool.conductor:
-            self.pool.conduct()
+        self.pool.conduct()
         reply = self.pool.call(name, messages.RequestWork(capacity=1, held=self.ledger.outbox()))
         assert reply.leases, reply.idle_reason
         self.policies.learn(reply.policy, reply.leases[0].assignment.rules_hash, reply.older or ())
@@ -115,6 +116,7 @@ class Players:
     def send(self, submission):
         receipt = self.pool.call("node", messages.Submit(submission=submission)).receipt
         self.ledger.mark_sent(receipt.submission_hash, receipt)
+        self.pool.conduct()
 
     def check(self):
         for name in VALIDATORS * 3:

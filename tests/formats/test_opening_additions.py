@@ -106,7 +106,6 @@ def test_a_group_that_was_stopped_in_mid_episode_ends_and_is_accepted(episodes, 
     players, now = Players(episode_chain[0]), read_json(episodes / "expected.json")["time"]
     with players.serving(clock=lambda: now):
         players.send(turn := players.ledger.next_unsent())
-        players.pool.conduct()
         players.check()
         results = {each.submission_hash: each for each in players.pool.call("node", messages.Heartbeat()).results}
     result = results[turn.hash(players.chain.domain)]
