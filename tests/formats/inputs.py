@@ -3,6 +3,7 @@
 import json
 from itertools import product
 from pathlib import Path
+from random import Random
 
 import tomli_w
 import torch
@@ -35,11 +36,12 @@ _REWARD = 'def ones(completions):\n    return [str(one).count("1") / 4 for one i
 
 
 def write_dense_inputs():
-    """For a pool's run with a calibration of its own, and for a local run."""
+    """For a pool's run with a calibration of its own, and for the runs without a pool."""
     _write_model(LlamaForCausalLM, ("say", "now"))
     _write_problems()
     _write_config("run.toml", run={"calibration": "calibration.json"}, data={"budgets": [4, 8]})
-    _write_config("local.toml", run={"dir": "local", "steps": 1}, data={"budgets": [4, 8]})
+    _write_config("local.toml", run={"dir": "local"}, data={"budgets": [4, 8]})
+    _write_next_token_inputs()
     prompts = list(map(Prompter(Path("model")).encode, read_problems(Path("problems.jsonl"))))
     samples = collect_samples(Path("model"), prompts, groups=12, **_SAMPLING)
     Path("samples.json").write_bytes(samples.encode())
@@ -58,6 +60,28 @@ def write_episode_inputs():
     for name, own in (("first.toml", {"dir": "first", "pool_dir": "run", "steps": 1}), ("run.toml", {})):
         _write_config(name, run=own | {"max_prompt_tokens": 64}, data=data)
         prepare_run(options.read_job(Path(name)), key("trainer"))
+
+
+def _write_next_token_inputs():
+    words = Random(0)
+    texts = [" ".join(words.choices(("say", "now", "0", "1"), k=words.randint(3, 9))) for _ in range(60)]
+    for name, own in (("first.jsonl", texts[:30]), ("second.jsonl", texts[30:])):
+        _write_lines(name, ({"text": text} for text in own))
+    turns = ([("user", "say"), ("assistant", text)] for text in texts[:16])
+    _write_lines("chats.jsonl", ({"messages": [{"role": who, "content": text} for who, text in own]} for own in turns))
+    mix = {"sources": ["first.jsonl", {"path": "second.jsonl", "weight": 2}], "end_of_text": "<end>"}
+    sections = {
+        "sft": {"sources": ["chats.jsonl"], "batch_size": 3, "held_out": 2},
+        "pretrain": mix | {"batch_size": 3, "sequence_tokens": 8, "held_out_sequences": 1},
+    }
+    trainer = {"device": "cpu", "learning_rate": 1e-2, "learning_rate_decay": "none", "warmup_steps": 0}
+    for command, own in sections.items():
+        config = {"run": {"model": "model", "dir": command}, "trainer": trainer, command: own}
+        Path(f"{command}.toml").write_text(tomli_w.dumps(config))
+
+
+def _write_lines(name, rows):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def _write_model(kind, own_words, **sizes):
@@ -87,7 +111,7 @@ def _write_problems():
         {"prompt": f"say {digit}{' now' * haste}", "answer": digit, "task_type": "brief_arithmetic"}
         for digit, haste in product(range(2), range(4))
     )
-    Path("problems.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    _write_lines("problems.jsonl", rows)
 
 
 def _write_config(name, **changes):

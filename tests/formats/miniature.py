@@ -30,6 +30,7 @@ from prime_orchestrator.peers.router import Router
 from prime_orchestrator.runs import publish_run
 from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.database import Database
+from prime_trainer.cli import app as trainer_app
 from prime_trainer.cli import options
 from prime_trainer.learning.checkpoints import Checkpoints
 from prime_trainer.learning.learner import Learner
@@ -49,11 +50,6 @@ def read_job(folder, config="run.toml"):
     job = options.read_job(folder / config)
     read_prepared_rules(job, key("trainer"))
     return job
-
-
-def relative(job):
-    """For a job in the current folder, since torch writes a checkpoint's path into it."""
-    return replace(job, run=job.run.model_copy(update={"dir": job.run.dir.relative_to(Path.cwd())}))
 
 
 def documents_path(folder):
@@ -81,6 +77,18 @@ def run_worker(folder, rpc_url, *arguments):
     result = CliRunner().invoke(worker_app, [*arguments, *place], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout)
+
+
+def run_trainer(command, steps):
+    """Runs `local`, `sft` or `pretrain` on its config in the current folder, and gives its metrics."""
+    arguments = [command, "--config", f"{command}.toml", "--steps", str(steps)]
+    result = CliRunner().invoke(trainer_app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return read_lines(Path(command, "metrics.jsonl"))
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 class Pool:

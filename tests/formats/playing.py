@@ -34,7 +34,7 @@ from prime_node.state.ledger import Ledger
 from prime_validator.evidence.accusing import accuse
 from prime_validator.evidence.bundles import EvidenceStore
 from prime_validator.verdicts import Checker
-from tests.formats.miniature import VALIDATORS, key, open_pool, read_job, relative
+from tests.formats.miniature import VALIDATORS, key, open_pool, read_job
 from tests.support.shardcast import Folders
 from tests.support.training import train
 
@@ -89,7 +89,7 @@ class Players:
 
     def train(self):
         """This object is the trainer's link."""
-        return train(relative(self.job), self, key=key("trainer"))
+        return train(self.job, self, key=key("trainer"))
 
     def ask(self, request):
         """The trainer's request. Groups are made and checked for as long as the orchestrator says to wait."""

@@ -252,7 +252,7 @@ def test_every_document_that_states_a_format_has_a_fixture():
         if "    format: " in source
         for kind in ast.parse(source).body
         if isinstance(kind, ast.ClassDef)
-        and any(isinstance(field, ast.AnnAssign) and field.target.id == "format" for field in kind.body)
+        and any(re.match(r"format: Literal\[\d", ast.unparse(field)) for field in kind.body)
     }
     # A notice is passed on unread, so its format is for the webhook's receiver.
     assert versioned == {*filter(str.isidentifier, FORMATS | ADDED_FORMATS), "Notice"}

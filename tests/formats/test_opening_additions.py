@@ -1,7 +1,5 @@
 """As test_opening.py, for what release 0.1.0 could not store: charters, episodes, mixtures and runs without a pool."""
 
-import json
-import threading
 from contextlib import closing
 from dataclasses import replace
 
@@ -22,11 +20,18 @@ from prime_contracts.pool_terms import read_terms
 from prime_node.pool.rules import fetch_terms
 from prime_node.state.folder import StateFolder
 from prime_node.state.ledger import Ledger
-from prime_trainer.cli import options
-from prime_trainer.local import train_locally
 from prime_trainer.records.rollouts import kept_steps, read_rollouts
 from tests.formats.conftest import after_the_first, replay_chain
-from tests.formats.miniature import documents_path, key, open_pool, read_checkpoint, read_job, run_worker
+from tests.formats.miniature import (
+    documents_path,
+    key,
+    open_pool,
+    read_checkpoint,
+    read_job,
+    read_lines,
+    run_trainer,
+    run_worker,
+)
 from tests.formats.playing import Players
 from tests.formats.test_opening import assert_frames_are_understood, assert_kept, read_json
 from tests.support.training import train
@@ -43,10 +48,6 @@ def episode_chain(release, tmp_path_factory):
 @pytest.fixture
 def episodes(folder):
     return folder / "episodes"
-
-
-def read_lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def test_the_charter_matches_the_chain_and_a_worker_and_an_owner_need_no_relay(folder, old_chain):
@@ -137,7 +138,16 @@ def test_the_rollouts_hold_the_rewards_that_each_step_logged(release, run):
 
 def test_a_local_run_resumes_and_is_not_taken_for_another(folder, monkeypatch):
     monkeypatch.chdir(folder)
-    before = (folder / "local/metrics.jsonl").read_bytes()
-    assert train_locally(options.read_job(folder / "local.toml", run={"steps": 2}), threading.Event()).steps == 2
-    assert json.loads((folder / "local/metrics.jsonl").read_bytes().removeprefix(before))["step"] == 2
+    before = read_lines(folder / "local/metrics.jsonl")
+    *earlier, last = run_trainer("local", steps=3)
+    assert (earlier, last["step"]) == (before, 3)
     assert not (folder / "local/earlier").exists()
+
+
+@pytest.mark.parametrize("command", ["sft", "pretrain"])
+def test_next_token_training_resumes_at_its_place_in_the_data(folder, monkeypatch, command):
+    monkeypatch.chdir(folder)
+    before = read_lines(folder / command / "metrics.jsonl")
+    *earlier, last = run_trainer(command, steps=3)
+    assert (earlier, last["step"]) == (before, 3)
+    assert last["loss"] == pytest.approx(read_json(folder / "third-losses.json")[command], rel=1e-4)

@@ -10,11 +10,13 @@ import shutil
 import sqlite3
 import sys
 import tempfile
-import threading
 import time
 from contextlib import chdir, closing, contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import patch
+
+from torch.distributed.checkpoint import state_dict_saver
 
 from prime_common.runtime.interpreter import configure_interpreter
 from prime_common.runtime.logs import configure_logs
@@ -23,10 +25,8 @@ from prime_common.shardcast import Store
 from prime_contracts.build.compiler import record_release
 from prime_contracts.transactions.journal import journal_root
 from prime_devnet.plan import Plan, save_plan
-from prime_trainer.cli import options
-from prime_trainer.local import train_locally
 from tests.formats.inputs import write_dense_inputs, write_episode_inputs
-from tests.formats.miniature import PASSWORD, key, open_pool, read_checkpoint, relative, run_worker
+from tests.formats.miniature import PASSWORD, key, open_pool, read_checkpoint, run_trainer, run_worker
 from tests.formats.playing import CheatedPlayers
 from tests.formats.playing_episodes import EpisodePlayers
 from tests.formats.surface import ROOT, read_surface
@@ -39,11 +39,11 @@ _ROUTES = (
 )
 _PLAN = {"model": "tiny", "steps": 3, "seed": 1, "workers": 1, "cheaters": ("resample",), "ports": {"api": 20_000}}
 # Locks, scratch copies, and outputs that nothing reads again.
-_LEFT_OUT = ("__pycache__", "*.lock", ".latest", "staging", "tensorboard", "reward.svg")
+_LEFT_OUT = ("__pycache__", "*.lock", ".latest", "staging", "tensorboard", "*.svg")
 
 
 def write_release(target):
-    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch), relative_checkpoints():
         write_dense_pool()
         write_runs_without_a_pool()
         Path("episodes").mkdir()
@@ -89,7 +89,24 @@ def write_episode_pool():
 
 
 def write_runs_without_a_pool():
-    assert train_locally(relative(options.read_job(Path("local.toml"))), threading.Event())
+    """Each stops after two steps. The losses are those of a run that went on for a third."""
+    run_trainer("local", steps=2)
+    losses = {}
+    for command in ("sft", "pretrain"):
+        losses[command] = run_trainer(command, steps=3)[-1]["loss"]
+        shutil.rmtree(command)
+        run_trainer(command, steps=2)
+    write_json("third-losses.json", losses)
+
+
+def relative_checkpoints():
+    """torch writes a checkpoint's path into it."""
+    save = state_dict_saver.save
+
+    def save_here(tensors, checkpoint_id, **options):
+        return save(tensors, checkpoint_id=checkpoint_id.relative_to(Path.cwd()), **options)
+
+    return patch.object(state_dict_saver, "save", save_here)
 
 
 @contextmanager
