@@ -1,17 +1,24 @@
 """Do two tiny models that learned different tasks, once merged, beat their base on both? In how much memory?
 
-`prime-trainer local` teaches one to end its sentence in the digit that was asked for, and the other to name a bird in
-it. Each model is then scored on both tasks, on prompts that neither saw. Every method has its default settings.
+One learns to end its sentence in the digit that was asked for, and the other to name a bird in it. Each model is then
+scored on both tasks, on prompts that neither saw. Every method has its default settings.
+
+The pair is trained in two ways. With `local`, the digit's model also settles on one sentence, which has no bird, so
+the two models conflict. With `sft`, each imitates those of the base's own replies that earned its reward.
+
+python -m tests.bench.merging [local] [sft] [memory]
 """
 
 import json
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 import structlog
+import tomli_w
 import torch
 from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -21,7 +28,7 @@ from prime_trainer.cli import app
 from prime_trainer.cli.options import read_job
 from tests.support.timing import report_ratio
 from tests.support.tiny import cached_tiny_model
-from tests.support.training import write_config
+from tests.support.training import DEVNET, write_config
 
 SEEDS = (0, 1, 2)
 METHODS = ("mean", "sum", "ties")
@@ -69,14 +76,36 @@ def configure(folder, seed, tasks):
     return config
 
 
-def score_models(folder, seed):
+def train_locally(config, _):
+    return run("local", "--config", config)["model"]
+
+
+def fine_tune(config, base):
+    job, folder = read_job(config), config.parent
+    unseen = {problem.messages[-1].content for problem in job.dataset.held_out}
+    every = [json.loads(line) for line in (DEVNET / "tasks/tiny.jsonl").read_text().splitlines()]
+    rows = [row for row in every if row["prompt"] not in unseen]
+    assert len(rows) == len(every) - job.data.held_out
+    (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    files = ["--dataset", folder / "train.jsonl", "--out", folder / "replies.jsonl"]
+    run("eval", "--config", config, "--model", base, "--samples", SAMPLES, *files)
+    settings = {
+        "run": {"model": str(base), "steps": 40, "seed": job.run.seed},
+        "trainer": {"device": "cpu", "learning_rate": job.settings.learning_rate, "gradient_checkpointing": False},
+        "sft": {"sources": ["replies.jsonl"], "min_reward": 1, "held_out": 0},
+    }
+    (folder / "sft.toml").write_text(tomli_w.dumps(settings))
+    return run("sft", "--config", folder / "sft.toml")["model"]
+
+
+def score_models(folder, seed, train):
     """Each model's reward on each task."""
     base, exam = cached_tiny_model(), configure(folder / "exam", seed, TASKS)
     parents = {}
     for task in TASKS:
         config = configure(folder / task, seed, [task])
         assert read_job(config).dataset.held_out == read_job(exam).dataset.held_out
-        parents[f"{task} parent"] = run("local", "--config", config)["model"]
+        parents[f"{task} parent"] = train(config, base)
     models = {"base": base} | parents
     for method in METHODS:
         models[method] = run("merge", *parents.values(), "--base", base, "--method", method, "--out", folder / method)[
@@ -88,8 +117,8 @@ def score_models(folder, seed):
     }
 
 
-def compare_methods(folder):
-    seeds = [score_models(folder / str(seed), seed) for seed in SEEDS]
+def compare_methods(folder, train):
+    seeds = [score_models(folder / str(seed), seed, train) for seed in SEEDS]
     for name in seeds[0]:
         scores = {task: [each[name][task] for each in seeds] for task in TASKS}
         cells = (f"{task} {fmean(own):.3f} ({' '.join(f'{one:.3f}' for one in own)})" for task, own in scores.items())
@@ -123,8 +152,16 @@ def measure_memory(folder):
 
 def main():
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
-    with tempfile.TemporaryDirectory() as scratch:
-        holds = compare_methods(Path(scratch)) + measure_memory(Path(scratch))
+    parts = {
+        "local": partial(compare_methods, train=train_locally),
+        "sft": partial(compare_methods, train=fine_tune),
+        "memory": measure_memory,
+    }
+    holds = []
+    for name in sys.argv[1:] or parts:
+        print(name, flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            holds += parts[name](Path(scratch))
     sys.exit(not all(holds))
 
 
