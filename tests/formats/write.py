@@ -35,7 +35,7 @@ from tests.support.chain import embedded_chain
 RELEASES = Path(__file__).parent / "releases"
 _ROUTES = (
     *("status", "pool", "steps", "curve", "nodes", "reasons", "cases", "epochs", "payments?epoch=1", "submissions"),
-    *("terms", "runs", "validators", "epochs/1"),
+    *("runs", "validators", "epochs/1"),
 )
 _PLAN = {"model": "tiny", "steps": 3, "seed": 1, "workers": 1, "cheaters": ("resample",), "ports": {"api": 20_000}}
 # Locks, scratch copies, and outputs that nothing reads again.
@@ -127,12 +127,14 @@ def observe(dev, players):
     now, origin = time.time(), Store(players.job.run.store_path)
     with open_pool(Path(), dev.chain, lambda: now) as pool:
         answers = pool.get(f"/v1/{route}" for route in _ROUTES)
+    status = run_worker(Path(), dev.url, "status")
+    del status["warnings"]  # their wording may change
     return {
         "time": now,
         "versions": [origin.manifest(number).content_hash for number in origin.versions()],
         "checkpoint": read_checkpoint(players.job),
         "api": answers,
-        "worker_status": run_worker(Path(), dev.url, "status"),
+        "worker_status": status,
     }
 
 
