@@ -97,14 +97,11 @@ class Island:
         return agreement
 
     def _settle(self, trainee: Trainee, meet: Callable[[Envoy], Agreement]) -> None:
-        def lead() -> None:
-            assert self._envoy
-            self._agreement = meet(self._envoy)
-
-        self._ranks.lead(lead)
-        self._agreement = self._ranks.share(self._agreement)
+        agreement = self._ranks.share(self._ranks.lead(lambda: self._envoy and meet(self._envoy)))
+        assert agreement
+        self._agreement = agreement
         for name, weight in trainee.network.weights().items():
             agreed = self._envoy.outer.weights.by_name[name] if self._envoy else None
             local_shard(weight).copy_(shard_from_leader(weight, agreed))
-        trainee.step, trainee.cursor = self._agreement.step, self._agreement.cursor
-        shown.ISLANDS.set(len(self._agreement.speeds))
+        trainee.step, trainee.cursor = agreement.step, agreement.cursor
+        shown.ISLANDS.set(len(agreement.speeds))

@@ -52,16 +52,18 @@ class Ranks:
             dist.all_gather_object(values, value, group=self.control_group)
         return values
 
-    def lead(self, work: Callable[[], object]) -> None:
-        """The leader does the work while the others wait. If it is cancelled, every rank raises Cancelled."""
-        cancelled = False
+    def lead(self, work: Callable[[], T]) -> T | None:
+        """The leader does the work while the others wait, and get None. If it raises a PrimeError, every rank does."""
         try:
-            if self.leads:
-                work()
-        except Cancelled:
-            cancelled = True
-        if self.share(cancelled):
-            raise Cancelled("The trainer was stopped.")
+            result = work() if self.leads else None
+        except PrimeError as error:
+            self.share(
+                (Cancelled if isinstance(error, Cancelled) else PrimeError)(str(error))
+            )  # not every kind pickles
+            raise
+        if failure := self.share(cast(PrimeError | None, None)):
+            raise failure
+        return result
 
     def meet(self) -> None:
         self.gather(None)

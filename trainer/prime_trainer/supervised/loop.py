@@ -20,7 +20,6 @@ from prime_trainer.origin import Origin
 from prime_trainer.records.metrics import HELD_OUT_LOSS, MetricsLog
 from prime_trainer.settings import TrainerSettings
 from prime_trainer.supervised.batches import Batches
-from prime_trainer.supervised.leading import on_leader
 from prime_trainer.weights import published_weights
 
 log = structlog.get_logger()
@@ -51,7 +50,7 @@ class NextTokenLoop:
     def train(self) -> float | None:
         """Writes the final model, and returns its held-out loss if the data holds anything out."""
         trainee, checkpoints = self.trainee, self.checkpoints
-        self._held_out = on_leader(self.ranks, lambda: self.batches.held_out() if self.batches else ()) or ()
+        self._held_out = self.ranks.lead(lambda: self.batches.held_out() if self.batches else ()) or ()
         checkpoints.restore(trainee)
         try:
             self.team.join(trainee)
@@ -90,7 +89,7 @@ class NextTokenLoop:
     def _take_step(self) -> dict[str, float]:
         trainee, began = self.trainee, time.monotonic()
         try:
-            batch, cursor = on_leader(self.ranks, self._fetch) or ((), None)
+            batch, cursor = self.ranks.lead(self._fetch) or ((), None)
         except PrimeError:
             self._save_if_alone()
             raise

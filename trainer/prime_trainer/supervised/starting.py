@@ -26,7 +26,6 @@ from prime_trainer.records.wandb_log import open_wandb
 from prime_trainer.settings import TrainerSettings
 from prime_trainer.supervised.batches import Batches
 from prime_trainer.supervised.folder import claim_folder, settle_run
-from prime_trainer.supervised.leading import on_leader
 from prime_trainer.supervised.loop import NextTokenLoop
 from prime_trainer.supervised.settings import Objective
 
@@ -52,7 +51,7 @@ def train_next_token(job: NextTokenJob, metrics_port: int | None, stop: threadin
             if any(ranks.gather(stop.is_set())):
                 raise Cancelled
 
-        batches, run_hash, metrics = on_leader(ranks, lambda: _open(job, stack, metrics_port)) or (None, "", None)
+        batches, run_hash, metrics = ranks.lead(lambda: _open(job, stack, metrics_port)) or (None, "", None)
         run_hash = ranks.share(run_hash)
         check_stop()
         checkpoints = _open_checkpoints(job, run_hash, ranks)

@@ -69,15 +69,12 @@ class IslandSupply(PoolSupply):
         super().begin(min(checkpoint_step, self.version), base_policy)
 
     def catch_up(self) -> None:
-        def follow() -> None:
-            assert self._own
-            self._own.wait()
-            self.version = self._own.catch_up()
-
-        self._ranks.lead(follow)
-        self.version = self._ranks.share(self.version)
+        self.version = self._ranks.share(self._ranks.lead(self._find_newest)) or 0
 
     def _is_published(self, step: int) -> bool:
+        return step <= self._find_newest()
+
+    def _find_newest(self) -> int:
         assert self._own
         self._own.wait()
-        return step <= self._own.catch_up()
+        return self._own.catch_up()
