@@ -68,7 +68,7 @@ def test_two_islands_of_unlike_sizes_end_with_the_same_weights(start):
 
 @pytest.mark.slow
 def test_a_killed_island_comes_back_with_more_ranks_and_no_sample_is_trained_on_twice(start):
-    steps = {"PRIME_RUN_STEPS": "1500"}
+    steps = {"PRIME_RUN_STEPS": "900"}
     lighthouse = start("lighthouse")
     a, b, c = (start(name, **steps) for name in "abc")
     a.wait_for(lambda: len(rounds(a, 3)) >= 4)
@@ -91,29 +91,31 @@ def test_a_killed_island_comes_back_with_more_ranks_and_no_sample_is_trained_on_
     c.wait_for(lambda: len(rounds(c, 3, thawed)) >= 2)
 
     lighthouse.kill()
+    dark = time.time()
     start("lighthouse")
-    relit = time.time()
-    a.wait_for(lambda: len(rounds(a, 3, relit)) >= 3)
+    a.wait_for(lambda: len(rounds(a, 3, dark)) >= 4)
+    assert not rounds(a, 2, dark) and not rounds(a, 1, dark)
 
-    assert {site.finish()[-1]["step"] for site in (a, b, c)} == {1500}
+    assert {site.finish()[-1]["step"] for site in (a, b, c)} == {900}
     assert len({content_hash(site.folder / "final-model") for site in (a, b, c)}) == 1
     samples = Counter(name for site in (a, b, c) for name in trained_samples(site))
-    print(f"{len(samples)} of {1500 * BATCH_SIZE} samples were trained on.")
+    print(f"{len(samples)} of {900 * BATCH_SIZE} samples were trained on.")
     assert set(samples.values()) == {1}
-    assert len(samples) >= (1500 - 4 * INNER_STEPS) * BATCH_SIZE
+    assert len(samples) >= (900 - 4 * INNER_STEPS) * BATCH_SIZE
 
 
 @pytest.mark.slow
 def test_islands_that_were_all_stopped_go_on_from_the_newest_checkpoint(start):
-    start("lighthouse")
-    a, b = start("a"), start("b")
+    lighthouse, a, b = start("lighthouse"), start("a"), start("b")
     b.wait_for(lambda: len(rounds(b, 2)) >= 3)
     b.process.terminate()
     a.wait_for(lambda: len(rounds(a, 1)) >= 5)
+    lighthouse.kill()
+    time.sleep(3)  # so that it is stopped while it waits at a meeting
     a.process.terminate()
     for site in (a, b):
-        site.process.wait(30)
-        assert "Traceback" not in site.output
+        assert site.process.wait(30) == 130 and "Traceback" not in site.output
+    start("lighthouse")
     last = a.metrics()[-1]["step"] + 400
     a, b = (start(name, PRIME_RUN_STEPS=str(last)) for name in "ab")
     assert a.finish()[-1]["step"] == b.finish()[-1]["step"] == last

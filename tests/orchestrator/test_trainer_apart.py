@@ -233,3 +233,18 @@ def test_a_version_is_copied_from_whichever_island_announces_it_but_only_from_th
     with serve(apart.store.path, "127.0.0.2") as outside, pytest.raises(Refused, match=r"includes 127\.0\.0\.2"):
         apart.announce(manifest, store_url=outside.url)
     assert not outside.bytes_sent
+
+
+def test_a_version_that_follows_another_line_is_not_put_on_top_of_the_pools(apart, tmp_path):
+    fork = Run(tmp_path / "fork", seed=1)
+    shutil.copytree(apart.store.path, fork.store.path)
+    apart.announce(apart.step())
+    for _ in range(2):
+        fork.weights = apart.run.weights.copy()
+        nudge(fork.weights, fork.random)
+        fork.save()
+        manifest = fork.store.publish(fork.model, apart.pool.trainer)
+    with serve(fork.store.path) as server, pytest.raises(Refused, match="follows other weights"):
+        apart.point_at(server.url)
+        apart.announce(manifest)
+    assert apart.pool.origin.versions() == [0, 1]

@@ -92,7 +92,7 @@ def test_islands_add_the_first_ranks_ram_and_momentum_adds_to_it_and_to_checkpoi
     plain, heavy = (plan(config, islands_outer_momentum=momentum) for momentum in (0, 0.9))
     gib = without["parameters"] / 2**30
     assert without["island_ram_gib"] is None and plan(config) == (heavy if usual else plain)
-    assert [plain["island_ram_gib"], heavy["island_ram_gib"]] == pytest.approx([14 * gib, 18 * gib], abs=0.01)
+    assert [plain["island_ram_gib"], heavy["island_ram_gib"]] == pytest.approx([16 * gib, 24 * gib], abs=0.01)
     assert heavy["disk_gib"] - 3 * 4 * gib == pytest.approx(plain["disk_gib"], abs=0.01)
     assert plain["disk_gib"] == without["disk_gib"]
     assert re.search(rf"sending +{gib:.1f} GiB", invoke("plan", "--config", config).stdout)

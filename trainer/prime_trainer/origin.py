@@ -56,10 +56,13 @@ class Origin:
 
     def follow(self, sources: Sources) -> None:
         """Takes the versions that other islands have published, in place of any of its own that differ."""
-        if (first := follow_store(self._store, sources, self._run.read_rules().publisher)) is not None:
+
+        def forget_notes(first: int) -> None:
             for path in self._notes.glob("*.json"):
                 if int(path.stem) >= first:
                     path.unlink()
+
+        follow_store(self._store, sources, self._run.read_rules().publisher, forget_notes)
 
     def adopt(self, note: Note) -> None:
         """For staged weights that another island has already published, as the newest version."""

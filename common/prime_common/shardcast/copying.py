@@ -32,24 +32,24 @@ def fetch_manifest(sources: Sources, version: int, publisher: Address, store_id:
     )
 
 
-def follow_store(store: Store, sources: Sources, publisher: Address) -> int | None:
+def follow_store(store: Store, sources: Sources, publisher: Address, before_drop: Callable[[int], object]) -> None:
     """Leaves `store` at the source's newest version, or ahead of it on the same line.
 
-    Returns the first version that it had to drop or copy, if any.
+    `before_drop` is given the first version that it has to drop or copy, if there is one.
     """
     index = sources.get("the list of versions", INDEX_PATH, MAX_INDEX_BYTES, lambda body: open_index(bytes(body)))
     newest, own = max(index.versions, default=-1), store.versions()
     if newest < min(own, default=0):
-        return None
+        return
     if (last := fetch_manifest(sources, newest, publisher)) == store.manifest(newest):
-        return None
+        return
     earlier = range(last.full_version, newest)
     chain = [*(fetch_manifest(sources, version, publisher, last.store_id) for version in earlier), last]
     first = next(manifest.version for manifest in chain if manifest != store.manifest(manifest.version))
+    before_drop(first)
     store.drop_from(first)
     for manifest in chain[first - last.full_version :]:
         copy_version(store, sources, manifest, lambda _: None)
-    return first
 
 
 def copy_version(store: Store, sources: Sources, manifest: Manifest, count: Callable[[int], object]) -> None:

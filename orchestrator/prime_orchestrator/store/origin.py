@@ -140,9 +140,17 @@ class OriginWeights:
             manifests = [newest if version == newest.version else fetch(version) for version in lacking]
             self._done_bytes, self._total_bytes = 0, sum(shard.size for each in manifests for shard in each.shards())
             for manifest in manifests:
+                self._check_base(manifest)
                 copy_version(self._store, sources, manifest, self._count)
         self._copied_version = policy.version
         log.info("copied weights from the trainer", version=policy.version, bytes=self._done_bytes)
+
+    def _check_base(self, manifest: Manifest) -> None:
+        """After a restore, islands may hold two lines of versions. Workers could not rebuild a mix of them."""
+        before = self._store.manifest(manifest.version - 1) if manifest.version > manifest.full_version else None
+        if before and manifest.delta and manifest.delta.base != before.content_hash:
+            finding = f"Version {manifest.version} follows other weights than the pool's version {before.version}."
+            raise Refused(RefusalCode.INVALID, f"{finding} {_MEND}")
 
     def _count(self, size: int) -> None:
         self._done_bytes += size

@@ -13,7 +13,8 @@ from tests.support.shardcast import PUBLISHER, Run
 def follow(store, origin, publisher=PUBLISHER):
     with serve(origin.path) as server, closing(Sources()) as sources:
         sources.use([server.url])
-        return follow_store(store, sources, publisher.address)
+        follow_store(store, sources, publisher.address, (first := []).append)
+    return first[0] if first else None
 
 
 @pytest.fixture

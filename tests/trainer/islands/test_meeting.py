@@ -136,6 +136,29 @@ def test_an_island_of_another_run_is_turned_away_and_harms_nobody(sea, own_step)
     assert a.outer.weights.values == pytest.approx(-1)
 
 
+def test_islands_that_reached_one_step_apart_go_on_from_the_weights_of_the_most(sea):
+    envoys = sea.met("a", "b", "c")
+    for envoy, value in zip(envoys, (1, 2, 2), strict=True):
+        envoy.outer.weights.values[:] = value
+    together(*(lambda envoy=envoy: envoy.arrive(7, None) for envoy in envoys))
+    assert same(*envoys) and envoys[0].outer.weights.values == pytest.approx(2)
+
+
+def test_a_newcomer_that_cannot_reach_the_others_gives_up(sea):
+    (a,) = sea.met("a")
+    b = sea.island("b")
+
+    def fail(_):
+        raise GroupBroke("no route")
+
+    b.group.gather_notes = fail
+    arriving, working = queue_up(b), beside("a", learn(a, 1))
+    with pytest.raises(FatalError, match="has a route to each"):
+        arriving.result(40)
+    b.group.close()
+    assert working.result(30).step == 1
+
+
 def test_islands_go_on_when_the_lighthouse_is_started_again(sea):
     a, b = sea.met("a", "b", **PLAIN)
     sea.put_out_light()

@@ -4,7 +4,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -46,6 +46,16 @@ class _InterfaceGloo(torchft.ProcessGroupGloo):  # type: ignore[name-defined,mis
             os.environ[_INTERFACE_VARIABLE] = own  # gloo takes an empty one as unset
 
 
+class _Beside:
+    """In place of torchft's executor, whose thread would keep a stopped process alive while it waits for a quorum."""
+
+    def submit(self, work: Callable[..., None], **options: object) -> Future[None]:
+        return beside("quorum", lambda: work(**options))
+
+    def shutdown(self, wait: bool) -> None:
+        pass
+
+
 def _serve_on_hostname(**options: Any) -> object:
     return torchft.coordination.ManagerServer(**options | {"bind": f"{options['hostname']}:0"})
 
@@ -68,6 +78,7 @@ class IslandGroup:
     ) -> None:
         self.place, self.count = 0, 1  # in the present session
         self.bytes_sent = 0
+        self.heartbeat_seconds = min(settings.timeout_seconds / 10, 1)
         self._stop = stop
         address, timeout = interface_address(settings.interface), timedelta(seconds=settings.timeout_seconds)
         listener = socket.create_server((address, 0))
@@ -89,7 +100,7 @@ class IslandGroup:
                 connect_timeout=_CONNECT_TIMEOUT,
                 quorum_timeout=FOR_EVER,
                 quorum_retries=int(FOR_EVER.total_seconds()),  # so one a second, while the lighthouse is down
-                heartbeat_interval=timeout / 10,
+                heartbeat_interval=timedelta(seconds=self.heartbeat_seconds),
                 rank=0,
                 world_size=1,
                 store_addr=address,
@@ -101,6 +112,7 @@ class IslandGroup:
             )
 
         self._manager = wait_for(f"the lighthouse at {settings.lighthouse}", connect, (RuntimeError, OSError), stop)
+        self._manager._executor = _Beside()
 
     def close(self) -> None:
         self._manager.shutdown(wait=False)

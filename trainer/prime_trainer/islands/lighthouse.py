@@ -1,4 +1,4 @@
-"""torchft's lighthouse, which says which islands are alive. It stores nothing, so a restart loses nothing."""
+"""torchft's lighthouse, which says which islands are alive. It stores nothing, and may be started again."""
 
 import socket
 import threading

@@ -1,6 +1,8 @@
 """A leader's side of an outer step: meet the other islands, sum the changes, step, and compare the weights."""
 
 import threading
+import time
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +21,8 @@ from prime_trainer.islands.reports import IslandReport, counted_tokens, estimate
 from prime_trainer.islands.settings import IslandSettings
 
 log = structlog.get_logger()
+
+_NEWCOMERS_TRIES = 5
 
 
 @dataclass(frozen=True)
@@ -71,21 +75,35 @@ class Envoy:
 
     def _meet(self) -> Agreement:
         self._counted_share, self._merged = 0, {}
+        broken = 0
         while True:
             try:
                 # At one step, an island that has just started takes the state of those that never stopped.
                 with self.group.session(2 * self.outer.step + self._report.seasoned):
-                    return self._agree()
+                    if agreement := self._agree():
+                        return agreement
             except GroupBroke as broke:
                 shown.BROKEN_MEETINGS.inc()
                 log.warning("the islands must meet again", cause=str(broke))
                 self._residual.values.fill(0)  # it may hold the errors of a sum that nobody got
+                if (broken := broken + 1) >= _NEWCOMERS_TRIES and not self._report.deal:
+                    raise FatalError(
+                        "This island reaches the lighthouse, but cannot meet the others, which wait for as long as it "
+                        "tries. Check that it has a route to each of them, and that no firewall is between."
+                    ) from None
 
-    def _agree(self) -> Agreement:
+    def _agree(self) -> Agreement | None:
+        """None if they must meet again first."""
         group, outer = self.group, self.outer
         notes = group.gather_notes(self._report.model_dump_json().encode())
         reports = [IslandReport.model_validate_json(note) for note in notes]
         self._check_terms(reports)
+        self._amend(company=group.count)
+        if group.count < max(report.company for report in reports):
+            time.sleep(3 * group.heartbeat_seconds)  # a lighthouse that has just started has not heard from all
+            return None
+        if not self._are_of_one_line(reports):
+            return None
         if (names := [printable(report.name) for report in reports]) != self._names:
             self._names = names
             log.info("islands", names=names, step=outer.step)
@@ -93,18 +111,25 @@ class Envoy:
             self._take_outer_step(reports)
             outer.step, outer.cursor = furthest.step, furthest.cursor
             self._drop_work(seasoned=True)
-        hashes = group.gather_notes((own := outer.hash()).encode())
-        if len(set(hashes)) > 1:
+        if len(set(hashes := group.gather_notes(self._report.weights.encode()))) > 1:
             found = ", ".join(f"{name} has {each[:12].decode()}" for name, each in zip(names, hashes, strict=True))
             raise FatalError(
                 f"The islands' weights differ at step {outer.step}, so nothing of it is saved or published: {found}. "
                 "Check each host's memory and its release of prime-swarm, and start the islands again."
             )
         if self._merged:
-            log.info("outer step", step=outer.step, islands=group.count, weights=own[:16])
+            log.info("outer step", step=outer.step, islands=group.count, weights=self._report.weights[:16])
         self._amend(deal=blake3(b"".join(notes)).hexdigest(8))
         speeds = estimate_speeds(reports)
         return Agreement(outer.step, outer.cursor, speeds, group.place, self._counted_share, self._merged)
+
+    def _are_of_one_line(self, reports: list[IslandReport]) -> bool:
+        """Islands that were cut off in turn may each have reached this step alone. The fewer then yield."""
+        (usual, count), *_ = Counter(report.weights for report in reports).most_common()
+        if count < len(reports):
+            log.warning("islands have reached one step apart, and will go on from one's weights", step=self.outer.step)
+            self._amend(seasoned=self._report.weights == usual)
+        return count == len(reports)
 
     def _take_outer_step(self, reports: list[IslandReport]) -> None:
         tokens = counted_tokens(reports)
@@ -138,7 +163,9 @@ class Envoy:
             self._drop_work(state["seasoned"])
 
     def _drop_work(self, seasoned: bool) -> None:
-        self._amend(step=self.outer.step, cursor=self.outer.cursor, tokens=0, metrics={}, seasoned=seasoned)
+        """For a new outer state."""
+        outer = self.outer
+        self._amend(step=outer.step, cursor=outer.cursor, weights=outer.hash(), tokens=0, metrics={}, seasoned=seasoned)
 
     def _amend(self, **fields: object) -> None:
         self._report = self._report.model_copy(update=fields)

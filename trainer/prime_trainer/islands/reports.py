@@ -14,6 +14,8 @@ class IslandReport(BaseModel):
     name: str
     ranks: int
     seasoned: bool = False  # its state comes from an outer step, and not from its own disk
+    weights: str = ""  # the hash of those that it last agreed on or started from
+    company: int = 0  # how many islands it last met
     speed: float | None = None  # tokens a second
     step: int = 0  # that it has trained up to
     cursor: str | None = None

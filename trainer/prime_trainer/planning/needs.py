@@ -17,7 +17,7 @@ USABLE_SHARE = 0.9  # of a device's memory. The rest is for the allocator's gaps
 _PAID_REPLAYS = 4  # the most for one group, with the default quorum of 2
 _RECORD_BYTES_PER_TOKEN = 20  # the token, its share of a proof, its log-probability and its text
 _LEASE_BYTES_PER_TOKEN = 7  # as JSON
-_OUTER_BYTES_PER_PARAMETER = 14  # without momentum
+_OUTER_BYTES_PER_PARAMETER = 16  # in fp32: the agreed weights, the change, its errors and a peer's weights
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class RunPlan:
     @property
     def island_host_bytes(self) -> int:
         """The RAM in which an island's first rank takes the outer step."""
-        return _OUTER_BYTES_PER_PARAMETER * self.shape.parameters + self._momentum_bytes
+        return _OUTER_BYTES_PER_PARAMETER * self.shape.parameters + 2 * self._momentum_bytes
 
     @property
     def length_setting(self) -> tuple[str, int, int]:
