@@ -212,6 +212,14 @@ def test_a_config_that_another_tool_saved_is_the_same_architecture(pair, tmp_pat
     assert (tmp_path / "out/config.json").read_bytes() == (pair[0] / "config.json").read_bytes()
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_windows_saved_gives_a_model_that_loads(pair, tmp_path, encoding):
+    path = pair[0] / "config.json"
+    path.write_text(path.read_text(), encoding, newline="\r\n")
+    merge(*pair, "--out", tmp_path / "out")
+    assert_loads(tmp_path / "out")
+
+
 def test_a_hub_name_is_fetched_and_the_result_starts_a_run(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(parent, "_BLOCK_VALUES", 2**18)
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: {"lab/tiny": tiny_model}[name])

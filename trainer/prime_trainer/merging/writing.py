@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from prime_common.policy.base_model import model_files
+from prime_common.runtime.config import decode_text
 from prime_common.runtime.files import own_folder, sync_folder, write_atomically
 from prime_trainer.merging.parent import TYPES, Parent
 from prime_trainer.tensor_places import TensorPlace
@@ -24,7 +25,7 @@ def write_like(template: Parent, blocks: Blocks, out: Path) -> None:
     shards: dict[Path, dict[str, TensorPlace]] = defaultdict(dict)
     for name, place in template.places.items():
         shards[place.path][name] = place
-    files = {}
+    files: dict[str, str] = {}
     with _draft_of(out) as draft:
         for number, (_, places) in enumerate(sorted(shards.items()), 1):
             file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
@@ -35,7 +36,9 @@ def write_like(template: Parent, blocks: Blocks, out: Path) -> None:
             index = {"metadata": {"total_size": size}, "weight_map": files}
             write_atomically(draft / "model.safetensors.index.json", json.dumps(index, indent=2).encode())
         for path in model_files(template.folder):
-            if ".safetensors" not in path.name:
+            if path.name.endswith("config.json"):  # people edit these, and transformers reads only plain UTF-8
+                write_atomically(draft / path.name, decode_text(path.read_bytes()).encode())
+            elif ".safetensors" not in path.name:
                 write_atomically(draft / path.name, path.read_bytes())
 
 
