@@ -73,7 +73,7 @@ def compare_loss(folder, options):
         runs = {"synchronous": site.finish()}
     every_step = 4 * (weights := count_weights(site.folder)) * options.steps
     print(f"{weights:,} weights. Synchronous: held-out loss {(best := runs['synchronous'][-1]['eval/loss']):.4f}")
-    for rate, momentum in options.outer or [(0.7, 0.9)]:
+    for rate, momentum in options.outer or [(1, 0), (0.7, 0.9)]:
         name, outer = f"2 islands, {rate:g} and {momentum:g}", {"outer_learning_rate": rate, "outer_momentum": momentum}
         with two_hosts(1000, 0) as hosts:
             runs[name], _ = run_islands(write_run(folder / name, 128, 2, **sections, islands=ISLANDS | outer), hosts)

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from prime_common.shardcast import content_hash
-from tests.support.islands import free_place
+from tests.support.islands import NESTEROV, free_place
 from tests.support.sites import Site, write_run
 
 TIMEOUT_SECONDS, INNER_STEPS, BATCH_SIZE, SEQUENCE_TOKENS = 5, 10, 12, 32
@@ -30,7 +30,7 @@ def start(tmp_path):
         run={"steps": 4000},
         pretrain={"sources": ["text.txt"], "batch_size": BATCH_SIZE, "sequence_tokens": SEQUENCE_TOKENS},
         trainer={"checkpoint_every": 20, "warmup_steps": 10, "learning_rate_decay": "none"},
-        islands=islands | {"inner_steps": INNER_STEPS},
+        islands=islands | NESTEROV | {"inner_steps": INNER_STEPS},
     )
     with ExitStack() as stack:
 

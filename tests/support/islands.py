@@ -13,6 +13,7 @@ from prime_trainer.islands.reports import IslandReport
 from prime_trainer.islands.settings import IslandSettings
 
 SHAPES = {"matrix": torch.Size([30, 50]), "bias": torch.Size([7])}
+NESTEROV = {"outer_learning_rate": 0.7, "outer_momentum": 0.9}
 
 
 def free_place():

@@ -21,6 +21,7 @@ from prime_trainer.cli import app
 from prime_trainer.evaluation import pass_at
 from prime_trainer.preparing import read_prepared_rules
 from prime_trainer.settings import TrainerSettings
+from prime_trainer.supervised.folder import claim_folder
 from tests.support.training import DEVNET, PUBLISHER, Swarm, prepare_job, train, write_config
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -63,6 +64,15 @@ def test_prepare_can_be_repeated_and_publishes_once(short_config, tiny_model, tm
     assert store.versions() == [0]
     assert store.newest().content_hash == first["model_hash"] == content_hash(tiny_model)
     assert str(tiny_model.parent) not in Path(first["rules"]).read_text()
+
+
+@pytest.mark.parametrize("start", [prepare, lambda config: run("local", "--config", config)], ids=["prepare", "local"])
+def test_the_folder_of_a_fine_tuning_run_is_refused(short_config, tmp_path, start):
+    config = short_config(tmp_path)
+    claim_folder(load_section(config, "run", RunSettings))
+    with pytest.raises(PrimeError, match="holds a run of `prime-trainer sft`"):
+        start(config)
+    assert not (tmp_path / "run/base-model").exists()
 
 
 @pytest.mark.parametrize(

@@ -83,15 +83,15 @@ def test_the_advice_for_next_token_training_names_its_own_settings(tmp_path, sec
     assert plan(config, gib=8, **{f"{section}_{key}": tokens, "trainer_row_tokens": row})["fits"]
 
 
-@pytest.mark.parametrize(("source", "usual"), [(INTELLECT_1, 0.9), (ONE_GPU, 0)])
-def test_islands_add_the_first_ranks_ram_and_momentum_adds_to_it_and_to_checkpoints(tmp_path, source, usual):
+@pytest.mark.parametrize("source", [INTELLECT_1, ONE_GPU])
+def test_islands_add_the_first_ranks_ram_and_momentum_adds_to_it_and_to_checkpoints(tmp_path, source):
     alone = source.read_text().partition("[islands]")[0].replace('"intellect-1', f'"{ROOT}/configs/intellect-1')
     (config := tmp_path / "run.toml").write_text(alone)
     without = plan(config)
     config.write_text(f'{alone}\n[islands]\nlighthouse = "10.8.0.1:1"\ninterface = "wg0"\norigin_url = "http://a"\n')
     plain, heavy = (plan(config, islands_outer_momentum=momentum) for momentum in (0, 0.9))
     gib = without["parameters"] / 2**30
-    assert without["island_ram_gib"] is None and plan(config) == (heavy if usual else plain)
+    assert without["island_ram_gib"] is None and plan(config) == plain
     assert [plain["island_ram_gib"], heavy["island_ram_gib"]] == pytest.approx([16 * gib, 24 * gib], abs=0.01)
     assert heavy["disk_gib"] - 3 * 4 * gib == pytest.approx(plain["disk_gib"], abs=0.01)
     assert plain["disk_gib"] == without["disk_gib"]

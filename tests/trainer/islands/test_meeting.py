@@ -10,9 +10,8 @@ from prime_common.errors import Cancelled, FatalError
 from prime_common.runtime.threads import beside
 from prime_trainer.islands import outer
 from prime_trainer.islands.group import GroupBroke
-from tests.support.islands import learn, together
+from tests.support.islands import NESTEROV, learn, together
 
-PLAIN = {"outer_learning_rate": 1, "outer_momentum": 0}
 SIZE = 30 * 50 + 7
 
 
@@ -28,7 +27,7 @@ def queue_up(envoy, step=0):
 
 def test_three_islands_take_nesterovs_step_on_the_mean_over_their_tokens(sea, monkeypatch):
     monkeypatch.setattr(outer, "BUCKET_VALUES", 600)  # three buckets, and a short last one
-    envoys, tokens, random = sea.met("a", "b", "c"), np.array([100, 300, 600]), np.random.default_rng(0)
+    envoys, tokens, random = sea.met("a", "b", "c", **NESTEROV), np.array([100, 300, 600]), np.random.default_rng(0)
     plain = torch.zeros(SIZE, requires_grad=True)
     optimizer = torch.optim.SGD([plain], lr=0.7, momentum=0.9, nesterov=True)
     for _ in range(4):
@@ -46,13 +45,13 @@ def test_three_islands_take_nesterovs_step_on_the_mean_over_their_tokens(sea, mo
 
 
 def test_root_weighting_makes_up_for_the_smaller_batches(sea):
-    a, b = sea.met("a", "b", weighting="root", **PLAIN)
+    a, b = sea.met("a", "b", weighting="root")
     together(learn(a, 0.6, tokens=36), learn(b, 0.8, tokens=64))
     assert a.outer.weights.values == pytest.approx(-1)
 
 
 def test_a_change_too_small_for_int8_arrives_in_the_end(sea):
-    a, b = sea.met("a", "b", **PLAIN)
+    a, b = sea.met("a", "b")
     change = np.tile([1.0, 0.001], SIZE)[:SIZE]
     for _ in range(40):
         together(learn(a, change), learn(b, change))
@@ -68,9 +67,9 @@ def test_a_long_cursor_reaches_the_others(sea):
 
 @pytest.mark.parametrize("own_step", [0, 1])
 def test_a_newcomer_takes_the_weights_and_the_momentum_of_a_peer(sea, own_step):
-    (a,) = sea.met("a")
+    (a,) = sea.met("a", **NESTEROV)
     learn(a, 1)()
-    b = sea.island("b")
+    b = sea.island("b", **NESTEROV)
     b.outer.weights.values[:] = 5
     arriving = queue_up(b, own_step)
     assert learn(a, 2)().counted_share == 1
@@ -81,7 +80,7 @@ def test_a_newcomer_takes_the_weights_and_the_momentum_of_a_peer(sea, own_step):
 
 @pytest.mark.parametrize("fatal_call", ["swap", "gather"])
 def test_an_island_that_dies_in_an_exchange_costs_the_others_none_of_their_work(sea, fatal_call):
-    a, b, c = sea.met("a", "b", "c", **PLAIN)
+    a, b, c = sea.met("a", "b", "c")
 
     def die(*_):
         c.group.close()
@@ -97,7 +96,7 @@ def test_an_island_that_dies_in_an_exchange_costs_the_others_none_of_their_work(
 
 
 def test_an_island_that_missed_the_hashes_does_not_take_the_step_twice(sea):
-    a, b = sea.met("a", "b", **PLAIN)
+    a, b = sea.met("a", "b")
     gather_notes = b.group.gather_notes
 
     def lose_the_reply(note):
@@ -116,7 +115,7 @@ def test_an_island_that_missed_the_hashes_does_not_take_the_step_twice(sea):
 
 
 def test_weights_that_differ_by_one_bit_stop_every_island(sea):
-    a, b = sea.met("a", "b", **PLAIN)
+    a, b = sea.met("a", "b")
     b.outer.weights.values.view(np.int32)[17] = 1
     for stopping in [beside("island", learn(envoy, 0)) for envoy in (a, b)]:
         with pytest.raises(FatalError, match=r"weights differ at step 1.*a has \w+, b has \w+"):
@@ -125,7 +124,7 @@ def test_weights_that_differ_by_one_bit_stop_every_island(sea):
 
 @pytest.mark.parametrize("own_step", [0, 50])
 def test_an_island_of_another_run_is_turned_away_and_harms_nobody(sea, own_step):
-    (a,) = sea.met("a", **PLAIN)
+    (a,) = sea.met("a")
     stranger = sea.island("stranger", terms="another run")
     arriving = queue_up(stranger, own_step)
     working = beside("a", learn(a, 1))
@@ -160,7 +159,7 @@ def test_a_newcomer_that_cannot_reach_the_others_gives_up(sea):
 
 
 def test_islands_go_on_when_the_lighthouse_is_started_again(sea):
-    a, b = sea.met("a", "b", **PLAIN)
+    a, b = sea.met("a", "b")
     sea.put_out_light()
     waiting = [beside("island", learn(envoy, 1)) for envoy in (a, b)]
     time.sleep(1)

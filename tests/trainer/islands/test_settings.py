@@ -26,9 +26,10 @@ def read(tmp_path):
 def test_a_pool_has_defaults_of_its_own_and_keeps_what_is_set(read):
     assert read("[run]\n") is None
     alone, pool = read(SECTION), read(SECTION + ORIGIN + "outer_momentum = 0.5").for_pool()
-    assert (alone.inner_steps, alone.outer_learning_rate, alone.outer_momentum) == (100, 0.7, 0.9)
+    assert (alone.inner_steps, alone.outer_learning_rate, alone.outer_momentum) == (100, 1, 0)
     assert (pool.inner_steps, pool.outer_learning_rate, pool.outer_momentum) == (1, 1, 0.5)
     assert (alone.weighting, pool.weighting) == ("mean", "root")
+    assert read(SECTION + ORIGIN + 'weighting = "mean"').for_pool().weighting == "mean"
 
 
 @pytest.mark.parametrize(

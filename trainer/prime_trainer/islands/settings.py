@@ -19,13 +19,10 @@ class IslandSettings(Settings):
     start_with: PositiveInt = 1  # islands that the first step waits for
     timeout_seconds: Annotated[int, Field(ge=1, le=3600)] = 60
     origin_url: Annotated[str, Field(pattern=r"^https?://[^\s/]+\S*$")] | None = None  # a pool's, for its versions
-    # A pool has other defaults for these.
     inner_steps: PositiveInt = 100
-    outer_learning_rate: Annotated[float, Field(gt=0, le=2)] = 0.7
-    outer_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    weighting: Literal["mean", "root"] = (
-        "mean"  # of an island's change: by its share of the tokens, or the root of that
-    )
+    outer_learning_rate: Annotated[float, Field(gt=0, le=2)] = 1.0
+    outer_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    weighting: Literal["mean", "root"] = "mean"  # a change counts by its share of the tokens, or the root of that
 
     @field_validator("lighthouse")
     @classmethod
@@ -39,7 +36,7 @@ class IslandSettings(Settings):
         return math.sqrt(share) if self.weighting == "root" else share
 
     def for_pool(self) -> Self:
-        """Workers need a version after every batch. Momentum would multiply the small, steady updates of GRPO."""
+        """Workers need a version after every batch, and GRPO's gradients are mostly noise."""
         if self.inner_steps != 1 and "inner_steps" in self.model_fields_set:
             raise PrimeError(
                 "A pool's islands agree after every batch. Leave out [islands] inner_steps, "
@@ -47,8 +44,8 @@ class IslandSettings(Settings):
             )
         if not self.origin_url:
             raise PrimeError("A pool's islands need [islands] origin_url: the address of the orchestrator's origin.")
-        plain = {"inner_steps": 1, "outer_learning_rate": 1.0, "outer_momentum": 0.0, "weighting": "root"}
-        return self.model_copy(update={name: plain[name] for name in plain.keys() - self.model_fields_set})
+        weighting = self.weighting if "weighting" in self.model_fields_set else "root"
+        return self.model_copy(update={"inner_steps": 1, "weighting": weighting})
 
 
 def read_islands(config: Path) -> IslandSettings | None:

@@ -30,6 +30,12 @@ def claim_folder(run: RunSettings) -> None:
         _delete(run, *_MODELS)
 
 
+def refuse_supervised_run(run: RunSettings) -> None:
+    """Another kind of run would take that one's base model and checkpoints for its own."""
+    if (run.dir / _MARK).exists():
+        raise PrimeError(f"{run.dir} holds a run of `prime-trainer sft` or `pretrain`. {_ELSEWHERE}")
+
+
 def settle_run(run: RunSettings, run_hash: str) -> None:
     if (run.dir / _MARK).read_bytes() == run_hash.encode():
         return

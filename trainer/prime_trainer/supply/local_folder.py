@@ -15,6 +15,7 @@ from prime_common.runtime.run import RunSettings
 from prime_common.shardcast import content_hash
 from prime_trainer.base_model import replace_base_model
 from prime_trainer.job import Job
+from prime_trainer.supervised.folder import refuse_supervised_run
 
 log = structlog.get_logger()
 
@@ -47,6 +48,7 @@ class LocalFolder:
         run = job.run
         if run.rules_path.exists():
             raise PrimeError(f"{run.dir} holds a pool's run. Choose another folder, with [run] dir or PRIME_RUN_DIR.")
+        refuse_supervised_run(run)
         _refuse_own_output(run)
         self._path = run.dir / _STATE
         self.state = LocalRun(run_hash=_name_run(job))
