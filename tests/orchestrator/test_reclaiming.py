@@ -154,3 +154,21 @@ def test_an_accusation_that_was_pending_in_the_backup_waits_for_the_operator(poo
     restore(pool, backup)
     assert [held.node for held in pool.admin_state().held] == [node.key.address]
     assert not any(pool.job(validator).accusation for validator in pool.validators)
+
+
+@one_database
+def test_a_problem_that_waited_in_the_backup_is_not_leased_again_once_its_lost_work_is_back(pool):
+    quitter, node, sibling = pool.add_node(), Holder(pool), pool.add_node()
+    for proven in (node.key, sibling):
+        pool.call(proven, messages.Heartbeat())
+        with pool.database.transaction() as db:
+            db.get_one(NodeRow, proven.address).window = 4
+    left = pool.work(quitter).leases[0].assignment.sampling
+    pool.ahead_seconds += pool.settings.lease_seconds + 2
+    pool.duties.keep_time()
+    backup = backup_of(pool)
+    name = node.earn()
+    assert node.sent[name][0].assignment.sampling == left
+    restore(pool, backup)
+    node.reclaim(name)
+    assert pool.work(sibling).leases[0].assignment.sampling != left

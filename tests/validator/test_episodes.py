@@ -238,6 +238,11 @@ def test_a_sidecar_that_loads_and_fails_on_a_group_costs_the_rewards_and_not_the
     assert isinstance(*verdicts_on(checker, played[0][1:]), GraderFault)
 
 
+def test_a_replay_that_would_outlast_its_check_costs_the_rewards_and_not_the_pay(played, checker):
+    (verdict,) = verdicts_on(checker, [played[0][1].model_copy(update={"grade_seconds": 1e-9})])
+    assert verdict.outcome is ACCEPT and "check_seconds" in verdict.environment_error
+
+
 def test_closing_ends_a_grade_that_is_under_way(played, checker, monkeypatch):
     calls, called, closed, call_tool = [], threading.Event(), threading.Event(), tools.call_tool
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from prime_common.environments.episodes.opening import EnvironmentCode, open_environment
-from prime_common.environments.episodes.play import NotReplayed, Play
+from prime_common.environments.episodes.play import NotReplayed, OutOfTime, Play
 from prime_common.environments.interface import GraderFault, RewardError, Scores
 from prime_common.protocol.group import Completion
 from prime_common.protocol.messages import Check
@@ -44,8 +44,12 @@ class EpisodeGrader:
                 raise RecordFault("The orchestrator did not give a reward for each episode")
             return Scores(own.rewards, own.rewards, own.parts)
         try:
-            with Play(self._environment, limits, stops, check.problem, check.target_tokens, self._closed) as play:
+            with Play(
+                self._environment, limits, stops, check.problem, check.target_tokens, self._closed, check.grade_seconds
+            ) as play:
                 return play.resume(turn.group).score()
+        except OutOfTime:  # a verdict that came too late would leave the turn unpaid
+            raise RecordFault("The group's replay needs a longer [orchestrator] check_seconds") from None
         except NotReplayed as error:
             raise RecordFault("The environment did not respond as the orchestrator recorded") from error
         except GraderFault as error:

@@ -15,14 +15,22 @@ from prime_orchestrator.leasing.demand import Demand
 from prime_orchestrator.leasing.issue import draw_of, new_seed, sign_lease
 from prime_orchestrator.leasing.seal import mark
 from prime_orchestrator.store.memory import remembered
-from prime_orchestrator.store.tables import GameRow, GameState, PolicyRow, SubmissionRow
+from prime_orchestrator.store.tables import GameRow, GameState, LeaseRow, LeaseState, PolicyRow, SubmissionRow
 from prime_orchestrator.training.batches import Progress
 from prime_orchestrator.verdicts.games import LiveGame, live_games
-from prime_orchestrator.verdicts.states import IS_PENDING, Condition
+from prime_orchestrator.verdicts.states import IN_QUEUE, IS_ACCEPTED, IS_PENDING, Condition
 
 _WAITING = (GameState.PARKED, GameState.LEFT, GameState.STALE)
 # No other node builds on such a turn: its node could choose the tokens that the other must sample after.
 _HAS_UNCHECKED_TURN = exists().where(IS_PENDING, SubmissionRow.game == GameRow.seed)
+# A game that was cut back past turns which are paid all the same waits for newer weights. With these, it would have
+# the same leases again, and a node could be paid twice for computing them once.
+_IS_AHEAD = (LeaseRow.policy_version == GameRow.policy_version) & (LeaseRow.turn > GameRow.turn)
+_HAS_PAYABLE_TURN_AHEAD = exists().where(
+    LeaseRow.state == LeaseState.OPEN, LeaseRow.game == GameRow.seed, _IS_AHEAD
+) | exists().where(
+    SubmissionRow.game == GameRow.seed, IN_QUEUE | IS_ACCEPTED, SubmissionRow.lease_hash == LeaseRow.hash, _IS_AHEAD
+)
 
 
 def games_of(db: Session, run: Run, node: Address) -> list[LiveGame]:
@@ -71,7 +79,7 @@ def lease_games(
         if proven:
             may_take |= GameRow.state.in_(_WAITING) & (GameRow.node != node) & ~_HAS_UNCHECKED_TURN
         oldest = select(GameRow).order_by(GameRow.begun_at).limit(1)
-        game = db.scalar(oldest.where(waiting, may_take))
+        game = db.scalar(oldest.where(waiting, may_take, ~_HAS_PAYABLE_TURN_AHEAD))
         if game is None and starting and (game := db.scalar(oldest.where(GameRow.state == GameState.NEW))):
             # Seeded only now, so that a restore never leases the same tokens twice.
             opening = Sampling.decode(game.opening)

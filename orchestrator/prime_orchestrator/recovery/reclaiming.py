@@ -23,6 +23,7 @@ from prime_orchestrator.verdicts.doubt import needs_two_accepts
 from prime_orchestrator.verdicts.intake import Inspected, inspect, take_submission
 from prime_orchestrator.verdicts.pruning import lacks_weights, prune_again_from
 from prime_orchestrator.verdicts.queue import outcomes_of, read_panel, validator_row, voters
+from prime_orchestrator.verdicts.redo import forget_redo
 from prime_orchestrator.verdicts.results import record_decision
 from prime_orchestrator.verdicts.scrutiny import find_accept_fault, follows_from_statistics
 from prime_orchestrator.verdicts.wages import credit_replay
@@ -57,6 +58,7 @@ def _open_again(db: Session, context: Context, prompts: Prompts, node: Node, wor
     if (row := db.get(LeaseRow, work.lease_hash)) is None:
         terms = assignment.model_dump(include={"node", "policy_version", "issued_at", "deadline"})
         db.add(row := LeaseRow(hash=work.lease_hash, target_tokens=prompt.target_tokens, game=game, **terms))
+        forget_redo(db, assignment.sampling)
     else:
         db.get_one(NodeRow, node.address).expired -= 1
     row.state, row.problem, row.document = LeaseState.OPEN, prompt.problem.encode(), lease.encode()

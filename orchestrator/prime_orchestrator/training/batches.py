@@ -201,7 +201,7 @@ def get_batch(db: Session, run: Run, request: RequestBatch, now: float) -> Batch
 def _withhold_unfit(db: Session, run: Run, progress: Progress) -> bool:
     """Whether a ready group had to be kept from the trainer, because its files are gone or no accept of it will do.
 
-    The pool may have stopped sampling trained groups, or the validator that replayed it whole may have been barred.
+    The pool may have stopped sampling trained groups, or barred the validator that graded it or replayed it whole.
     """
     ready = states.IS_UNUSED & SubmissionRow.has_signal & (SubmissionRow.policy_version >= progress.oldest_version)
     withheld = False
@@ -209,6 +209,8 @@ def _withhold_unfit(db: Session, run: Run, progress: Progress) -> bool:
         verdict = accepting_verdict(row)
         if verdict.sample and not (run.settings.spot_check_trained and has_signal(verdict.task_rewards)):
             log.warning("not training on a group that was not replayed whole", submission=row.hash)
+        elif verdict.grading_error is not None:
+            log.warning("not training on a group whose rewards no validator vouches for", submission=row.hash)
         elif not all(_has_files(run, turn) for turn in turns_up_to(db, row)):
             log.error("not training on a group whose files are missing", submission=row.hash)
         else:

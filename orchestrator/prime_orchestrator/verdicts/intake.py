@@ -15,7 +15,7 @@ from prime_common.protocol.work import Receipt, Submission, check_deadline, sign
 from prime_orchestrator.context import Run
 from prime_orchestrator.store.tables import LeaseRow, LeaseState, NodeRow, SubmissionRow
 from prime_orchestrator.verdicts.decision import Decision
-from prime_orchestrator.verdicts.games import take_turn
+from prime_orchestrator.verdicts.games import take_turn, turns_up_to
 from prime_orchestrator.verdicts.redo import charge_if_held_back
 from prime_orchestrator.verdicts.results import record_decision
 from prime_orchestrator.verdicts.states import Life, life_of
@@ -66,7 +66,7 @@ def _add(db: Session, run: Run, lease: LeaseRow, work: Inspected, now: float) ->
     node = db.get_one(NodeRow, lease.node)
     before = db.get(SubmissionRow, lease.follows) if lease.follows else None
     # Turns that are replayed together are audited together. An earlier verdict must not tell what the next will get.
-    along = before if before and Life.HELD in life_of(before) else None
+    along = before if before and all(Life.HELD in life_of(turn) for turn in turns_up_to(db, before)) else None
     row = SubmissionRow(
         hash=work.hash,
         lease_hash=lease.hash,

@@ -5,10 +5,11 @@ longer be trained on. Any sooner, a node could have one group trained on twice, 
 A turn of a group of episodes goes on with the same prefixes and version too, for as long as that version is fresh.
 """
 
-from sqlalchemy import select
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from prime_common.protocol.base import Address
+from prime_common.protocol.group import Sampling
 from prime_common.protocol.work import SignedAssignment
 from prime_orchestrator.context import Run
 from prime_orchestrator.members.reputation import narrow_window
@@ -77,6 +78,14 @@ def charge_if_held_back(db: Session, row: SubmissionRow, run: Run, now: float) -
     node = db.get_one(NodeRow, row.node)
     node.window = max(node.window - 1, 1)
     charge_for_waste(node, row, run, now, "This node's work keeps coming too late to be trained on.")
+
+
+def forget_redo(db: Session, sampling: Sampling) -> None:
+    """A restore lost a lease with that sampling. The backup may have had it waiting, and must not give it out again."""
+    if not sampling.episode:
+        db.execute(delete(RedoRow).where(RedoRow.sampling == sampling.encode()))
+    elif game := db.get(GameRow, sampling.episode):
+        games.give_up(db, game)
 
 
 def next_redo(db: Session, node: Address) -> RedoRow | None:

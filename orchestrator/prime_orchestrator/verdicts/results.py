@@ -59,12 +59,12 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
         if not again:
             _ACCEPTED_TOKENS.inc(row.tokens)
         states.grade(row, verdict.task_rewards)
-        if len(decision.backers) > 1:
-            count_double_accept(node, row)
         node.accepted += 1
         node.accepted_tokens += row.tokens
         if row.grades or not row.game:
             widen_window(node)
+            if len(decision.backers) > 1:
+                count_double_accept(node, row)
         time_accepted(node, row, run)
     elif decision.outcome is Outcome.FRAUD:
         clean = _has_clean_history(db, node)
@@ -104,7 +104,8 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
 def _has_clean_history(db: Session, node: NodeRow) -> bool:
     """`node.accepted` will not do: the first fraud vote has sent the node's unsettled accepts back to the queue."""
     its_own = (SubmissionRow.owner == node.owner) & (SubmissionRow.node == node.address)
-    accepted = db.scalars(select(SubmissionRow.hash).where(its_own, states.WAS_ACCEPTED).limit(CLEAN_HISTORY_GROUPS))
+    groups = states.WAS_ACCEPTED & (SubmissionRow.game.is_(None) | SubmissionRow.grades)
+    accepted = db.scalars(select(SubmissionRow.hash).where(its_own, groups).limit(CLEAN_HISTORY_GROUPS))
     accused = (AccusationRow.node == node.address) & (AccusationRow.state != AccusationState.DISMISSED)
     return len(accepted.all()) == CLEAN_HISTORY_GROUPS and not count_rows(db, accused)
 

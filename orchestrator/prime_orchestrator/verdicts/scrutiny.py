@@ -27,6 +27,7 @@ from prime_orchestrator.verdicts.intake import receipt_for
 from prime_orchestrator.verdicts.spot_checks import asked_sample, choose_spot_check
 
 _random = secrets.SystemRandom()
+_GRADING_SHARE = 0.8  # of a check's time. The rest is for the step under way, and for the verdict to arrive.
 
 
 def make_checks(db: Session, run: Run, job: Sequence[tuple[SubmissionRow, Submission, TurnOf | None]]) -> list[Check]:
@@ -57,6 +58,7 @@ def _make_check(
         previous=previous and PolicyVersion.decode(previous.document).model_copy(update={"reference": None}),
         spot=spot,
         turn=turn,
+        grade_seconds=_GRADING_SHARE * run.settings.check_seconds if row.grades else None,
     )
 
 

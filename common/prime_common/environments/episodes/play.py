@@ -1,6 +1,8 @@
 """Drives one group of episodes: a turn's tokens go in, and the next prefixes or the rewards come out."""
 
+import math
 import threading
+import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Self, TypeVar
@@ -20,6 +22,10 @@ class NotReplayed(GraderFault):
     """The environment responded in another way to the same turns. That is never the worker's fault."""
 
 
+class OutOfTime(Exception):
+    pass
+
+
 class Play:
     """Call `begin`, or `resume` with a stored `group`. Then `advance` while `prefixes` has any, and `score`."""
 
@@ -33,7 +39,9 @@ class Play:
         problem: Problem,
         target_tokens: int | None = None,
         cancel: threading.Event | None = None,
+        seconds: float | None = None,
     ) -> None:
+        self._deadline = time.monotonic() + (seconds or math.inf)  # a step that begins later raises OutOfTime
         self.cancel = cancel or threading.Event()  # any thread may set it, and the next step then raises Cancelled
         self._environment, self._limits, self._stop_tokens = environment, limits, stop_tokens
         self._problem, self._target_tokens = problem, target_tokens
@@ -129,6 +137,8 @@ class Play:
     def _step(self, session: EpisodeSession, episode: Episode, sampled: Sequence[int]) -> Episode:
         if self.cancel.is_set():
             raise Cancelled
+        if time.monotonic() > self._deadline:
+            raise OutOfTime
         cut = not sampled or sampled[-1] not in self._stop_tokens
         last = cut or len(episode.turns) + 1 >= self._limits.turns
         response = session.step(sampled, last)

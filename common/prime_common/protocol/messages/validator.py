@@ -26,6 +26,7 @@ class Check(Message):
     previous: PolicyVersion | None = None  # test whether the work is of this version, the one before its lease's
     spot: SpotCheck | None = added_field()  # without it, the group is replayed whole
     turn: TurnOf | None = added_field()  # in a run with episodes. A turn is always replayed whole.
+    grade_seconds: float | None = added_field()  # that the environment may take to replay a group of episodes
 
 
 class ValidatorJob(Message):
