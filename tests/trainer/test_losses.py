@@ -54,9 +54,11 @@ def test_a_warm_up_as_long_as_the_run_leaves_nothing_to_decay(folder):
     assert Learner(folder, settings, 1, 0, ALONE, steps=1).learn(make_groups(2))["learning_rate"] == 1e-3
 
 
-@pytest.mark.parametrize("options", [{"loss": "dr_grpo"}, {"learning_rate_decay": "cosine"}])
-def test_a_learner_is_not_left_to_guess_the_size_of_the_run(folder, options):
-    with pytest.raises(ValueError, match="`steps` and `max_tokens`"):
+@pytest.mark.parametrize(
+    ("options", "missing"), [({"loss": "dr_grpo"}, "`max_tokens`"), ({"learning_rate_decay": "cosine"}, "`steps`")]
+)
+def test_a_learner_is_not_left_to_guess_the_size_of_the_run(folder, options, missing):
+    with pytest.raises(ValueError, match=missing):
         Learner(folder, TrainerSettings(**options), 1, 0, ALONE)
 
 
