@@ -13,7 +13,6 @@ from prime_common.protocol import messages
 from prime_common.protocol.admin import Action, Order, sign_order
 from prime_common.protocol.reasons import Outcome
 from prime_orchestrator.admin.orders import Admin
-from prime_orchestrator.cases import breaker
 from prime_orchestrator.store.database import Database
 from prime_orchestrator.store.groups import GroupFiles
 from prime_orchestrator.store.tables import AccusationRow
@@ -45,7 +44,6 @@ def catch(pool, node):
 def trip(make_pool, monkeypatch):
     """Gives a pool in which three owners with a clean history have just been called fraud, and their nodes."""
     monkeypatch.setattr(results, "CLEAN_HISTORY_GROUPS", 1)
-    monkeypatch.setattr(breaker, "CLEAN_HISTORY_GROUPS", 1)
 
     def make(**options):
         pool = make_pool(accusation_delay_seconds=DELAY_SECONDS, run={"groups_per_step": 100}, **options)

@@ -8,7 +8,6 @@ from prime_common.protocol.reasons import Outcome, Reason
 from prime_contracts.errors import ChainUnavailable
 from prime_contracts.records import CaseStatus
 from prime_contracts.units import TOKEN
-from prime_orchestrator.cases import breaker
 from prime_orchestrator.verdicts import queue, results
 from tests.orchestrator.conftest import one_database
 from tests.support.calibration import make_statistics
@@ -268,7 +267,6 @@ def test_evidence_past_its_age_is_dropped(pool):
 @pytest.mark.parametrize("established", [True, False])
 def test_the_breaker_trips_for_clean_owners_and_not_for_new_ones(make_pool, monkeypatch, established):
     monkeypatch.setattr(results, "CLEAN_HISTORY_GROUPS", 1)
-    monkeypatch.setattr(breaker, "CLEAN_HISTORY_GROUPS", 1)
     pool = make_pool(accusation_delay_seconds=50, run={"groups_per_step": 100})
     for node in [pool.add_node() for _ in range(3)]:
         if established:

@@ -172,3 +172,19 @@ def test_a_problem_that_waited_in_the_backup_is_not_leased_again_once_its_lost_w
     restore(pool, backup)
     node.reclaim(name)
     assert pool.work(sibling).leases[0].assignment.sampling != left
+
+
+@one_database
+def test_a_problem_whose_lease_expired_in_a_restore_is_not_leased_again_once_its_lost_work_is_back(pool):
+    node, sibling = Holder(pool), pool.add_node()
+    pool.call(sibling, messages.Heartbeat())
+    with pool.database.transaction() as db:
+        db.get_one(NodeRow, sibling.address).window = 4
+    lost = pool.work(node.key).leases[0]
+    backup, name = backup_of(pool), node.earn(lost)
+    pool.ahead_seconds += pool.settings.lease_seconds + 2
+    restore(pool, backup)
+    pool.duties.keep_time()
+    node.reclaim(name)
+    assert outcome_of(pool, name) == Outcome.ACCEPT
+    assert pool.work(sibling).leases[0].assignment.sampling != lost.assignment.sampling

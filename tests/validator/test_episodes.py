@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -238,9 +239,32 @@ def test_a_sidecar_that_loads_and_fails_on_a_group_costs_the_rewards_and_not_the
     assert isinstance(*verdicts_on(checker, played[0][1:]), GraderFault)
 
 
-def test_a_replay_that_would_outlast_its_check_costs_the_rewards_and_not_the_pay(played, checker):
-    (verdict,) = verdicts_on(checker, [played[0][1].model_copy(update={"grade_seconds": 1e-9})])
+@pytest.fixture
+def slow_tool(monkeypatch):
+    """Each call takes 1,000 s of a clock that otherwise stands still."""
+    calls, call_tool = [], tools.call_tool
+    monkeypatch.setattr(tools, "call_tool", lambda *arguments: calls.append(1) or call_tool(*arguments))
+    for module in ("prime_common.environments.episodes.play", "prime_validator.episodes", "prime_validator.verdicts"):
+        monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: 1000 * len(calls)))
+    return calls
+
+
+def test_a_replay_that_would_outlast_its_check_costs_the_rewards_and_not_the_pay(played, checker, slow_tool):
+    (verdict,) = verdicts_on(checker, [played[0][1].model_copy(update={"grade_seconds": 480})])
     assert verdict.outcome is ACCEPT and "check_seconds" in verdict.environment_error
+
+
+def test_a_jobs_groups_share_its_time_and_one_that_waited_for_the_others_is_returned(played, checker, slow_tool):
+    check = played[0][1].model_copy(update={"grade_seconds": 480})
+    (late,) = verdicts_on(checker, [check.model_copy(update={"waited_seconds": 500})])
+    assert "waited behind" in str(late) and not slow_tool
+
+    begin = threading.Event()
+    checker._grading.submit(begin.wait, 60)
+    first, second = (checker._open(check).scores for _ in range(2))
+    begin.set()
+    assert "check_seconds" in str(first.exception()) and "waited behind" in str(second.exception())
+    assert len(slow_tool) == 1
 
 
 def test_closing_ends_a_grade_that_is_under_way(played, checker, monkeypatch):

@@ -1,6 +1,7 @@
 """From a job's checks to signed verdicts."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -124,12 +125,13 @@ class Checker:
             nothing: Future[Scores] = Future()
             nothing.set_result(Scores((), (), {}))
             return nothing
+        received = time.monotonic()
         if self._episodes is None:
             assignment = check.submission.assignment
             with self.weights.using(assignment.policy_version, assignment.policy_hash) as folder:
                 episodes = EpisodeGrader(self.terms.rules, self.code, folder)
             self._episodes = episodes
-        return self._grading.submit(self._episodes.score, check, completions)
+        return self._grading.submit(self._episodes.score, check, completions, received)
 
     def _replay_turns(self, first: OpenGroup, groups: Sequence[OpenGroup]) -> bool:
         """Replays the job's turns of one group in one prefill, if it has several that have not been tried that way.

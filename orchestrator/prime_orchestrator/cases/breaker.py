@@ -11,7 +11,7 @@ from prime_common.protocol.messages import HeldNode, RefusalCode
 from prime_contracts.units import format_time
 from prime_orchestrator.context import Run
 from prime_orchestrator.store.tables import AccusationRow, AccusationState, LeaseRow, NodeRow, SubmissionRow
-from prime_orchestrator.verdicts.results import CLEAN_HISTORY_GROUPS
+from prime_orchestrator.verdicts.results import has_long_history
 
 _BREAKER_SECONDS = 3600
 _BREAKER_MIN_OWNERS = 3
@@ -41,7 +41,7 @@ def _owners_that_trip_it(db: Session, now: float) -> set[Address]:
     if len(failing) < _BREAKER_MIN_OWNERS:
         return set()
     at_work = select(SubmissionRow.node).where(SubmissionRow.received_at > now - _BREAKER_SECONDS)
-    established = (NodeRow.accepted >= CLEAN_HISTORY_GROUPS) & NodeRow.address.in_(at_work)
+    established = NodeRow.address.in_(at_work) & has_long_history()
     owners = db.scalar(select(func.count(NodeRow.owner.distinct())).where(established)) or 0
     return failing if len(failing) >= _BREAKER_SHARE * owners else set()
 

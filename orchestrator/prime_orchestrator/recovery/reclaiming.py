@@ -58,9 +58,9 @@ def _open_again(db: Session, context: Context, prompts: Prompts, node: Node, wor
     if (row := db.get(LeaseRow, work.lease_hash)) is None:
         terms = assignment.model_dump(include={"node", "policy_version", "issued_at", "deadline"})
         db.add(row := LeaseRow(hash=work.lease_hash, target_tokens=prompt.target_tokens, game=game, **terms))
-        forget_redo(db, assignment.sampling)
     else:
         db.get_one(NodeRow, node.address).expired -= 1
+    forget_redo(db, assignment.sampling)
     row.state, row.problem, row.document = LeaseState.OPEN, prompt.problem.encode(), lease.encode()
 
 

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session, selectinload
 from prime_common import shardcast
 from prime_common.environments.grading import mean_parts
 from prime_common.p2p.frames import Refused
-from prime_common.protocol.base import Hash
+from prime_common.protocol.base import Address, Hash
 from prime_common.protocol.episode import mean_counts
 from prime_common.protocol.filtering import has_signal, should_give_up
 from prime_common.protocol.group import PolicyVersion
@@ -25,6 +25,7 @@ from prime_common.protocol.messages import (
     RequestBatch,
     TrainingGroup,
 )
+from prime_common.protocol.verdict import SignedVerdict
 from prime_common.protocol.work import SignedAssignment
 from prime_common.runtime.metrics import counter_by, reading
 from prime_orchestrator.context import Run
@@ -46,6 +47,7 @@ from prime_orchestrator.training.pages import GroupOutline, Outline, TurnOutline
 from prime_orchestrator.training.rollouts import accepting_verdict, ungraded_group
 from prime_orchestrator.verdicts import states
 from prime_orchestrator.verdicts.games import turns_up_to
+from prime_orchestrator.verdicts.queue import barred_validators
 from prime_orchestrator.verdicts.redo import pass_on_stale
 
 log = structlog.get_logger()
@@ -204,20 +206,26 @@ def _withhold_unfit(db: Session, run: Run, progress: Progress) -> bool:
     The pool may have stopped sampling trained groups, or barred the validator that graded it or replayed it whole.
     """
     ready = states.IS_UNUSED & SubmissionRow.has_signal & (SubmissionRow.policy_version >= progress.oldest_version)
-    withheld = False
+    withheld, barred = False, barred_validators(db)
     for row in db.scalars(select(SubmissionRow).where(ready).options(selectinload(SubmissionRow.votes))).all():
-        verdict = accepting_verdict(row)
+        verdict, turns = accepting_verdict(row), turns_up_to(db, row)
         if verdict.sample and not (run.settings.spot_check_trained and has_signal(verdict.task_rewards)):
             log.warning("not training on a group that was not replayed whole", submission=row.hash)
-        elif verdict.grading_error is not None:
-            log.warning("not training on a group whose rewards no validator vouches for", submission=row.hash)
-        elif not all(_has_files(run, turn) for turn in turns_up_to(db, row)):
+        elif not all(_is_vouched_for(turn, barred) for turn in turns):
+            log.warning("not training on a group that no validator vouches for", submission=row.hash)
+        elif not all(_has_files(run, turn) for turn in turns):
             log.error("not training on a group whose files are missing", submission=row.hash)
         else:
             continue
         states.withhold(row)
         withheld = True
     return withheld
+
+
+def _is_vouched_for(row: SubmissionRow, barred: set[Address]) -> bool:
+    """A barred validator's accept stays on work that was already settled."""
+    accepts = (SignedVerdict.decode(vote.document).verdict for vote in row.votes if vote.validator not in barred)
+    return any(accept.grading_error is None for accept in accepts)
 
 
 def _has_files(run: Run, row: SubmissionRow) -> bool:

@@ -98,7 +98,7 @@ def next_checks(db: Session, run: Run, panel: Panel, peer: Address, request: Req
             continue
         if (size := size + len(job[-1][1].payload)) >= JOB_BYTES:
             break
-    return make_checks(db, run, job)
+    return make_checks(db, run, job, now)
 
 
 def _turn_number(row: SubmissionRow) -> int:

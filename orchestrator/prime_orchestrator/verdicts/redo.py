@@ -81,7 +81,7 @@ def charge_if_held_back(db: Session, row: SubmissionRow, run: Run, now: float) -
 
 
 def forget_redo(db: Session, sampling: Sampling) -> None:
-    """A restore lost a lease with that sampling. The backup may have had it waiting, and must not give it out again."""
+    """A restore lost work on that sampling. It may be waiting for another node, and must not be given out again."""
     if not sampling.episode:
         db.execute(delete(RedoRow).where(RedoRow.sampling == sampling.encode()))
     elif game := db.get(GameRow, sampling.episode):

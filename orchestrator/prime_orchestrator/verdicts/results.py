@@ -101,13 +101,17 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
         record_decision(db, run, later, Decision(Outcome.ACCEPT), now)  # which it can no longer be
 
 
-def _has_clean_history(db: Session, node: NodeRow) -> bool:
-    """`node.accepted` will not do: the first fraud vote has sent the node's unsettled accepts back to the queue."""
-    its_own = (SubmissionRow.owner == node.owner) & (SubmissionRow.node == node.address)
+def has_long_history() -> states.Condition:
+    """Of a node. Its `accepted` will not do: that counts turns, and a fraud vote takes back its unsettled accepts."""
+    its_own = (SubmissionRow.owner == NodeRow.owner) & (SubmissionRow.node == NodeRow.address)
     groups = states.WAS_ACCEPTED & (SubmissionRow.game.is_(None) | SubmissionRow.grades)
-    accepted = db.scalars(select(SubmissionRow.hash).where(its_own, groups).limit(CLEAN_HISTORY_GROUPS))
+    accepted = select(SubmissionRow.hash).where(its_own, groups).correlate(NodeRow)
+    return accepted.offset(CLEAN_HISTORY_GROUPS - 1).limit(1).scalar_subquery().is_not(None)
+
+
+def _has_clean_history(db: Session, node: NodeRow) -> bool:
     accused = (AccusationRow.node == node.address) & (AccusationRow.state != AccusationState.DISMISSED)
-    return len(accepted.all()) == CLEAN_HISTORY_GROUPS and not count_rows(db, accused)
+    return bool(count_rows(db, (NodeRow.address == node.address) & has_long_history())) and not count_rows(db, accused)
 
 
 def halt_if_ungraded(db: Session, row: SubmissionRow, decision: Decision) -> None:

@@ -30,10 +30,12 @@ _random = secrets.SystemRandom()
 _GRADING_SHARE = 0.8  # of a check's time. The rest is for the step under way, and for the verdict to arrive.
 
 
-def make_checks(db: Session, run: Run, job: Sequence[tuple[SubmissionRow, Submission, TurnOf | None]]) -> list[Check]:
+def make_checks(
+    db: Session, run: Run, job: Sequence[tuple[SubmissionRow, Submission, TurnOf | None]], now: float
+) -> list[Check]:
     """One draw serves a whole job: a test for staleness reloads weights, once for all of a job's tests."""
     draw = _random.random()
-    return [_make_check(db, run, *each, draw) for each in job]
+    return [_make_check(db, run, *each, draw, now) for each in job]
 
 
 def read_turn(run: Run, row: SubmissionRow) -> TurnOf | None:
@@ -43,7 +45,7 @@ def read_turn(run: Run, row: SubmissionRow) -> TurnOf | None:
 
 
 def _make_check(
-    db: Session, run: Run, row: SubmissionRow, submission: Submission, turn: TurnOf | None, draw: float
+    db: Session, run: Run, row: SubmissionRow, submission: Submission, turn: TurnOf | None, draw: float, now: float
 ) -> Check:
     bias = read_bias(db.get_one(NodeRow, row.node))
     tested = run.rules.limits and bias.wants_stale_test(draw)
@@ -59,6 +61,7 @@ def _make_check(
         spot=spot,
         turn=turn,
         grade_seconds=_GRADING_SHARE * run.settings.check_seconds if row.grades else None,
+        waited_seconds=now - max(row.dealt_at or 0, run.started_at) if row.grades else None,
     )
 
 

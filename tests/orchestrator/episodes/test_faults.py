@@ -90,6 +90,18 @@ def test_a_turn_that_waited_in_the_backup_is_not_leased_again_once_its_lost_work
 
 
 @one_database
+def test_a_turn_whose_lease_expired_in_a_restore_is_not_leased_again_once_its_lost_work_is_back(pool):
+    node, sibling = Holder(pool), pool.proven_node()
+    lost = pool.lease(node.key)
+    backup, name = backup_of(pool), node.submit(lost)
+    pool.ahead_seconds += pool.settings.lease_seconds + 2
+    restore(pool, backup)
+    pool.duties.keep_time()
+    node.reclaim(name)
+    assert not same_turn(pool.lease(sibling), lost)
+
+
+@one_database
 def test_turns_that_wait_behind_a_slow_one_are_no_faults_and_its_calls_end_with_its_group(make_pool, monkeypatch):
     pool, calls, called, over = make_pool(episode_threads=1), [], threading.Event(), threading.Event()
 

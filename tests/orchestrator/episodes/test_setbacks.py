@@ -4,14 +4,16 @@ import pytest
 
 from prime_common.protocol import messages
 from prime_common.protocol.reasons import Outcome
+from prime_orchestrator.cases import breaker
 from prime_orchestrator.store.database import count_rows
 from prime_orchestrator.store.tables import NodeRow, SubmissionRow, WithheldRow
-from prime_orchestrator.verdicts import queue, states
+from prime_orchestrator.verdicts import queue, results, states
 from prime_orchestrator.verdicts.doubt import ACCEPTS_TO_CLEAR, begin_doubt
 from prime_orchestrator.verdicts.results import reopen
 from tests.orchestrator.conftest import one_database
 from tests.support.episode_checks import assert_is_the_script, same_turn, take_batch, window_of
 from tests.support.episode_pool import SCRIPT
+from tests.support.restoring import settle
 
 ACCEPT, REJECT, FRAUD = Outcome
 
@@ -133,14 +135,40 @@ def test_a_node_in_doubt_is_cleared_by_groups_and_not_by_turns(pool):
         assert db.get_one(NodeRow, node.address).accepts_to_clear == ACCEPTS_TO_CLEAR - 1
 
 
+def test_nodes_with_many_turns_and_few_groups_do_not_dilute_the_breaker(make_pool, monkeypatch):
+    pool = make_pool(run={"groups_per_step": 9})
+    monkeypatch.setattr(results, "CLEAN_HISTORY_GROUPS", 2)
+    monkeypatch.setattr(breaker, "_BREAKER_MIN_OWNERS", 1)
+    monkeypatch.setattr(breaker, "_BREAKER_SHARE", 1)
+    old = pool.proven_node()
+    for node in (old, old, pool.proven_node(), pool.proven_node()):
+        pool.play(node)
+        pool.judge_all()
+    played = pool.play(old)
+    pool.judge_all(lambda _, name: FRAUD if name in played else ACCEPT)
+    with pool.database.transaction() as db:
+        assert breaker.breaker_tripped(db, pool.context.clock())
+
+
 @one_database
-def test_a_group_is_not_trained_on_once_the_only_validator_that_graded_it_is_barred(make_pool):
+def test_a_check_says_how_long_it_has_waited_in_its_validators_hand(pool):
+    pool.play(pool.add_node())
+    validator, _ = pool.next_check()
+    pool.ahead_seconds += 20
+    assert 20 <= pool.job(validator).checks[-1].waited_seconds < pool.settings.check_seconds
+
+
+@one_database
+@pytest.mark.parametrize("settled", [False, True])
+def test_a_group_is_not_trained_on_once_the_only_validator_that_graded_it_is_barred(make_pool, settled):
     pool = make_pool(audit_share=1)
     pool.play(pool.add_node())
     sound, failing = pool.validators
     while found := pool.next_check():
         changes = {"environment_error": "It differs."} if found[0] == failing else {}
         pool.call(found[0], pool.report(*found, **changes))
+    if settled:
+        assert settle(pool)
     with pool.database.transaction() as db:
         assert count_rows(db, states.IS_UNUSED & SubmissionRow.has_signal) == 1
         queue._bar(db, queue.validator_row(db, sound.address))

@@ -39,9 +39,9 @@ class Play:
         problem: Problem,
         target_tokens: int | None = None,
         cancel: threading.Event | None = None,
-        seconds: float | None = None,
+        deadline: float = math.inf,
     ) -> None:
-        self._deadline = time.monotonic() + (seconds or math.inf)  # a step that begins later raises OutOfTime
+        self._deadline = deadline  # by the monotonic clock. A step that begins later raises OutOfTime.
         self.cancel = cancel or threading.Event()  # any thread may set it, and the next step then raises Cancelled
         self._environment, self._limits, self._stop_tokens = environment, limits, stop_tokens
         self._problem, self._target_tokens = problem, target_tokens

@@ -27,6 +27,7 @@ class Check(Message):
     spot: SpotCheck | None = added_field()  # without it, the group is replayed whole
     turn: TurnOf | None = added_field()  # in a run with episodes. A turn is always replayed whole.
     grade_seconds: float | None = added_field()  # that the environment may take to replay a group of episodes
+    waited_seconds: float | None = added_field()  # of those, since the check was dealt
 
 
 class ValidatorJob(Message):
