@@ -64,14 +64,15 @@ def count_weights(folder):
 
 
 def compare_loss(folder, options):
+    steps = options.steps or 1500
     sections = {
-        "run": {"steps": options.steps, "seed": options.seeds[0]},
+        "run": {"steps": steps, "seed": options.seeds[0]},
         "pretrain": write_text(folder) | {"batch_size": 16},
-        "trainer": {"warmup_steps": 50, "decay_steps": options.steps // 5, "eval_every": 100},
+        "trainer": {"warmup_steps": 50, "decay_steps": steps // 5, "eval_every": 100},
     }
     with Site(write_run(folder / "one", 128, 2, **sections), "one") as site:
         runs = {"synchronous": site.finish()}
-    every_step = 4 * (weights := count_weights(site.folder)) * options.steps
+    every_step = 4 * (weights := count_weights(site.folder)) * steps
     print(f"{weights:,} weights. Synchronous: held-out loss {(best := runs['synchronous'][-1]['eval/loss']):.4f}")
     for rate, momentum in options.outer or [(1, 0), (0.7, 0.9)]:
         name, outer = f"2 islands, {rate:g} and {momentum:g}", {"outer_learning_rate": rate, "outer_momentum": momentum}
@@ -120,8 +121,8 @@ def compare_link(folder, _):
 
 
 def compare_pool(folder, options):
-    """The preset's 20 steps end while the reward still climbs fast, so each run goes on to 40."""
-    (config := folder / "own.toml").write_text("[run]\nsteps = 40\n[trainer]\neval_every = 20\n")
+    """The preset's 20 steps end while the reward still climbs fast, so each run goes on."""
+    (config := folder / "own.toml").write_text(f"[run]\nsteps = {options.steps or 40}\n[trainer]\neval_every = 20\n")
     for seed in options.seeds:
         for flags in ((), ("--islands", 2)):
             common = ("--model", "tiny", "--seed", seed, "--config", config, "--stay")
@@ -141,7 +142,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--seeds", type=int, nargs="+", default=(0, 1, 2), help="`loss` takes the first")
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, help="by default 1,500 for `loss`, and 40 for `pool`")
     parser.add_argument("--outer", type=float, nargs=2, action="append", metavar=("RATE", "MOMENTUM"))
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
