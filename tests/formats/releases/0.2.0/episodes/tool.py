@@ -1,0 +1,3 @@
+def flip(digit: int) -> int:
+    """The other digit."""
+    return 1 - digit
