@@ -134,6 +134,8 @@ def compare_pool(folder, options):
             scores = [
                 f"{line['eval/accuracy']:.3f} at step {line['step']}" for line in lines if "eval/accuracy" in line
             ]
+            if reason := report["stop_reason"]:
+                scores.append(f"{report['eval']['after']:.3f} at an early end: {reason}")
             print(f"seed {seed}, {report['islands']}: {report['eval']['before']:.3f}, {', '.join(scores)}", flush=True)
 
 
