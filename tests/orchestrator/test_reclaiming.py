@@ -156,13 +156,17 @@ def test_an_accusation_that_was_pending_in_the_backup_waits_for_the_operator(poo
     assert not any(pool.job(validator).accusation for validator in pool.validators)
 
 
+def prove(pool, *nodes):
+    for node in nodes:
+        pool.call(node, messages.Heartbeat())
+        with pool.database.transaction() as db:
+            db.get_one(NodeRow, node.address).window = 4
+
+
 @one_database
 def test_a_problem_that_waited_in_the_backup_is_not_leased_again_once_its_lost_work_is_back(pool):
     quitter, node, sibling = pool.add_node(), Holder(pool), pool.add_node()
-    for proven in (node.key, sibling):
-        pool.call(proven, messages.Heartbeat())
-        with pool.database.transaction() as db:
-            db.get_one(NodeRow, proven.address).window = 4
+    prove(pool, node.key, sibling)
     left = pool.work(quitter).leases[0].assignment.sampling
     pool.ahead_seconds += pool.settings.lease_seconds + 2
     pool.duties.keep_time()
@@ -177,9 +181,7 @@ def test_a_problem_that_waited_in_the_backup_is_not_leased_again_once_its_lost_w
 @one_database
 def test_a_problem_whose_lease_expired_in_a_restore_is_not_leased_again_once_its_lost_work_is_back(pool):
     node, sibling = Holder(pool), pool.add_node()
-    pool.call(sibling, messages.Heartbeat())
-    with pool.database.transaction() as db:
-        db.get_one(NodeRow, sibling.address).window = 4
+    prove(pool, sibling)
     lost = pool.work(node.key).leases[0]
     backup, name = backup_of(pool), node.earn(lost)
     pool.ahead_seconds += pool.settings.lease_seconds + 2
