@@ -23,10 +23,10 @@ from tests.support.shardcast import (
     nudge_checkpoint,
     relay_process,
     scripted_relay,
-    wait_until,
     write_checkpoint,
 )
 from tests.support.timing import report_ratio
+from tests.support.waiting import eventually
 
 RELAYS, CLIENTS = 2, 16
 LINK_BYTES_PER_SECOND = 100e6 / 8
@@ -138,7 +138,7 @@ def bad_relays():
         clients = open_clients(stack, folder, lambda _: [liar.url, doomed.url, honest.url])
 
         def kill():
-            wait_until(lambda: any(map(is_shard, liar.paths)))
+            eventually(lambda: any(map(is_shard, liar.paths)))
             time.sleep(2)
             doomed.kill()
 
@@ -191,7 +191,7 @@ def slow_delta():
         urls = [[origin.url]] * CLIENTS
         clients = open_clients(stack, folder, lambda number: lambda: urls[number])
         shards = len(spread(folder, weights, clients)[0].shards())
-        wait_until(lambda: len(list(folder.glob("relay*/versions/0/[0-9a-f]*"))) == RELAYS * shards, 120)
+        eventually(lambda: len(list(folder.glob("relay*/versions/0/[0-9a-f]*"))) == RELAYS * shards, 120)
         urls = slow
         nudge_checkpoint(weights, 1, CHANGED_SHARE)
         manifest, _ = timed_spread("a delta to 100 MB", folder, weights, clients)

@@ -36,11 +36,12 @@ from prime_validator.verdicts import Checker
 from tests.support.calibration import relative_terms
 from tests.support.chain import embedded_chain, make_rules, new_key
 from tests.support.models import default_model
-from tests.support.scripted_pool import Worker, eventually
+from tests.support.scripted_pool import Worker
 from tests.support.shardcast import Folders
 from tests.support.timing import least_seconds, report_ratio
 from tests.support.turn_pool import TurnPool
 from tests.support.turns import on, play
+from tests.support.waiting import eventually
 
 TURNS = 8
 SYSTEM = "You can call a calculator. Write <tool_call>, then the sum, and wait for its answer before you go on. "

@@ -16,7 +16,8 @@ import structlog
 from prime_node.state.folder import folder_bytes
 from prime_node.work.weights import weights_budget
 from tests.support.chain import embedded_chain
-from tests.support.scripted_pool import ScriptedPool, Worker, eventually
+from tests.support.scripted_pool import ScriptedPool, Worker
+from tests.support.waiting import eventually
 
 UPDATES = 200
 GROUPS_PER_UPDATE = 2

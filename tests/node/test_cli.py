@@ -25,7 +25,8 @@ from prime_node.cli import main
 from prime_node.commands.connecting import trusted_rpc_urls
 from prime_node.state.folder import Profile
 from tests.support.calibration import make_calibration
-from tests.support.scripted_pool import LaterRules, Worker, eventually, make_pool, pool, worker  # noqa: F401
+from tests.support.scripted_pool import LaterRules, Worker, make_pool, pool, worker  # noqa: F401
+from tests.support.waiting import eventually
 
 
 @pytest.fixture

@@ -13,7 +13,8 @@ from prime_common.protocol.merkle import Leaves
 from prime_contracts.records import CaseStatus
 from prime_contracts.units import TOKEN
 from prime_node.pay.gas import DEFAULT_GAS_WEI, read_purse
-from tests.support.scripted_pool import Worker, eventually, make_pool, pool, worker  # noqa: F401
+from tests.support.scripted_pool import Worker, make_pool, pool, worker  # noqa: F401
+from tests.support.waiting import eventually
 
 GAS = {"gas_eth": None}  # the default offer
 

@@ -15,8 +15,9 @@ from prime_node.work.weights import Weights
 from tests.support.calibration import relative_terms
 from tests.support.chain import new_key
 from tests.support.engines import Recording
-from tests.support.scripted_pool import Worker, eventually, make_pool, pool, worker  # noqa: F401
+from tests.support.scripted_pool import Worker, make_pool, pool, worker  # noqa: F401
 from tests.support.tiny import cached_tiny_model
+from tests.support.waiting import eventually
 
 
 def totals(worker):

@@ -18,7 +18,8 @@ from prime_node.defence import guard
 from prime_node.defence.findings import Finding, read_finding
 from prime_node.state.activity import read_snapshot
 from prime_node.work.asking import Asker
-from tests.support.scripted_pool import eventually, make_pool, pool, worker  # noqa: F401
+from tests.support.scripted_pool import make_pool, pool, worker  # noqa: F401
+from tests.support.waiting import eventually
 
 
 def first_submission(pool):

@@ -3,7 +3,8 @@
 
 from prime_common.protocol.reasons import Outcome, Reason
 from prime_node import metrics
-from tests.support.scripted_pool import eventually, make_pool, pool, worker  # noqa: F401
+from tests.support.scripted_pool import make_pool, pool, worker  # noqa: F401
+from tests.support.waiting import eventually
 
 
 def test_a_result_with_an_unknown_reason_is_kept_and_the_work_goes_on(pool, worker):

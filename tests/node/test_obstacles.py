@@ -18,7 +18,8 @@ from prime_node.commands.status_text import describe_status
 from prime_node.pool.clock import ClockReading
 from prime_node.settings import WorkerSettings
 from prime_node.state.activity import Snapshot, State
-from tests.support.scripted_pool import eventually, make_pool, pool, worker  # noqa: F401
+from tests.support.scripted_pool import make_pool, pool, worker  # noqa: F401
+from tests.support.waiting import eventually
 
 DAY = 86_400
 

@@ -15,7 +15,8 @@ from prime_node.commands.pools import propose_pool
 from prime_node.market import survey
 from tests.node.test_cli import as_owner, cli  # noqa: F401
 from tests.support.chain import new_key
-from tests.support.scripted_pool import Worker, eventually, make_pool, pool, worker  # noqa: F401
+from tests.support.scripted_pool import Worker, make_pool, pool, worker  # noqa: F401
+from tests.support.waiting import eventually
 
 
 def listed(cli, pool, *flags):

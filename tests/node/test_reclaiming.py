@@ -3,7 +3,8 @@ import time
 
 from prime_common.protocol import messages
 from prime_common.protocol.reasons import Outcome, Reason
-from tests.support.scripted_pool import eventually, make_pool, pool, worker  # noqa: F401
+from tests.support.scripted_pool import make_pool, pool, worker  # noqa: F401
+from tests.support.waiting import eventually
 
 
 def test_a_node_shows_its_accepted_and_undecided_work_of_a_gap_once_and_outlasts_a_refusal(pool, worker):

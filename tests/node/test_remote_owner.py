@@ -9,7 +9,8 @@ from prime_contracts.units import TOKEN
 from prime_contracts.unsigned import Unsigned
 from prime_devnet.chain import give_gas
 from tests.node.test_cli import cli  # noqa: F401
-from tests.support.scripted_pool import eventually, make_pool, pool, worker  # noqa: F401
+from tests.support.scripted_pool import make_pool, pool, worker  # noqa: F401
+from tests.support.waiting import eventually
 from tests.support.wallets import ContractWallet
 
 

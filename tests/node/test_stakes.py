@@ -15,7 +15,8 @@ from prime_node.commands.status import read_status
 from prime_node.state.folder import StateFolder, folder_bytes
 from prime_node.state.ledger import Ledger
 from prime_node.work.weights import weights_budget
-from tests.support.scripted_pool import Worker, eventually, make_pool, pool, worker  # noqa: F401
+from tests.support.scripted_pool import Worker, make_pool, pool, worker  # noqa: F401
+from tests.support.waiting import eventually
 
 
 def pools_of(worker):

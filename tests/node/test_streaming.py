@@ -16,7 +16,8 @@ from prime_common.protocol.reasons import Outcome
 from prime_node.work.leases import Leases
 from prime_node.work.speed import Timing, groups_in_time, least_seconds_left
 from tests.support.engines import Recording
-from tests.support.scripted_pool import Worker, eventually, make_pool, pool, worker  # noqa: F401
+from tests.support.scripted_pool import Worker, make_pool, pool, worker  # noqa: F401
+from tests.support.waiting import eventually
 
 LONG = 4096  # tokens, which take longer than any wait here
 

@@ -14,9 +14,10 @@ from prime_node.state.activity import State
 from tests.node.test_defence import finding, is_appealed
 from tests.support.chain import make_rules
 from tests.support.engines import Recording
-from tests.support.scripted_pool import Worker, eventually, make_pool  # noqa: F401
+from tests.support.scripted_pool import Worker, make_pool  # noqa: F401
 from tests.support.tiny import cached_tiny_model
 from tests.support.turn_pool import TurnPool
+from tests.support.waiting import eventually
 
 
 @pytest.fixture

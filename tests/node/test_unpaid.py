@@ -17,7 +17,8 @@ from prime_node.pay.losses import TRIAL_GROUPS, saved_pause
 from prime_node.state.efforts import Fate
 from tests.support.calibration import make_statistics, relative_terms
 from tests.support.chain import make_rules, new_key
-from tests.support.scripted_pool import eventually, make_pool, pool, worker  # noqa: F401
+from tests.support.scripted_pool import make_pool, pool, worker  # noqa: F401
+from tests.support.waiting import eventually
 
 HASH = "0x" + "11" * 32
 QUICK = {"max_unsettled_hours": 1 / 3600}  # the checks then run every 0.125 seconds

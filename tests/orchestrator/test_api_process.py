@@ -29,8 +29,8 @@ from prime_orchestrator.api.reports import run as run_reports
 from prime_orchestrator.api.view import apply_changes
 from tests.orchestrator.test_health import daemon_config
 from tests.support.api import api_child, api_of, api_process_of, client_of, new_pool, numbered
-from tests.support.shardcast import wait_until
 from tests.support.tls import make_pair, stalled_clients
+from tests.support.waiting import eventually
 
 
 @pytest.fixture(scope="module")
@@ -64,14 +64,14 @@ def test_the_api_holds_no_secret_and_follows_its_writer_through_a_freeze_and_a_k
         ]
         with subprocess.Popen(command) as writer, client_of(port) as api, ThreadPoolExecutor() as threads:
             try:
-                wait_until(is_ready, 120)
+                eventually(is_ready, 120)
                 first = api_child(writer.pid)
                 assert "hunter2" in psutil.Process(writer.pid).environ().values()
                 assert "hunter2" not in first.environ().values() and str(tmp_path) not in " ".join(first.cmdline())
                 assert not any("torch" in each.path for each in first.memory_maps())
 
                 first.kill()
-                wait_until(lambda: has_ended(first))
+                eventually(lambda: has_ended(first))
                 assert api.get("/v1/pool").json()["id"] == pool.on_chain.id  # the connection waits for the next child
 
                 writer.send_signal(signal.SIGSTOP)
@@ -79,12 +79,12 @@ def test_the_api_holds_no_secret_and_follows_its_writer_through_a_freeze_and_a_k
                 assert (live.status_code, ready.status_code, nodes.status_code) == (503, 503, 503)
                 assert ready.text == health.json()["causes"][0]["text"] == line.SILENT and not health.json()["ready"]
                 writer.send_signal(signal.SIGCONT)
-                wait_until(is_ready)
+                eventually(is_ready)
                 assert api.get("/v1/nodes").json() == []
                 second = api_child(writer.pid)
             finally:
                 writer.kill()
-        wait_until(lambda: has_ended(second))
+        eventually(lambda: has_ended(second))
         socket.create_server(("127.0.0.1", port)).close()
 
 
@@ -164,7 +164,7 @@ def test_a_database_that_hangs_gets_one_read_and_holds_up_no_health_check(pool, 
     with api_of(pool) as api, ThreadPoolExecutor() as threads, monkeypatch.context() as patch:
         patch.setattr(pool.database, "snapshot", hang)
         held = [threads.submit(api.get, f"/v1/{route}") for route in ("reasons", "status")]
-        wait_until(lambda: len(reads) == 2)
+        eventually(lambda: len(reads) == 2)
         assert [api.get(route).status_code for route in ("/healthz", "/readyz", "/v1/health", "/")] == [200] * 4
         refused = api.get("/v1/cases")
         assert (refused.status_code, refused.headers["retry-after"]) == (503, "5")

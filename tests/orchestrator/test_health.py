@@ -31,7 +31,8 @@ from tests.orchestrator.test_admin import commands
 from tests.orchestrator.test_rollouts import FAILED, OWN
 from tests.support.api import api_of
 from tests.support.chain import new_key
-from tests.support.shardcast import free_port, wait_until
+from tests.support.shardcast import free_port
+from tests.support.waiting import eventually
 
 EVALUATION = messages.Evaluation(problems=1, accuracy=1, lenient_accuracy=1)
 ONE_GROUP = {"groups_per_step": 1}
@@ -312,13 +313,13 @@ def test_the_daemon_is_not_ready_while_a_damaged_row_fails_settlement(make_pool)
     with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as api:
         daemon.start()
         try:
-            wait_until(lambda: readiness() == 200)
+            eventually(lambda: readiness() == 200)
             set_leaves("zeroblob(100)")
-            wait_until(lambda: readiness() == 503 and gauge("duty_failing", duty="settle") == 1)
+            eventually(lambda: readiness() == 503 and gauge("duty_failing", duty="settle") == 1)
             assert api.get("/v1/health").json()["failing_duties"] == ["settle"]
             assert "(settle) has been failing since" in api.get("/readyz").text
             set_leaves(f"x'{leaves}'")
-            wait_until(lambda: readiness() == 200 and gauge("duty_failing", duty="settle") == 0)
+            eventually(lambda: readiness() == 200 and gauge("duty_failing", duty="settle") == 0)
         finally:
             stop.set()
             daemon.join()

@@ -16,7 +16,7 @@ from prime_orchestrator.store.tables import ResultRow
 from tests.orchestrator.conftest import one_database
 from tests.orchestrator.test_crowds import crowd, open_leases
 from tests.orchestrator.test_pace import add_callers
-from tests.support.scripted_pool import eventually
+from tests.support.waiting import eventually
 
 pytestmark = one_database
 

@@ -22,7 +22,7 @@ from tests.orchestrator.test_checks import offered
 from tests.support.api import api_of
 from tests.support.restoring import GROUP_PAY, PRICE, REPLAY_PAY, RULES, WAGE, Holder, backup_of, publish, restore
 from tests.support.restoring import settle as settle_all
-from tests.support.shardcast import wait_until
+from tests.support.waiting import eventually
 
 DEARER = {"price_per_token": 3 * PRICE, "validator_price_per_token": 2 * WAGE}
 
@@ -233,7 +233,7 @@ def started(pool):
                 assert not daemon.done(), daemon.exception()
                 return [it["endpoints"] for it in logs if (it["event"], it.get("run")) == ("serving", run)]
 
-            wait_until(find, 120)
+            eventually(find, 120)
             return find()[0]
 
         try:

@@ -36,15 +36,7 @@ from prime_node.state.ledger import Ledger
 from tests.support.calibration import make_calibration, make_statistics
 from tests.support.chain import embedded_chain, make_rules, new_key
 from tests.support.tiny import cached_tiny_model, tiny_sampling
-
-
-def eventually(condition, seconds=45):
-    """The condition's first true value."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.03)
-    return value
+from tests.support.waiting import eventually
 
 
 class LaterRules(Rules):

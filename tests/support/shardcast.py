@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from contextlib import contextmanager, nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -16,6 +15,7 @@ from blake3 import blake3
 
 from prime_common.protocol.signing import Key
 from prime_common.shardcast import Store
+from tests.support.waiting import eventually
 
 PUBLISHER = Key(b"\x07" * 32)
 COMMAND = [str(Path(sys.executable).with_name("prime-shardcast"))]
@@ -152,13 +152,6 @@ def scripted_relay(root, alter=lambda request, body: body, tls=None):
             server.shutdown()
 
 
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
-
-
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -176,7 +169,7 @@ def listening(command, port):
     with subprocess.Popen([str(word) for word in command], stderr=subprocess.DEVNULL) as process:
         process.url = f"http://127.0.0.1:{port}"
         try:
-            wait_until(is_open)
+            eventually(is_open)
             yield process
         finally:
             process.terminate()

@@ -16,8 +16,8 @@ from prime_trainer.evaluation import Examiner
 from prime_trainer.examining import RunFollower
 from prime_trainer.held_out import HeldOut
 from prime_trainer.starting import start_examiner
-from tests.support.shardcast import wait_until
 from tests.support.training import ALONE, Swarm, prepare_job, train
+from tests.support.waiting import eventually
 
 APART = {"eval_apart": True, "eval_every": 2}
 
@@ -89,7 +89,7 @@ def test_versions_on_the_way_are_evaluated_while_the_trainer_runs(recorded, shor
 
     def hold_step_4(request):
         if request == RequestBatch(step=4, offset=0):
-            wait_until(lambda: 2 in held_out.versions() or following.done(), 240)
+            eventually(lambda: 2 in held_out.versions() or following.done(), 240)
 
     swarm.hook = hold_step_4
     with ThreadPoolExecutor() as threads:
@@ -115,7 +115,7 @@ def test_a_version_in_hand_outlives_its_pruning_and_one_that_is_gone_is_passed_o
     with capture_logs() as logs, ThreadPoolExecutor() as threads:
         following = threads.submit(follow, swarm, stop)
         try:
-            wait_until(lambda: following.done() or any(line.get("version") == 4 for line in logs), 240)
+            eventually(lambda: following.done() or any(line.get("version") == 4 for line in logs), 240)
         finally:
             stop.set()
     assert isinstance(following.exception(), Cancelled)

@@ -13,7 +13,7 @@ from prime_common.protocol.reasons import Outcome
 from prime_common.shardcast import Store, relay, serve
 from prime_validator.evidence.auditing import audit
 from tests.support.chain import dev_chain, new_key  # noqa: F401
-from tests.support.shardcast import wait_until
+from tests.support.waiting import eventually
 from tests.validator.scene import Scene
 from tests.validator.test_service import Network
 
@@ -42,7 +42,7 @@ class Runs(Network):
         self.rules = rules
 
     def wait_until_followed(self, logs):
-        wait_until(lambda: any(entry.get("rules") == self.rules.hash() for entry in logs), 60)
+        eventually(lambda: any(entry.get("rules") == self.rules.hash() for entry in logs), 60)
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_it_judges_nothing_in_a_run_that_is_not_on_chain_or_is_outside_the_chart
     price = runs.rules.price_per_token
     runs.serve(**changes)
     with capture_logs() as logs, runs.running():
-        wait_until(lambda: any(cause in entry.get("cause", "") for entry in logs), 60)
+        eventually(lambda: any(cause in entry.get("cause", "") for entry in logs), 60)
         assert not runs.asked.is_set()
         runs.serve(price_per_token=price)
         assert runs.ask(runs.scene.check()).verdict.verdict.outcome is Outcome.ACCEPT

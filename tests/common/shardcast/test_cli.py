@@ -8,7 +8,8 @@ from typer.testing import CliRunner
 
 from prime_common.errors import PrimeError
 from prime_common.shardcast.cli import app
-from tests.support.shardcast import COMMAND, PUBLISHER, files_of, free_port, listening, relay_process, wait_until
+from tests.support.shardcast import COMMAND, PUBLISHER, files_of, free_port, listening, relay_process
+from tests.support.waiting import eventually
 
 
 def prime(*arguments):
@@ -37,7 +38,7 @@ def test_a_model_with_tied_weights_in_many_files_arrives_and_loads(tmp_path):
                 "publish", tmp_path / "model", "--store", tmp_path / "origin", "--wallet", tmp_path / "wallet"
             )
             assert f"version {version} as {PUBLISHER.address}" in result.stdout, result.stderr
-            wait_until(lambda wanted=version: wanted in httpx.get(f"{relay.url}/index.json").json()["versions"])
+            eventually(lambda wanted=version: wanted in httpx.get(f"{relay.url}/index.json").json()["versions"])
             options = ["--into", tmp_path / "cache", "--publisher", PUBLISHER.address.lower(), "--json"]
             fetched = json.loads(prime("fetch", "--from", relay.url, *options).stdout)
             assert fetched["version"] == version

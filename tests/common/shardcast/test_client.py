@@ -10,7 +10,8 @@ import pytest
 from prime_common.errors import PrimeError
 from prime_common.shardcast import Cancelled, Client, Store, Unavailable, fetch_document, relay
 from prime_common.shardcast.manifest import BLOCK_BYTES
-from tests.support.shardcast import PUBLISHER, files_of, find_nginx, flip, is_shard, nginx, scripted_relay, wait_until
+from tests.support.shardcast import PUBLISHER, files_of, find_nginx, flip, is_shard, nginx, scripted_relay
+from tests.support.waiting import eventually
 
 
 def test_a_client_moves_both_ways_by_deltas_even_across_a_full_checkpoint(run, client):
@@ -181,6 +182,6 @@ def test_nginx_serves_a_store(run, tmp_path):
     ):
         assert files_of(client.fetch_newest()[1]) == run.files[1]
         assert fetch_document([server.url], document) == b"rules"
-        wait_until(lambda: Store(tmp_path / "relay").versions() == [0, 1])
+        eventually(lambda: Store(tmp_path / "relay").versions() == [0, 1])
         assert run.step().update_bytes <= run.cost(client, 2) < 10_000
-        wait_until(lambda: Store(tmp_path / "relay").versions() == [0, 1, 2])
+        eventually(lambda: Store(tmp_path / "relay").versions() == [0, 1, 2])

@@ -7,7 +7,8 @@ import httpx
 import pytest
 
 from prime_common.shardcast import Store, fetch_document, mirror, relay
-from tests.support.shardcast import PUBLISHER, flip, wait_until
+from tests.support.shardcast import PUBLISHER, flip
+from tests.support.waiting import eventually
 
 SPOILERS = {"damaged": lambda path: path.write_bytes(path.read_bytes()[:-1] + b"\0"), "deleted": os.unlink}
 
@@ -34,7 +35,7 @@ def mirrored(run, origin, tmp_path, monkeypatch):
     document, store = run.store.put_document(b"leaves"), Store(tmp_path / "relay")
     with relay(store.path, [origin.url], PUBLISHER.address) as server:
         shard = store.path / "versions/1" / run.manifests[1].shards()[0].digest
-        wait_until(lambda: store.documents() and shard.exists())
+        eventually(lambda: store.documents() and shard.exists())
         yield server, shard, document
 
 
@@ -48,7 +49,7 @@ def test_a_running_relay_serves_none_of_its_bad_files_for_long(mirrored, spoil):
     for path in (shard, shard.with_name("manifest.json"), server.root / "index.json"):
         whole = path.read_bytes()
         spoil(path)
-        wait_until(lambda path=path, whole=whole: served(server, path) == whole)
+        eventually(lambda path=path, whole=whole: served(server, path) == whole)
     spoil(server.root / "documents" / document)
     assert fetch_document([server.url], document, 5) == b"leaves"
 
@@ -57,7 +58,7 @@ def test_a_relay_copies_a_lost_folder_again(mirrored):
     server, shard, _ = mirrored
     whole = shard.read_bytes()
     shutil.rmtree(shard.parent.rename(server.root / "gone"))
-    wait_until(lambda: served(server, shard) == whole)
+    eventually(lambda: served(server, shard) == whole)
 
 
 def test_a_relay_finds_damage_that_changed_no_date(mirrored, monkeypatch):

@@ -12,7 +12,8 @@ from prime_common.errors import PrimeError
 from prime_common.protocol.signing import Key
 from prime_common.shardcast import Client, Store, Unavailable, fetch_document, relay, serve
 from prime_common.shardcast.admission import MAX_CLIENT_CONNECTIONS, Admission, client_of
-from tests.support.shardcast import PUBLISHER, flip, is_shard, scripted_relay, wait_until
+from tests.support.shardcast import PUBLISHER, flip, is_shard, scripted_relay
+from tests.support.waiting import eventually
 
 
 def mirrored(run, folder):
@@ -54,20 +55,20 @@ def test_a_relay_forwards_a_shard_before_it_has_the_rest(run, tmp_path):
         scripted_relay(run.store.path, hold_the_last) as upstream,
         relay(tmp_path / "relay", [upstream.url], PUBLISHER.address) as server,
     ):
-        wait_until(lambda: Store(tmp_path / "relay").versions())
+        eventually(lambda: Store(tmp_path / "relay").versions())
         assert httpx.get(f"{server.url}/versions/0/{first.digest}").content == run.files[0]["config.json"]
         assert not (tmp_path / "relay/versions/0" / last.digest).exists()
         release.set()
-        wait_until(lambda: mirrored(run, tmp_path / "relay"))
+        eventually(lambda: mirrored(run, tmp_path / "relay"))
 
 
 def test_a_relay_keeps_what_its_upstream_keeps_and_outlives_it(run, tmp_path):
     run.step(8, full_every=2)
     document = run.store.put_document(b"rules")
     with serve(run.store.path) as origin, relay(tmp_path / "relay", [origin.url], PUBLISHER.address):
-        wait_until(lambda: mirrored(run, tmp_path / "relay"))
+        eventually(lambda: mirrored(run, tmp_path / "relay"))
         run.store.prune(1, needed={1})
-        wait_until(lambda: Store(tmp_path / "relay").versions() == [0, 1, 6, 7])
+        eventually(lambda: Store(tmp_path / "relay").versions() == [0, 1, 6, 7])
     with (
         relay(tmp_path / "relay", [origin.url], PUBLISHER.address) as server,
         Client(tmp_path / "cache", [server.url], PUBLISHER.address) as client,
@@ -84,9 +85,9 @@ def test_a_stale_upstream_removes_nothing(run, origin, tmp_path):
     shutil.copytree(run.store.path, tmp_path / "stale")
     run.step(2, full_every=1)
     with relay(tmp_path / "relay", [origin.url], PUBLISHER.address):
-        wait_until(lambda: mirrored(run, tmp_path / "relay"))
+        eventually(lambda: mirrored(run, tmp_path / "relay"))
     with scripted_relay(tmp_path / "stale") as stale, relay(tmp_path / "relay", [stale.url], PUBLISHER.address):
-        wait_until(lambda: stale.paths.count("/index.json") >= 2)
+        eventually(lambda: stale.paths.count("/index.json") >= 2)
     assert Store(tmp_path / "relay").versions() == [0, 1, 2]
 
 
@@ -97,12 +98,12 @@ def test_a_relay_passes_on_nothing_from_a_lying_upstream(run, origin, tmp_path):
             relay(tmp_path / "relay", [liar.url], PUBLISHER.address) as server,
             Client(tmp_path / "cache", [server.url], PUBLISHER.address) as client,
         ):
-            wait_until(lambda: Store(tmp_path / "relay").versions())
+            eventually(lambda: Store(tmp_path / "relay").versions())
             with pytest.raises(Unavailable, match="503"):
                 run.cost(client, 0, wait_seconds=0)
         assert [path.name for path in (tmp_path / "relay/versions/0").glob("[!.]*")] == ["manifest.json"]
         with relay(tmp_path / "relay", [liar.url, origin.url], PUBLISHER.address):
-            wait_until(lambda: mirrored(run, tmp_path / "relay"))
+            eventually(lambda: mirrored(run, tmp_path / "relay"))
 
 
 def test_a_relay_lists_nothing_that_another_key_signed(run, tmp_path):
@@ -111,7 +112,7 @@ def test_a_relay_lists_nothing_that_another_key_signed(run, tmp_path):
         scripted_relay(run.store.path) as upstream,
         relay(tmp_path / "relay", [upstream.url], Key(b"\x09" * 32).address),
     ):
-        wait_until(lambda: upstream.paths.count("/versions/0/manifest.json") >= 2)
+        eventually(lambda: upstream.paths.count("/versions/0/manifest.json") >= 2)
     assert Store(tmp_path / "relay").versions() == []
 
 
@@ -120,7 +121,7 @@ def test_a_restarted_relay_repairs_its_shards(run, origin, tmp_path):
     shutil.copytree(run.store.path / "versions", tmp_path / "relay/versions")
     shard.write_bytes(b"")
     with relay(tmp_path / "relay", [origin.url], PUBLISHER.address):
-        wait_until(lambda: mirrored(run, tmp_path / "relay"))
+        eventually(lambda: mirrored(run, tmp_path / "relay"))
 
 
 def test_a_relay_will_not_take_over_a_publishers_store(run, origin):

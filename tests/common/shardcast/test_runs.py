@@ -5,7 +5,8 @@ import pytest
 from prime_common.protocol.leases import run_url
 from prime_common.shardcast import Client, Store, Unavailable, fetch_document, relay
 from tests.support.chain import make_rules, new_key
-from tests.support.shardcast import Run, files_of, wait_until
+from tests.support.shardcast import Run, files_of
+from tests.support.waiting import eventually
 
 
 class PoolRun:
@@ -24,12 +25,12 @@ class PoolRun:
 def test_relays_carry_on_into_a_run_with_another_publisher_and_drop_the_one_before(origin, tmp_path):
     first = PoolRun(tmp_path, 1)
     with relay(tmp_path / "trunk", [origin.url]) as trunk, relay(tmp_path / "leaf", [trunk.url]) as leaf:
-        wait_until(lambda: Store(tmp_path / "leaf").runs() == [first.name])
+        eventually(lambda: Store(tmp_path / "leaf").runs() == [first.name])
         second = PoolRun(tmp_path, 2)
         second.fetch(leaf)
         first.fetch(leaf)
         first.pool.drop_run(first.name)
-        wait_until(lambda: Store(tmp_path / "leaf").runs() == [second.name])
+        eventually(lambda: Store(tmp_path / "leaf").runs() == [second.name])
         assert fetch_document([leaf.url], first.name)
     assert first.run.store.versions() == [0]
     second.cache = tmp_path / "again"

@@ -11,8 +11,9 @@ from prime_common.runtime.tls import server_tls
 from prime_common.shardcast import Client, admission, serve
 from prime_common.shardcast import server as server_module
 from prime_common.shardcast.cli import app
-from tests.support.shardcast import COMMAND, PUBLISHER, Run, files_of, free_port, listening, relay_process, wait_until
+from tests.support.shardcast import COMMAND, PUBLISHER, Run, files_of, free_port, listening, relay_process
 from tests.support.tls import make_pair, stalled_clients
+from tests.support.waiting import eventually
 
 
 def test_weights_pass_from_an_origin_through_a_relay_over_tls(tmp_path, monkeypatch):
@@ -28,7 +29,7 @@ def test_weights_pass_from_an_origin_through_a_relay_over_tls(tmp_path, monkeypa
         relay_process(tmp_path / "relay", f"https://127.0.0.1:{port}", *options["second"]) as relay,
     ):
         fetch = ["fetch", "--from", relay.url.replace("http", "https"), "--into", tmp_path / "cache", "--json"]
-        wait_until((tmp_path / "relay/versions/0/manifest.json").exists)
+        eventually((tmp_path / "relay/versions/0/manifest.json").exists)
         printed = subprocess.check_output([*COMMAND, *fetch, "--publisher", PUBLISHER.address])
     assert files_of(Path(json.loads(printed)["path"])) == run.files[0]
 

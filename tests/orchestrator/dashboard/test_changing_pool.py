@@ -14,7 +14,7 @@ from tests.orchestrator.test_runs import go_on
 from tests.support.api import add_history, api_of, new_pool, numbered
 from tests.support.dashboard import run_copied, short
 from tests.support.restoring import settle
-from tests.support.shardcast import wait_until
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_a_backlog_that_the_trainer_takes_in_is_not_shown_as_verification(page, 
     pool.accepted(node)
     pool.accepted(node)
     look()
-    wait_until(lambda: re.search(r"Verified tokens/s\s+[\d.]*[1-9]", "".join(page.texts(".tile"))))
+    eventually(lambda: re.search(r"Verified tokens/s\s+[\d.]*[1-9]", "".join(page.texts(".tile"))))
     pool.ahead_seconds = SPEED_SECONDS + 1
     for step in (1, 2):
         pool.batch(step)
@@ -208,12 +208,12 @@ def test_back_returns_to_the_same_page_of_every_list(page, tmp_path, tiny_model)
             for button in filter(None, (sorted_by, ".pager button:last-child")):
                 before = page.texts(rows)
                 page.click(f".{name} {button}")
-                wait_until(lambda: page.texts(rows) != before)  # noqa: B023
+                eventually(lambda: page.texts(rows) != before)  # noqa: B023
             page.run("document.querySelector(arguments[0]).scrollIntoView()", rows)
             second, scrolled = page.texts(rows), page.run("return scrollY")
             page.click(f"{rows} a")
             page.until(f"return location.hash !== '{fragment}' && !document.querySelector('.status.loading')")
             for come_back in (page.browser.back, *([page.browser.refresh] if sorted_by else [])):
                 come_back()
-                wait_until(lambda: page.texts(rows) == second)  # noqa: B023
+                eventually(lambda: page.texts(rows) == second)  # noqa: B023
                 page.until(f"return Math.abs(scrollY - {scrolled}) < 2")

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from prime_common.environments import GraderFault
-from prime_common.environments.tools.calling import ToolResult
+from prime_common.environments.tools.calling import ToolResult, call_tool
 from prime_common.protocol import messages
 from prime_common.protocol.reasons import Outcome
 from prime_orchestrator.episodes.stage import Stage
@@ -17,6 +17,7 @@ from tests.orchestrator.conftest import one_database
 from tests.support.episode_checks import assert_is_the_script, same_turn, take_batch, window_of
 from tests.support.episode_pool import SCRIPT
 from tests.support.restoring import Holder, backup_of, restore, settle
+from tests.support.waiting import eventually
 
 ACCEPT, REJECT, FRAUD = Outcome
 
@@ -105,13 +106,13 @@ def test_a_turn_whose_lease_expired_in_a_restore_is_not_leased_again_once_its_lo
 def test_turns_that_wait_behind_a_slow_one_are_no_faults_and_its_calls_end_with_its_group(make_pool, monkeypatch):
     pool, calls, called, over = make_pool(episode_threads=1), [], threading.Event(), threading.Event()
 
-    def call_tool(*arguments):
+    def answer_late(*arguments):
         calls.append(arguments)
         called.set()
         assert over.wait(60)
         return ToolResult("7")
 
-    monkeypatch.setattr("prime_common.environments.tools.environment.call_tool", call_tool)
+    monkeypatch.setattr("prime_common.environments.tools.environment.call_tool", answer_late)
     for node, lease in [(node, pool.lease(node)) for node in (pool.add_node(), pool.add_node())]:
         pool.submit(node, lease)
     pool.conductor.conduct_episodes()
@@ -126,18 +127,25 @@ def test_turns_that_wait_behind_a_slow_one_are_no_faults_and_its_calls_end_with_
 
 
 @one_database
-def test_a_tool_that_hangs_or_raises_holds_up_only_its_own_group(make_pool):
-    pool = make_pool(tools=("calculator", "python"))
+def test_a_tool_that_hangs_or_raises_holds_up_only_its_own_group(make_pool, monkeypatch):
+    pool, called, other_is_done = make_pool(tools=("calculator", "python")), threading.Event(), threading.Event()
+
+    def outlast_the_other(*arguments):
+        called.set()
+        assert other_is_done.wait(60)
+        return call_tool(*arguments)
+
+    monkeypatch.setattr("prime_common.environments.tools.environment.call_tool", outlast_the_other)
     stuck, other = pool.add_node(), pool.add_node()
-    hanging, quick, answered = pool.lease(stuck), pool.lease(other), threading.Event()
+    hanging, quick = pool.lease(stuck), pool.lease(other)
     calls = [tuple(pool.scripted.say(f"python({code!r})")) for code in ("while True: pass", "raise OSError")]
     pool.call(stuck, messages.Submit(submission=pool.sign(stuck, hanging, calls)))
     pool.conductor.conduct_episodes()
-    pool.conductor.wake = answered.set
+    assert called.wait(30)
     pool.call(other, messages.Submit(submission=pool.sign(other, quick, [tuple(pool.scripted.say("7"))] * 2)))
-    answered.clear()
     pool.conductor.conduct_episodes()
-    assert answered.wait(30) and pool.next_check()[1].submission.lease == quick
+    assert eventually(pool.next_check)[1].submission.lease == quick
+    other_is_done.set()
     hung, raised = map(pool.scripted.spell, pool.next_turn(stuck).assignment.sampling.prefixes)
     assert "ran for over 1 s" in hung and "Error: OSError" in raised
 

@@ -117,5 +117,6 @@ def test_the_answer_to_a_turn_wakes_the_duty_and_then_the_node(pool):
     pool.conductor.wake = woken.set
     pool.submit(node, lease)
     assert woken.is_set()
+    woken.clear()
     pool.conduct()
-    assert pool.context.news.tag(node.address) != tag
+    assert woken.wait(30) and pool.context.news.tag(node.address) != tag
