@@ -11,8 +11,8 @@ import torch
 from prime_common.errors import PrimeError
 from prime_common.levels import Level
 from prime_common.policy import Policy
-from prime_common.policy.control import measure_roundings, measure_staleness
-from prime_common.policy.replaying import GroupReplay, TurnWork, check_proofs, replay_turns
+from prime_common.policy.verifying.control import measure_roundings, measure_staleness
+from prime_common.policy.verifying.replaying import GroupReplay, TurnWork, check_proofs, replay_turns
 from prime_common.protocol.base import Hash
 from prime_common.protocol.group import Completion, Sampling
 from prime_common.protocol.judging import Judgement, is_typical, judge, summarise
@@ -21,7 +21,7 @@ from prime_common.protocol.reasons import InvalidSubmission, Outcome, Reason
 from prime_common.protocol.relative import Rounding
 from prime_common.protocol.rules import Rules
 from prime_common.shardcast import Follower
-from prime_common.shardcast.update import Update
+from prime_common.shardcast.fetching.update import Update
 from prime_common.toploc import ProofError
 
 _STALE_TEST_PROOFS = 8  # more add little, as a group's completions share their prompt's rounding

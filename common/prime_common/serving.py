@@ -1,6 +1,6 @@
 """A worker's memory under a run's rules, which model code cannot import."""
 
-from prime_common.policy.sizes import KEPT_CPU_BYTES, KEPT_GPU_SHARE, Shape, worker_bytes
+from prime_common.policy.hardware.sizes import KEPT_CPU_BYTES, KEPT_GPU_SHARE, Shape, worker_bytes
 from prime_common.protocol.rules import Rules
 
 

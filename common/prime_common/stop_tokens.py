@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from prime_common.environments import Prompter
-from prime_common.policy.base_model import read_stop_tokens
-from prime_common.policy.folder import read_config
+from prime_common.policy.loading.base_model import read_stop_tokens
+from prime_common.policy.loading.folder import read_config
 
 
 def settle_stop_tokens(folder: Path) -> tuple[int, ...]:

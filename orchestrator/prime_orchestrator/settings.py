@@ -11,7 +11,7 @@ from prime_common.protocol.base import Address
 from prime_common.protocol.filtering import DEFAULT_GIVE_UP_FACTOR, GiveUpFactor
 from prime_common.protocol.signing import checksum_address
 from prime_common.runtime.config import ConfigPath, Settings
-from prime_common.shardcast.transfer import parse_url
+from prime_common.shardcast.fetching.transfer import parse_url
 from prime_contracts.rpc.urls import public_part
 
 Port = Annotated[int, Field(ge=0, le=65535)]

@@ -24,7 +24,7 @@ import tomli_w
 from prometheus_client.parser import text_string_to_metric_families
 
 from prime_common.environments import Dataset, DataSettings, Grader, Prompter
-from prime_common.policy.base_model import read_stop_tokens, write_base_model
+from prime_common.policy.loading.base_model import read_stop_tokens, write_base_model
 from prime_common.runtime.config import load_section, read_toml
 from prime_trainer.settings import TrainerSettings
 from tests.support.devnet import Devnet, program

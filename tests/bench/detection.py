@@ -24,7 +24,7 @@ import torch
 from prime_common.environments import Prompter, read_problems
 from prime_common.levels import Level
 from prime_common.policy import Policy, generate, prove
-from prime_common.policy.base_model import read_stop_tokens
+from prime_common.policy.loading.base_model import read_stop_tokens
 from prime_common.protocol.bias import Bias
 from prime_common.protocol.group import Sampling
 from prime_common.protocol.payload import decode_payload, encode_payload

@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prime_common.engines.torch_engine import TorchEngine
-from prime_common.policy import decoding, roster
-from prime_common.policy.recorder import ProofRecorder
+from prime_common.policy.generation import decoding, roster
+from prime_common.policy.generation.recorder import ProofRecorder
 from prime_common.protocol.group import Sampling
 from tests.support.models import default_model
 from tests.support.timing import report_ratio

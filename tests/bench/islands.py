@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean
 
-from prime_common.policy.folder import read_weights
+from prime_common.policy.loading.folder import read_weights
 from prime_common.shardcast import content_hash
 from prime_trainer.records.plot import draw_lines
 from tests.support.devnet import Devnet, assert_books_balance, assert_trained_on_verified_work

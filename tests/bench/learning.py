@@ -15,7 +15,7 @@ import torch
 from prime_common.policy import Policy
 from prime_common.protocol.messages import AnnouncePolicy
 from prime_common.runtime.logs import configure_logs
-from prime_trainer.evaluation import Examiner
+from prime_trainer.evaluating.evaluation import Examiner
 from prime_trainer.origin import Origin
 from prime_trainer.records.plot import draw_lines
 from tests.support.rambler import make_rambler

@@ -18,8 +18,8 @@ import torch
 
 from prime_common.environments import Prompter, read_problems
 from prime_common.policy import Policy, generate, read_weights
-from prime_common.policy.base_model import read_stop_tokens, write_base_model
-from prime_common.policy.folder import read_config
+from prime_common.policy.loading.base_model import read_stop_tokens, write_base_model
+from prime_common.policy.loading.folder import read_config
 from prime_common.policy.mixture.shape import read_mixture
 from prime_common.protocol.base import Document
 from prime_common.protocol.group import ChatMessage, Completion, Sampling

@@ -12,8 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from prime_common.policy.base_model import write_base_model
-from prime_common.policy.sizes import GIB
+from prime_common.policy.hardware.sizes import GIB
+from prime_common.policy.loading.base_model import write_base_model
 from prime_common.protocol.messages import Batch
 from prime_trainer.base_model import read_shape
 from prime_trainer.cli.options import read_job

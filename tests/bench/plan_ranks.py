@@ -22,7 +22,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from prime_common.policy.attention import KERNELS
-from prime_common.policy.sizes import GIB, Shape
+from prime_common.policy.hardware.sizes import GIB, Shape
 from prime_common.runtime.config import load_section
 from prime_common.runtime.run import RunSettings
 from prime_trainer.learning.network import TokenScorer

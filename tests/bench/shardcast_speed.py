@@ -16,7 +16,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from prime_common.shardcast.store import FULL_EVERY
+from prime_common.shardcast.publishing.store import FULL_EVERY
 from tests.support.shardcast import PUBLISHER, file_hash, find_nginx, nginx, nudge_checkpoint, write_checkpoint
 from tests.support.timing import report_ratio
 

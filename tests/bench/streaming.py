@@ -15,9 +15,9 @@ from transformers import AutoTokenizer
 
 from prime_common.engines.torch_engine import TorchEngine
 from prime_common.policy import Policy
-from prime_common.policy.decoding import Decoding
+from prime_common.policy.generation.decoding import Decoding
+from prime_common.policy.generation.roster import StreamRow
 from prime_common.policy.noise import completion_key
-from prime_common.policy.roster import StreamRow
 from prime_common.protocol.group import Sampling
 from tests.bench.engine import GROUP_SIZE, QUESTIONS, STORY, TEMPERATURE
 from tests.support.models import default_model

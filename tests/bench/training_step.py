@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from prime_common.policy.base_model import write_base_model
+from prime_common.policy.loading.base_model import write_base_model
 from prime_common.protocol.messages import Batch, ReportEvaluation, RequestBatch
 from prime_common.runtime.config import read_toml
 from prime_common.runtime.logs import configure_logs

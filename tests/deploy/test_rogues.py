@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from prime_common.policy import Policy, check_reference, generate, make_reference, replay
-from prime_common.policy.folder import HEAD
+from prime_common.policy.loading.folder import HEAD
 from prime_common.protocol.judging import judge
 from prime_common.protocol.limits import fraud_floor
 from prime_common.protocol.reasons import Outcome

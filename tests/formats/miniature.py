@@ -32,9 +32,9 @@ from prime_orchestrator.settings import OrchestratorSettings
 from prime_orchestrator.store.database import Database
 from prime_trainer.cli import app as trainer_app
 from prime_trainer.cli import options
+from prime_trainer.evaluating.playing import open_environment
 from prime_trainer.learning.checkpoints import Checkpoints
 from prime_trainer.learning.learner import Learner
-from prime_trainer.playing import open_environment
 from prime_trainer.preparing import read_prepared_rules
 from tests.support.training import ALONE
 

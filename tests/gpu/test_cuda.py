@@ -10,11 +10,11 @@ import torch
 
 from prime_common.engines import choose_engine
 from prime_common.policy import Policy, check_reference, generate, make_reference, replay
-from prime_common.policy.control import measure_rounding, measure_roundings
-from prime_common.policy.decoding import Decoding
+from prime_common.policy.generation.decoding import Decoding
+from prime_common.policy.generation.stream import generate_all
 from prime_common.policy.noise import add_noise, fuses_exactly, gumbel
-from prime_common.policy.replaying import replay_group, replay_turns
-from prime_common.policy.stream import generate_all
+from prime_common.policy.verifying.control import measure_rounding, measure_roundings
+from prime_common.policy.verifying.replaying import replay_group, replay_turns
 from prime_common.toploc import build_proofs_bytes
 from prime_trainer.islands.exchange import dequantise, sum_bucket
 from tests.support.models import random_model, random_sampling

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from prime_common.errors import PrimeError
+from prime_common.policy.hardware.sizes import Experts, Shape, worker_bytes
+from prime_common.policy.hardware.timing import time_decode_step
 from prime_common.policy.mixture.routing import Routing
-from prime_common.policy.sizes import Experts, Shape, worker_bytes
-from prime_common.policy.timing import time_decode_step
 from prime_common.protocol.experts import ExpertFacts
 from prime_common.protocol.rules import ModelFacts, Rules
 from prime_node.machine import capacity

@@ -151,7 +151,7 @@ def test_a_pool_that_understates_its_model_is_unsafe(cli, pool):
 
 
 def test_no_shape_of_a_strangers_model_breaks_the_list(cli, make_pool, pool, monkeypatch):
-    from prime_common.policy import timing
+    from prime_common.policy.hardware import timing
 
     odd, layers, write = make_pool().train(), [], timing._write_stand_in
     monkeypatch.setattr(timing, "_write_stand_in", lambda *given: (layers.append(given[2]), write(*given)))

@@ -30,7 +30,7 @@ def of_length(pool, tokens, seed=0):
 @pytest.fixture
 def endless(make_pool, monkeypatch):
     """Its model never stops by itself, and its nodes count as quick."""
-    monkeypatch.setattr("prime_common.policy.roster.StreamRow.ends_with", lambda row, _: is_last(row))
+    monkeypatch.setattr("prime_common.policy.generation.roster.StreamRow.ends_with", lambda row, _: is_last(row))
     monkeypatch.setattr("prime_node.work.hand.groups_in_time", lambda *_: 100)
     pool = make_pool(max_tokens=LONG)
     pool.on_submission = lambda _: None

@@ -137,7 +137,7 @@ def test_the_run_says_what_keeps_the_weights_away(apart, tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("prime_common.shardcast.copying.os", SimpleNamespace(fsync=fill_disk))
+        patch.setattr("prime_common.shardcast.publishing.copying.os", SimpleNamespace(fsync=fill_disk))
         apart.must_wait(manifest, "No space left")
     apart.announce(manifest)
     apart.assert_served(1)

@@ -3,7 +3,7 @@
 import time
 
 from prime_common.engines.torch_engine import TorchEngine
-from prime_common.policy.reference import is_reference_check
+from prime_common.policy.verifying.reference import is_reference_check
 
 
 class Recording(TorchEngine):

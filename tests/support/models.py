@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from prime_common.policy.families import FAMILIES
-from prime_common.policy.folder import is_fixed
+from prime_common.policy.loading.folder import is_fixed
 from prime_common.protocol.group import Sampling
 
 VOCABULARY = 96

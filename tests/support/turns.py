@@ -2,7 +2,7 @@
 
 import random
 
-from prime_common.policy.stream import generate_all
+from prime_common.policy.generation.stream import generate_all
 
 
 def on(stream):

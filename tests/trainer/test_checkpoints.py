@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 from prime_common.errors import PrimeError, TooNew
 from prime_common.p2p.frames import Refused
 from prime_common.policy import generate, read_weights
-from prime_common.policy.reference import check_reference
+from prime_common.policy.verifying.reference import check_reference
 from prime_common.protocol.messages import AnnouncePolicy, RefusalCode, RequestBatch, RequestRollouts
 from prime_common.shardcast import Store
 from prime_trainer.learning.checkpoints import Checkpoints

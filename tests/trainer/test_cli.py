@@ -12,13 +12,13 @@ from prime_common.environments import DataSettings, read_problems
 from prime_common.environments.arithmetic import BriefArithmetic
 from prime_common.errors import PrimeError
 from prime_common.policy import read_weights
-from prime_common.policy.decoding import Decoding
+from prime_common.policy.generation.decoding import Decoding
 from prime_common.protocol.signing import Key
 from prime_common.runtime.config import load_section
 from prime_common.runtime.run import RunSettings
 from prime_common.shardcast import Store, content_hash
 from prime_trainer.cli import app
-from prime_trainer.evaluation import pass_at
+from prime_trainer.evaluating.evaluation import pass_at
 from prime_trainer.preparing import read_prepared_rules
 from prime_trainer.settings import TrainerSettings
 from prime_trainer.supervised.folder import claim_folder

@@ -12,10 +12,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prime_common.errors import PrimeError
 from prime_common.policy import Policy, generate, make_reference
-from prime_common.policy.reference import MAX_MEAN_GAP, measure_mean_gap
+from prime_common.policy.verifying.reference import MAX_MEAN_GAP, measure_mean_gap
 from prime_common.protocol.messages import Announced, AnnouncePolicy, Batch, RequestBatch, RequestRollouts
 from prime_common.shardcast import Store, content_hash
-from prime_trainer.held_out import HeldOut
+from prime_trainer.evaluating.held_out import HeldOut
 from prime_trainer.origin import Origin
 from tests.support.training import Swarm, prepare_job, train, write_config
 

@@ -12,9 +12,9 @@ from prime_common.engines.torch_engine import TorchEngine
 from prime_common.errors import Cancelled, PrimeError
 from prime_common.protocol.messages import RequestBatch
 from prime_common.shardcast import Store
-from prime_trainer.evaluation import Examiner
-from prime_trainer.examining import RunFollower
-from prime_trainer.held_out import HeldOut
+from prime_trainer.evaluating.evaluation import Examiner
+from prime_trainer.evaluating.examining import RunFollower
+from prime_trainer.evaluating.held_out import HeldOut
 from prime_trainer.starting import start_examiner
 from tests.support.training import ALONE, Swarm, prepare_job, train
 from tests.support.waiting import eventually

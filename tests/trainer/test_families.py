@@ -7,7 +7,7 @@ import transformers
 from prime_common.policy import Policy, generate, read_weights, replay
 from prime_common.policy import attention as kernels
 from prime_common.policy.families import FAMILIES
-from prime_common.policy.reference import make_reference
+from prime_common.policy.verifying.reference import make_reference
 from prime_common.protocol.payload import pack_logprobs
 from prime_common.runtime.run import RunSettings
 from prime_trainer.learning import attention

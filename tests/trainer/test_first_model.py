@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from prime_common.errors import PrimeError
 from prime_common.policy.families import FAMILIES
-from prime_common.policy.folder import read_config, read_weights, weight_files
+from prime_common.policy.loading.folder import read_config, read_weights, weight_files
 from prime_common.shardcast import content_hash
 from prime_trainer.learning.network import load_network
 from prime_trainer.learning.packing import build_row

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from prime_common.errors import PrimeError
-from prime_common.policy.folder import EMBEDDINGS, HEAD, is_fixed, read_weights
+from prime_common.policy.loading.folder import EMBEDDINGS, HEAD, is_fixed, read_weights
 from prime_common.runtime.files import own_folder
 from prime_trainer.cli import app
 from prime_trainer.merging import merger, parent

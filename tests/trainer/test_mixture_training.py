@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from prime_common.policy import Policy
-from prime_common.policy.folder import is_fixed, read_config
+from prime_common.policy.loading.folder import is_fixed, read_config
 from prime_common.policy.mixture.shape import read_mixture
 from prime_common.policy.prefill import completion_states
 from prime_common.protocol.experts import pack_routes

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from prime_common.environments import DataSettings
 from prime_common.errors import PrimeError
-from prime_common.policy.base_model import write_base_model
+from prime_common.policy.loading.base_model import write_base_model
 from prime_common.runtime.config import load_section
 from prime_common.runtime.run import RunSettings
 from prime_trainer.cli import app, planning

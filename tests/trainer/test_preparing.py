@@ -6,13 +6,14 @@ import torch
 from typer.testing import CliRunner
 
 from prime_common.errors import PrimeError
-from prime_common.policy import Policy, make_reference, model
-from prime_common.policy.base_model import read_stop_tokens
+from prime_common.policy import Policy, make_reference
+from prime_common.policy.loading import model
+from prime_common.policy.loading.base_model import read_stop_tokens
 from prime_trainer import base_model
 from prime_trainer.cli import app
 from prime_trainer.cli.options import read_job
+from prime_trainer.evaluating.sampling import Sampler
 from prime_trainer.learning.reference import folder_reference
-from prime_trainer.sampling import Sampler
 from tests.support.batches import ALONE
 from tests.support.training import write_config
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from prime_common.policy import generate, read_weights
-from prime_common.policy.reference import check_reference
+from prime_common.policy.verifying.reference import check_reference
 from prime_common.shardcast import Store
 from prime_trainer.cli.options import read_job
 from prime_trainer.learning.ranks import Ranks

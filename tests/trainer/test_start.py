@@ -13,7 +13,7 @@ import torch
 from torch.distributed.checkpoint.state_dict_loader import load
 
 from prime_common.p2p.client import Server
-from prime_common.policy.folder import read_weights
+from prime_common.policy.loading.folder import read_weights
 from prime_common.protocol.messages import Batch, RequestBatch, RequestRollouts
 from prime_trainer.learning.checkpoints import Checkpoints
 from prime_trainer.learning.learner import Learner

@@ -5,7 +5,7 @@ from prime_common.environments.episodes.opening import EnvironmentCode, open_env
 from prime_common.environments.episodes.play import Play
 from prime_common.environments.pinning import pin_grading
 from prime_common.policy import Policy, generate, prove
-from prime_common.policy.base_model import read_stop_tokens
+from prime_common.policy.loading.base_model import read_stop_tokens
 from prime_common.protocol.episode import TurnOf
 from prime_common.protocol.group import Sampling
 from prime_common.protocol.payload import encode_payload

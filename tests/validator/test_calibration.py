@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from prime_common.engines.torch_engine import TorchEngine
 from prime_common.errors import PrimeError
 from prime_common.policy import Policy, generate, replay
-from prime_common.policy.base_model import write_base_model
+from prime_common.policy.loading.base_model import write_base_model
 from prime_common.protocol.calibration import Calibration
 from prime_common.protocol.judging import apply_limits, check_rules, summarise
 from prime_common.protocol.limits import fraud_floor

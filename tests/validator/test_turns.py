@@ -5,7 +5,7 @@ import torch
 
 from prime_common.levels import Level
 from prime_common.policy import Policy, generate, prove
-from prime_common.policy.decoding import Decoding
+from prime_common.policy.generation.decoding import Decoding
 from prime_common.protocol.reasons import InvalidSubmission, Outcome
 from tests.support.tiny import tiny_sampling
 from tests.support.turns import on, play

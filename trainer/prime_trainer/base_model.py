@@ -6,9 +6,9 @@ from pathlib import Path
 
 from prime_common.environments import Prompter
 from prime_common.errors import PrimeError
-from prime_common.policy.base_model import fetch_config, read_stop_tokens, write_base_model
-from prime_common.policy.folder import read_config
-from prime_common.policy.sizes import Shape
+from prime_common.policy.hardware.sizes import Shape
+from prime_common.policy.loading.base_model import fetch_config, read_stop_tokens, write_base_model
+from prime_common.policy.loading.folder import read_config
 from prime_common.runtime.files import write_atomically
 from prime_common.runtime.run import RunSettings
 from prime_common.stop_tokens import settle_stop_tokens

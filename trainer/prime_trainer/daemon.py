@@ -20,8 +20,8 @@ from prime_common.policy import Cancelled
 from prime_common.protocol.messages import Batch, Evaluation
 from prime_common.runtime.threads import beside
 from prime_trainer.base_model import choose_stop_tokens
-from prime_trainer.evaluation import Examiner
-from prime_trainer.held_out import HeldOut
+from prime_trainer.evaluating.evaluation import Examiner
+from prime_trainer.evaluating.held_out import HeldOut
 from prime_trainer.islands.settings import IslandSettings
 from prime_trainer.islands.team import Team, open_team
 from prime_trainer.job import Job

@@ -14,8 +14,8 @@ from prime_common.protocol.signing import Key
 from prime_common.runtime.files import write_atomically
 from prime_common.runtime.run import RunSettings
 from prime_common.shardcast import Client, Manifest, Store, content_hash, serve
-from prime_common.shardcast.copying import follow_store
-from prime_common.shardcast.sources import Sources
+from prime_common.shardcast.fetching.sources import Sources
+from prime_common.shardcast.publishing.copying import follow_store
 from prime_trainer.tensor_places import locate_tensors
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class Origin:
         """Writes bf16 weights over a copy of the base model, so every version has the same layout and small deltas."""
         import torch
 
-        from prime_common.policy.folder import HEAD, draft_prefixes, is_derived, is_fixed, weight_files
+        from prime_common.policy.loading.folder import HEAD, draft_prefixes, is_derived, is_fixed, weight_files
 
         if not self._staging.is_dir():
             _copy_whole(self._run.base_model_path, self._staging)

@@ -10,7 +10,7 @@ import structlog
 from prime_common.engines.vllm_models import check_vllm_model
 from prime_common.environments import Prompter
 from prime_common.errors import PrimeError
-from prime_common.policy.folder import read_config, read_weights
+from prime_common.policy.loading.folder import read_config, read_weights
 from prime_common.policy.mixture.shape import read_mixture
 from prime_common.protocol.base import Hash
 from prime_common.protocol.episode import EpisodeRules
@@ -23,7 +23,7 @@ from prime_common.shardcast import Store, content_hash
 from prime_common.stop_tokens import settle_stop_tokens
 from prime_common.text import printable
 from prime_trainer.base_model import choose_stop_tokens, fetch_base_model
-from prime_trainer.checking import require_replayable
+from prime_trainer.evaluating.checking import require_replayable
 from prime_trainer.job import Job
 from prime_trainer.supervised.folder import refuse_supervised_run
 from prime_trainer.supply.local_folder import set_local_run_aside
@@ -71,7 +71,7 @@ def prepare_run(job: Job, key: Key) -> Rules:
             changed = [name for name, value in rules if name != "grading" and value != getattr(fixed, name)]
             _refuse_changes(run, _changed_grading(job, fixed) + changed)
         else:
-            from prime_common.policy.conformance import check_conformance  # imports transformers
+            from prime_common.policy.loading.conformance import check_conformance  # imports transformers
 
             error = check_conformance(run.base_model_path, run.dir / "trainer")
             log.info("the model computes as in transformers", error=f"{error:.1g}")

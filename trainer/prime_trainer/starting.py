@@ -25,7 +25,7 @@ from prime_contracts.deployment import load_deployment
 from prime_contracts.errors import ChainUnavailable
 from prime_contracts.pool_terms import require_current
 from prime_trainer.daemon import Trainer
-from prime_trainer.examining import RunFollower
+from prime_trainer.evaluating.examining import RunFollower
 from prime_trainer.islands.addresses import interface_address
 from prime_trainer.islands.settings import IslandSettings
 from prime_trainer.job import Job

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from prime_common.errors import PrimeError
-from prime_common.policy.folder import is_fixed
+from prime_common.policy.loading.folder import is_fixed
 from prime_trainer.learning.network import whole
 from prime_trainer.learning.trainee import Trainee
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Protocol
 
-from prime_common.policy.stream import Stream, generate_all
+from prime_common.policy.generation.stream import Stream, generate_all
 from prime_common.protocol.group import Completion, Sampling
 
 Precision = Literal["float32", "bfloat16"]

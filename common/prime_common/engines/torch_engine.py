@@ -9,9 +9,9 @@ import torch
 from prime_common.engines.engine import Engine, Precision
 from prime_common.errors import PrimeError
 from prime_common.policy import Policy
-from prime_common.policy.decoding import Decoding
-from prime_common.policy.patching import WeightUpdate
-from prime_common.policy.stream import Ended, refuse_if_busy
+from prime_common.policy.generation.decoding import Decoding
+from prime_common.policy.generation.stream import Ended, refuse_if_busy
+from prime_common.policy.loading.patching import WeightUpdate
 from prime_common.protocol.group import Sampling
 
 

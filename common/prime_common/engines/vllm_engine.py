@@ -35,12 +35,12 @@ from prime_common.engines.vllm_patching import Patching, in_batches, join_pieces
 from prime_common.errors import Cancelled, PrimeError
 from prime_common.policy.errors import OutOfMemory
 from prime_common.policy.families import FAMILIES
-from prime_common.policy.folder import EMBEDDINGS, HEAD, is_derived, read_config, read_weights
+from prime_common.policy.generation.roster import StreamRoster, StreamRow
+from prime_common.policy.generation.stream import Ended, refuse_if_busy
+from prime_common.policy.hardware.sizes import RUNTIME_BYTES, Shape, engine_headroom_bytes
+from prime_common.policy.loading.folder import EMBEDDINGS, HEAD, is_derived, read_config, read_weights
+from prime_common.policy.loading.patching import WeightUpdate, Words
 from prime_common.policy.mixture.shape import Mixture, read_mixture
-from prime_common.policy.patching import WeightUpdate, Words
-from prime_common.policy.roster import StreamRoster, StreamRow
-from prime_common.policy.sizes import RUNTIME_BYTES, Shape, engine_headroom_bytes
-from prime_common.policy.stream import Ended, refuse_if_busy
 from prime_common.protocol.group import Sampling
 from prime_common.runtime.files import stamp_files
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from prime_common.engines.vllm_routes import RouteRecorder, Stretch
+from prime_common.policy.generation.recorder import ProofRecorder, RecordingError, to_device
 from prime_common.policy.mixture.shape import Mixture
 from prime_common.policy.noise import add_noise, row_keys
-from prime_common.policy.recorder import ProofRecorder, RecordingError, to_device
 from prime_common.toploc.proofs import Top
 
 # The key in a request's `extra_args` of [completion number, noise key, prompt length, temperature].

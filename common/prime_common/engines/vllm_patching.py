@@ -17,7 +17,7 @@ from vllm.distributed.weight_transfer.base import ParamMeta
 from vllm.model_executor.model_loader.reload import check_plannable, finish_reload, plan_loads, start_reload
 from vllm.model_executor.model_loader.reload.direct import mark_loaded
 
-from prime_common.policy.patching import Change, Words
+from prime_common.policy.loading.patching import Change, Words
 
 # Changes in one call to the ranks, at 10 bytes each.
 _BATCH_CHANGES = 2**24

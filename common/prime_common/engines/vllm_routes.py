@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from prime_common.policy.recorder import RecordingError
+from prime_common.policy.generation.recorder import RecordingError
 
 
 class Stretch(NamedTuple):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from prime_common.errors import PrimeError
-from prime_common.policy.sizes import CAPPED_QUERIES
+from prime_common.policy.hardware.sizes import CAPPED_QUERIES
 
 # Values for a model's `attn_implementation`.
 KERNELS = {"sdpa": "prime_fused", "eager": "prime_plain"}

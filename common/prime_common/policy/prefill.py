@@ -9,10 +9,10 @@ from torch import Tensor
 
 from prime_common.errors import PrimeError
 from prime_common.policy.attention import Kernel, additive_mask
+from prime_common.policy.hardware.sizes import BLOCK_TOKENS
+from prime_common.policy.loading.model import Policy
 from prime_common.policy.mixture.routing import RouteLog, Routes, read_routes
-from prime_common.policy.model import Policy
 from prime_common.policy.packing import Pack, Tokens, pack_sorted
-from prime_common.policy.sizes import BLOCK_TOKENS
 
 
 class Prefill:

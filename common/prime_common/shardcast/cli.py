@@ -28,9 +28,9 @@ from prime_common.runtime.cli import (
 from prime_common.runtime.metrics import serve_metrics, watch_disk
 from prime_common.runtime.tls import make_certificate, server_tls
 from prime_common.runtime.wallets import load_wallet
-from prime_common.shardcast.store import FULL_EVERY
-from prime_common.shardcast.transfer import parse_url
-from prime_common.shardcast.writer import Progress
+from prime_common.shardcast.fetching.transfer import parse_url
+from prime_common.shardcast.publishing.store import FULL_EVERY
+from prime_common.shardcast.publishing.writer import Progress
 
 app = make_app("Send model weights as signed, sparse deltas, through relays that nobody has to trust.")
 log = structlog.get_logger()

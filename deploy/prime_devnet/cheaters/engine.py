@@ -9,8 +9,8 @@ from typing import Any
 from prime_common.engines import Engine
 from prime_common.engines.torch_engine import TorchEngine
 from prime_common.policy import choose_devices
-from prime_common.policy.reference import is_reference_check
-from prime_common.policy.stream import Ended
+from prime_common.policy.generation.stream import Ended
+from prime_common.policy.verifying.reference import is_reference_check
 from prime_common.protocol.experts import ExpertFacts
 from prime_common.protocol.group import Completion, Sampling
 from prime_common.protocol.payload import encode_payload

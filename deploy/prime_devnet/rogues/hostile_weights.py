@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save
 
 from prime_common.policy import Policy, generate, make_reference
-from prime_common.policy.folder import EMBEDDINGS, HEAD, read_json, read_weights, weight_files
+from prime_common.policy.loading.folder import EMBEDDINGS, HEAD, read_json, read_weights, weight_files
 from prime_common.policy.prefill import completion_states
-from prime_common.policy.reference import split_prompt
+from prime_common.policy.verifying.reference import split_prompt
 from prime_common.protocol.group import Sampling
 from prime_common.protocol.signing import Key, hash_bytes
 from prime_common.runtime.files import write_atomically

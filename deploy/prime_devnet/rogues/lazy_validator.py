@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from prime_common.policy.replaying import CompletionReplay, GroupReplay
+from prime_common.policy.verifying.replaying import CompletionReplay, GroupReplay
 from prime_common.protocol.base import Hash
 from prime_common.protocol.group import Completion, Sampling
 from prime_common.protocol.judging import Judgement, summarise

@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from prime_common.errors import PrimeError
-from prime_common.policy.sizes import Experts, Shape
+from prime_common.policy.hardware.sizes import Experts, Shape
 from prime_common.protocol.leases import Terms
 from prime_common.protocol.rules import ModelFacts, Rules
 from prime_common.protocol.signing import Key
 from prime_common.serving import serving_bytes
 from prime_common.shardcast import Unavailable
-from prime_common.shardcast.peeking import fetch_small_file
+from prime_common.shardcast.fetching.peeking import fetch_small_file
 from prime_contracts.records import Pool
 from prime_node.machine.diagnosis import Diagnosis, diagnose
 from prime_node.machine.hardware import Gpu
@@ -97,7 +97,7 @@ def time_one_group(shape: Shape, rules: Rules, settings: WorkerSettings, gpus: S
     """The torch engine's seconds for one token of each of a group's replies."""
     import torch
 
-    from prime_common.policy.timing import time_decode_step
+    from prime_common.policy.hardware.timing import time_decode_step
 
     device = f"cuda:{gpus[0].index}" if gpus else "cpu"
     dtype = getattr(torch, settings.precision) if settings.precision else None

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import psutil
 
 from prime_common.errors import PrimeError
-from prime_common.policy.sizes import Shape
+from prime_common.policy.hardware.sizes import Shape
 from prime_common.protocol.base import Address
 from prime_common.protocol.leases import Terms
 from prime_common.protocol.rules import Rules

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 from prime_common.p2p.client import Refused, Unreachable
-from prime_common.policy.sizes import Shape
+from prime_common.policy.hardware.sizes import Shape
 from prime_common.protocol.base import Address
 from prime_common.protocol.judging import check_rules
 from prime_common.protocol.leases import Terms

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from prime_common.errors import PrimeError
-from prime_common.policy.sizes import Shape
+from prime_common.policy.hardware.sizes import Shape
 from prime_common.protocol.rules import Rules
 
 _SLACK = 1.25  # a config.json may leave a size to its family's default, which a Shape overcounts

@@ -48,7 +48,7 @@ class Disk:
 
         def check_size(version: Path) -> None:
             """A relay may have shown another config.json, or none, when the run was accepted."""
-            from prime_common.policy.folder import read_config  # imports torch
+            from prime_common.policy.loading.folder import read_config  # imports torch
 
             stated_shape(read_config(version), rules)
 

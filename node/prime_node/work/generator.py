@@ -11,7 +11,7 @@ from prime_common import policy
 from prime_common.engines import Engine, OutOfMemory
 from prime_common.engines.engine import Precision
 from prime_common.errors import Cancelled, PrimeError
-from prime_common.policy.stream import Ended
+from prime_common.policy.generation.stream import Ended
 from prime_common.protocol.base import Hash
 from prime_common.protocol.group import PolicyVersion, Sampling
 from prime_common.protocol.rules import Rules

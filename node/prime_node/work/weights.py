@@ -16,7 +16,7 @@ from prime_common.protocol.base import Hash
 from prime_common.protocol.group import PolicyVersion
 from prime_common.protocol.rules import Rules
 from prime_common.shardcast import Follower
-from prime_common.shardcast.update import Update
+from prime_common.shardcast.fetching.update import Update
 from prime_node import metrics
 from prime_node.settings import GIB
 

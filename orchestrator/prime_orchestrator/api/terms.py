@@ -3,7 +3,7 @@
 import json
 
 from prime_common.errors import PrimeError
-from prime_common.policy.sizes import VALUE_BYTES, Shape
+from prime_common.policy.hardware.sizes import VALUE_BYTES, Shape
 from prime_common.serving import serving_bytes
 from prime_contracts.deployment import NETWORKS, Deployment
 from prime_contracts.rpc.urls import is_loopback, public_part

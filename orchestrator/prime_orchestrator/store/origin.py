@@ -16,7 +16,7 @@ from prime_common.protocol.messages import RefusalCode
 from prime_common.protocol.rules import Rules
 from prime_common.runtime.run import RunSettings
 from prime_common.shardcast import Manifest, Store, Unavailable
-from prime_common.shardcast.copying import copy_version, fetch_manifest
+from prime_common.shardcast.fetching.sources import Sources
 from prime_common.shardcast.manifest import (
     BLOCK_BYTES,
     INDEX_PATH,
@@ -24,7 +24,7 @@ from prime_common.shardcast.manifest import (
     digest_of,
     is_published,
 )
-from prime_common.shardcast.sources import Sources
+from prime_common.shardcast.publishing.copying import copy_version, fetch_manifest
 
 log = structlog.get_logger()
 

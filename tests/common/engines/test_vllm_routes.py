@@ -6,7 +6,7 @@ import pytest
 from prime_common.engines.vllm_models import check_vllm_model
 from prime_common.engines.vllm_routes import RouteRecorder, Stretch
 from prime_common.errors import PrimeError
-from prime_common.policy.recorder import RecordingError
+from prime_common.policy.generation.recorder import RecordingError
 
 
 def step(recorder, *rows):

@@ -5,9 +5,10 @@ import torch
 from safetensors.torch import save_file
 
 from prime_common.errors import PrimeError
-from prime_common.policy import conformance, read_weights
-from prime_common.policy.conformance import check_conformance
+from prime_common.policy import read_weights
 from prime_common.policy.families import FAMILIES
+from prime_common.policy.loading import conformance
+from prime_common.policy.loading.conformance import check_conformance
 from prime_common.policy.mixture import routing
 from tests.support.models import random_model
 

@@ -6,7 +6,8 @@ import torch
 from structlog.testing import capture_logs
 
 from prime_common.errors import PrimeError
-from prime_common.policy import choose_devices, driver
+from prime_common.policy import choose_devices
+from prime_common.policy.hardware import driver
 from prime_trainer.learning.ranks import choose_device
 from tests.support.nvml import fake_three_cards
 

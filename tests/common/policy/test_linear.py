@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from prime_common.policy.linear import multiply
+from prime_common.policy.loading.linear import multiply
 
 
 @pytest.mark.parametrize("with_bias", [False, True])

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from prime_common.errors import PrimeError
 from prime_common.policy import Policy, choose_devices, generate, read_weights
 from prime_common.policy.families import FAMILIES, Family
-from prime_common.policy.model import _spread
+from prime_common.policy.loading.model import _spread
 from tests.support.models import random_model, random_sampling
 
 

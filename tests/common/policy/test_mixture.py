@@ -10,10 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from prime_common.errors import PrimeError
-from prime_common.policy import Policy, ReferenceMismatch, check_reference, generate, make_reference, prefill, roster
-from prime_common.policy.base_model import write_base_model
-from prime_common.policy.decoding import Decoding
-from prime_common.policy.folder import is_fixed, read_config, read_weights
+from prime_common.policy import Policy, ReferenceMismatch, check_reference, generate, make_reference, prefill
+from prime_common.policy.generation import roster
+from prime_common.policy.generation.decoding import Decoding
+from prime_common.policy.loading.base_model import write_base_model
+from prime_common.policy.loading.folder import is_fixed, read_config, read_weights
 from prime_common.policy.mixture.routing import RouteLog, Routing, choose, shortfalls
 from prime_common.policy.mixture.shape import read_mixture
 from prime_common.policy.prefill import completion_states, sampled_states

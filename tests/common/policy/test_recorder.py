@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from prime_common.policy.recorder import ProofRecorder, RecordingError
+from prime_common.policy.generation.recorder import ProofRecorder, RecordingError
 from prime_common.toploc import build_proofs_bytes
 from prime_common.toploc.proofs import encode_proofs
 

@@ -10,10 +10,11 @@ from safetensors.torch import load_file, save_file
 
 from prime_common.engines.torch_engine import TorchEngine
 from prime_common.errors import PrimeError
-from prime_common.policy import Policy, ReferenceMismatch, check_reference, generate, make_reference, roster
-from prime_common.policy.folder import EMBEDDINGS, HEAD
+from prime_common.policy import Policy, ReferenceMismatch, check_reference, generate, make_reference
+from prime_common.policy.generation import roster
+from prime_common.policy.loading.folder import EMBEDDINGS, HEAD
 from prime_common.policy.prefill import completion_states
-from prime_common.policy.reference import MAX_MEAN_GAP, is_reference_check, measure_mean_gap
+from prime_common.policy.verifying.reference import MAX_MEAN_GAP, is_reference_check, measure_mean_gap
 from prime_common.protocol.group import Reference
 from tests.support.tiny import tiny_model, tiny_sampling  # noqa: F401
 

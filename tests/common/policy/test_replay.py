@@ -13,10 +13,10 @@ from prime_common.policy import (
     prefill,
     prove,
     replay,
-    replaying,
 )
 from prime_common.policy.families import FAMILIES
 from prime_common.policy.packing import Pack
+from prime_common.policy.verifying import replaying
 from prime_common.protocol.group import Completion, Reference
 from prime_common.toploc import ProofError
 from tests.support.models import VOCABULARY, random_model, random_sampling

@@ -4,7 +4,7 @@ import transformers
 
 from prime_common.errors import PrimeError
 from prime_common.policy.families import FAMILIES
-from prime_common.policy.sizes import GIB, Shape, validator_bytes, worker_bytes
+from prime_common.policy.hardware.sizes import GIB, Shape, validator_bytes, worker_bytes
 from tests.support.shapes import CONFIGS
 
 QWQ = Shape.from_config(CONFIGS["Qwen/QwQ-32B"])

@@ -8,8 +8,8 @@ import torch
 from prime_common.engines.torch_engine import TorchEngine
 from prime_common.errors import PrimeError
 from prime_common.policy import Policy, generate
-from prime_common.policy.decoding import Decoding
-from prime_common.policy.stream import generate_all
+from prime_common.policy.generation.decoding import Decoding
+from prime_common.policy.generation.stream import generate_all
 from prime_common.protocol.reasons import Outcome
 from prime_common.replayer import Replayer
 from tests.common.policy.test_generate import VARIANTS, assert_plainly_sampled, folder, policy  # noqa: F401
@@ -95,7 +95,9 @@ def test_running_out_of_memory_loses_no_token(policy, monkeypatch, where):
 
     monkeypatch.setattr(policy, where, scarce)
     stream, sampled = Decoding(policy, 16), []
-    monkeypatch.setattr("prime_common.policy.decoding.best_tokens", lambda x: sampled.append(len(x)) or x.argmax(1))
+    monkeypatch.setattr(
+        "prime_common.policy.generation.decoding.best_tokens", lambda x: sampled.append(len(x)) or x.argmax(1)
+    )
     groups = generate_all(stream, samplings)
     assert stream.memory_failures > 0
     assert [[one.tokens for one in group] for group in groups] == [[one.tokens for one in group] for group in expected]

@@ -6,9 +6,9 @@ from pydantic import ValidationError
 
 from prime_common.errors import PrimeError
 from prime_common.policy import Policy, generate, prefill, prove, read_weights, replay
-from prime_common.policy.decoding import Decoding
 from prime_common.policy.families import FAMILIES
-from prime_common.policy.replaying import replay_turns
+from prime_common.policy.generation.decoding import Decoding
+from prime_common.policy.verifying.replaying import replay_turns
 from prime_common.protocol.group import Sampling
 from tests.common.policy.test_generate import assert_plainly_sampled
 from tests.common.policy.test_replay import folder, plain_logprobs, policy, twin  # noqa: F401

@@ -6,7 +6,8 @@ import shutil
 import httpx
 import pytest
 
-from prime_common.shardcast import Store, fetch_document, mirror, relay
+from prime_common.shardcast import Store, fetch_document, relay
+from prime_common.shardcast.serving import mirror
 from tests.support.shardcast import PUBLISHER, flip
 from tests.support.waiting import eventually
 

@@ -6,7 +6,9 @@ import threading
 import pytest
 
 from prime_common.errors import PrimeError
-from prime_common.shardcast import mirror, relay, serve, server, sources
+from prime_common.shardcast import relay, serve
+from prime_common.shardcast.fetching import sources
+from prime_common.shardcast.serving import mirror, server
 from tests.support.shardcast import PUBLISHER
 
 

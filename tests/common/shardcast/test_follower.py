@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from prime_common.errors import PrimeError
 from prime_common.policy import Policy, generate
-from prime_common.policy.folder import EMBEDDINGS, HEAD
+from prime_common.policy.loading.folder import EMBEDDINGS, HEAD
 from prime_common.replayer import Replayer
 from prime_common.shardcast import Client, Follower, Store, Unavailable, content_hash
 from prime_common.shardcast.manifest import manifest_path, shard_path
@@ -27,7 +27,7 @@ COPY_EVERY = 6
 
 @pytest.fixture(autouse=True)
 def frequent_copies(monkeypatch):
-    monkeypatch.setattr("prime_common.shardcast.follower.COPY_EVERY", COPY_EVERY)
+    monkeypatch.setattr("prime_common.shardcast.fetching.follower.COPY_EVERY", COPY_EVERY)
 
 
 class Training:
@@ -149,7 +149,7 @@ def test_packed_tied_and_sharded_weights_are_patched(tmp_path, origin, kind, dty
 def test_only_the_first_pass_between_two_versions_reads_the_weights_back(training, node, monkeypatch):
     training.step(2)
     node.reach(1, 2)
-    monkeypatch.setattr("prime_common.policy.model.read_bits", None)
+    monkeypatch.setattr("prime_common.policy.loading.model.read_bits", None)
     node.reach(1, 2, 0)
 
 
@@ -233,7 +233,7 @@ def test_a_proven_delta_proves_nothing_with_its_two_versions_swapped(training, n
 @pytest.mark.parametrize("name", [EMBEDDINGS, "model.layers.0.mlp.up_proj.weight", "model.norm.weight"])
 def test_the_check_sees_every_bit_as_it_is(tmp_path, name, monkeypatch):
     """If two NaNs passed for each other, undoing a proven delta would leave their difference in a real weight."""
-    monkeypatch.setattr("prime_common.policy.patching._PIECE_WEIGHTS", 999)
+    monkeypatch.setattr("prime_common.policy.loading.patching._PIECE_WEIGHTS", 999)
     random_model(tmp_path, "qwen2", intermediate_size=2048)
     policy, bits = Policy(tmp_path), load_file(tmp_path / "model.safetensors")[name].view(-1).view(torch.int16).numpy()
     places = np.arange(len(bits))

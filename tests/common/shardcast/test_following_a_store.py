@@ -5,8 +5,8 @@ import pytest
 
 from prime_common.protocol.signing import Key
 from prime_common.shardcast import Client, Store, Unavailable, serve
-from prime_common.shardcast.copying import follow_store
-from prime_common.shardcast.sources import Sources
+from prime_common.shardcast.fetching.sources import Sources
+from prime_common.shardcast.publishing.copying import follow_store
 from tests.support.shardcast import PUBLISHER, Run
 
 

@@ -11,7 +11,7 @@ import pytest
 from prime_common.errors import PrimeError
 from prime_common.protocol.signing import Key
 from prime_common.shardcast import Client, Store, Unavailable, fetch_document, relay, serve
-from prime_common.shardcast.admission import MAX_CLIENT_CONNECTIONS, Admission, client_of
+from prime_common.shardcast.serving.admission import MAX_CLIENT_CONNECTIONS, Admission, client_of
 from tests.support.shardcast import PUBLISHER, flip, is_shard, scripted_relay
 from tests.support.waiting import eventually
 

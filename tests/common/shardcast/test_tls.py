@@ -8,9 +8,10 @@ from typer.testing import CliRunner
 
 from prime_common.errors import PrimeError
 from prime_common.runtime.tls import server_tls
-from prime_common.shardcast import Client, admission, serve
-from prime_common.shardcast import server as server_module
+from prime_common.shardcast import Client, serve
 from prime_common.shardcast.cli import app
+from prime_common.shardcast.serving import admission
+from prime_common.shardcast.serving import server as server_module
 from tests.support.shardcast import COMMAND, PUBLISHER, Run, files_of, free_port, listening, relay_process
 from tests.support.tls import make_pair, stalled_clients
 from tests.support.waiting import eventually

@@ -10,7 +10,8 @@ import pytest
 
 from prime_common.errors import PrimeError
 from prime_common.protocol.signing import Key, hash_bytes
-from prime_common.shardcast import Client, Unavailable, fetch_document, serve, sources
+from prime_common.shardcast import Client, Unavailable, fetch_document, serve
+from prime_common.shardcast.fetching import sources
 from prime_common.shardcast.manifest import Delta, Shard, digest_of
 from tests.support.shardcast import PUBLISHER, Run, files_of, flip, is_shard, scripted_relay
 
@@ -151,7 +152,7 @@ def test_another_run_of_the_same_publisher_is_not_newer(run, client, tmp_path):
 
 
 def test_a_silent_relay_and_a_boastful_one_do_not_hide_the_newest(run, origin, tmp_path, monkeypatch):
-    monkeypatch.setattr("prime_common.shardcast.client._STRAGGLER_SECONDS", 0.1)
+    monkeypatch.setattr("prime_common.shardcast.fetching.client._STRAGGLER_SECONDS", 0.1)
     run.step(2)
     boast = json.dumps({"versions": [10**9]}).encode()
     with (

@@ -20,10 +20,10 @@ import transformers
 
 from prime_common.engines import choose_engine
 from prime_common.policy import Policy, check_reference, choose_devices, generate, make_reference
-from prime_common.policy.control import measure_rounding
+from prime_common.policy.hardware.sizes import GIB, Shape
 from prime_common.policy.noise import add_noise, fuses_exactly
-from prime_common.policy.replaying import replay_group
-from prime_common.policy.sizes import GIB, Shape
+from prime_common.policy.verifying.control import measure_rounding
+from prime_common.policy.verifying.replaying import replay_group
 from prime_common.protocol.group import Completion, Sampling
 from prime_common.protocol.judging import apply_limits, summarise
 from prime_common.protocol.relative import SHIPPED_LIMITS, fraud_limits, reject_limits

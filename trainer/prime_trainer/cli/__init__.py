@@ -184,7 +184,7 @@ def evaluate(
     if not problems:
         raise PrimeError("The run holds out no problems. Raise [data] held_out, or pass --dataset.")
     examiner = load_examiner(model or job.run.dir / "final-model", job)
-    from prime_trainer.evaluation import summarize_trials
+    from prime_trainer.evaluating.evaluation import summarize_trials
 
     if not (trials := list(examiner.examine(problems, data.budgets))):
         counts = spell_counts(examiner.count_skipped())

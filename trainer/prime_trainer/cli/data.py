@@ -100,7 +100,7 @@ def filter_problems(
     problems = read_problems(match_sources(file, job.data)[0], own_rewards=bool(job.data.rewards))
     output.parent.mkdir(parents=True, exist_ok=True)
     examiner = load_examiner(model or job.run.base_model_path, job)
-    from prime_trainer.filtering import filter_by_solve_rate
+    from prime_trainer.evaluating.filtering import filter_by_solve_rate
 
     kept, counts = filter_by_solve_rate(examiner, problems, min_rate, max_rate)
     report = spell_counts(counts)

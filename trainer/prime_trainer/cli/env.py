@@ -49,7 +49,7 @@ def check(
         raise PrimeError(f"{config} has no multi-turn environment. Give [data] `tools`, or a `verifiers` source.")
     if model and not model.is_dir():
         raise PrimeError(f"{model} is not a folder. Pass --model with a model's folder.")
-    from prime_trainer.checking import check_environment
+    from prime_trainer.evaluating.checking import check_environment
 
     report = check_environment(job, model, problems, samples)
     lines = [f"{report['episodes']} episodes"]

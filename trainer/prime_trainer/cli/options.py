@@ -14,7 +14,7 @@ from prime_trainer.settings import TrainerSettings
 
 if TYPE_CHECKING:
     from prime_common.environments import DataSettings, Source
-    from prime_trainer.evaluation import Examiner
+    from prime_trainer.evaluating.evaluation import Examiner
     from prime_trainer.job import Job
 
 Config = Annotated[Path, typer.Option(envvar="PRIME_CONFIG", metavar="RUN.toml", help="The run's settings.")]
@@ -60,6 +60,6 @@ def match_sources(file: str, data: "DataSettings") -> list["Source"]:
 def load_examiner(folder: Path, job: "Job") -> "Examiner":
     if not folder.is_dir():
         raise PrimeError(f"{folder} is not a folder. Pass --model with a model's folder.")
-    from prime_trainer.evaluation import open_examiner
+    from prime_trainer.evaluating.evaluation import open_examiner
 
     return open_examiner(folder, job)

@@ -9,7 +9,7 @@ import typer
 
 from prime_common.environments import DataSettings
 from prime_common.errors import PrimeError
-from prime_common.policy.sizes import GIB, Shape
+from prime_common.policy.hardware.sizes import GIB, Shape
 from prime_common.runtime.cli import JsonFlag, print_result
 from prime_common.runtime.config import load_section, read_toml
 from prime_common.runtime.machine import free_disk_bytes, memory_bytes
@@ -73,7 +73,7 @@ def _make_plan(
 def _plan_next_token(config: Path, objective: Objective, ranks: int | None, gpu_gib: float | None) -> "RunPlan":
     run, settings = read_settings(config, objective)
     hardware = _find_hardware(settings, ranks, gpu_gib)
-    from prime_common.policy.base_model import fetch_config
+    from prime_common.policy.loading.base_model import fetch_config
     from prime_trainer.planning.next_token import NextTokenPlan
     from prime_trainer.supervised.chats.settings import SftSettings
     from prime_trainer.supervised.text.model import read_first_config

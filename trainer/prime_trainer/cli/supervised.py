@@ -30,7 +30,7 @@ def sft(config: Config, steps: Steps = None, metrics_port: MetricsPort = None, j
 
     run, settings = read_settings(config, "sft", steps)
     data = load_section(config, "sft", SftSettings)
-    from prime_common.policy.base_model import write_base_model
+    from prime_common.policy.loading.base_model import write_base_model
     from prime_trainer.supervised.chats.batches import ChatBatches
 
     write_model = partial(write_base_model, run.model, run.base_model_path)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from prime_common.errors import PrimeError
-from prime_common.policy.devices import reporting_memory
+from prime_common.policy.hardware.devices import reporting_memory
 from prime_trainer.learning.packing import PackedRow, TrainingSample, build_row, plan_rows
 from prime_trainer.learning.ranks import Ranks
 from prime_trainer.learning.trainee import MEMORY_FIX, Trainee

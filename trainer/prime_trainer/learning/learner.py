@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from prime_common.errors import PrimeError
-from prime_common.policy.devices import reporting_memory
+from prime_common.policy.hardware.devices import reporting_memory
 from prime_common.protocol.group import Reference
 from prime_common.protocol.messages import TrainingGroup
 from prime_trainer.learning.loss import token_emphasis, token_losses

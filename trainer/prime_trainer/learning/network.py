@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prime_common.policy.decoder import final_states, finish_logits, outline_model
-from prime_common.policy.folder import is_fixed, read_config, read_weights
-from prime_common.policy.linear import multiply
+from prime_common.policy.loading.decoder import final_states, finish_logits, outline_model
+from prime_common.policy.loading.folder import is_fixed, read_config, read_weights
+from prime_common.policy.loading.linear import multiply
 from prime_common.policy.mixture.routing import Routing
 from prime_common.policy.mixture.shape import Mixture, read_mixture
 from prime_trainer.learning.attention import PackAttention

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from prime_common.errors import Cancelled, PrimeError
-from prime_common.policy.devices import choose_devices
+from prime_common.policy.hardware.devices import choose_devices
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from prime_common.errors import PrimeError
-from prime_common.policy.reference import encode_reference, split_prompt
+from prime_common.policy.verifying.reference import encode_reference, split_prompt
 from prime_common.protocol.group import Reference
 from prime_trainer.learning.network import TokenScorer, load_network, whole
 from prime_trainer.learning.packing import TrainingSample, build_row

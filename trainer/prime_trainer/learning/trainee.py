@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from prime_common.policy.devices import keep_freed_memory, reporting_memory
-from prime_common.policy.folder import read_weights
+from prime_common.policy.hardware.devices import keep_freed_memory, reporting_memory
+from prime_common.policy.loading.folder import read_weights
 from prime_trainer.learning.idle_experts import sparing_idle_experts
 from prime_trainer.learning.network import dither, load_network, local_shard, shard_like, whole
 from prime_trainer.learning.ranks import Ranks

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from prime_common.errors import PrimeError
-from prime_common.policy.sizes import GIB
+from prime_common.policy.hardware.sizes import GIB
 from prime_common.runtime.machine import free_disk_bytes
 from prime_trainer.merging.matching import check_match
 from prime_trainer.merging.methods import combine_changes, find_trim_floor

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from prime_common.errors import PrimeError
-from prime_common.policy.base_model import fetch_model
-from prime_common.policy.decoder import outline_model
-from prime_common.policy.folder import draft_prefixes, stored_tensors, weight_files
+from prime_common.policy.loading.base_model import fetch_model
+from prime_common.policy.loading.decoder import outline_model
+from prime_common.policy.loading.folder import draft_prefixes, stored_tensors, weight_files
 from prime_common.shardcast.folder import read_range
 from prime_trainer.tensor_places import locate_tensors
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from prime_common.policy.base_model import model_files
+from prime_common.policy.loading.base_model import model_files
 from prime_common.runtime.config import decode_text
 from prime_common.runtime.files import own_folder, sync_folder, write_atomically
 from prime_trainer.merging.parent import TYPES, Parent

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from prime_common.policy.sizes import GIB
+from prime_common.policy.hardware.sizes import GIB
 from prime_trainer.planning.needs import USABLE_SHARE, RunPlan
 
 _HOST_GPUS = 8

@@ -5,7 +5,7 @@ Each term counts tensors that `learning/` keeps alive. `tests.bench.plan_memory`
 
 from typing import NamedTuple
 
-from prime_common.policy.sizes import CAPPED_QUERIES, RUNTIME_BYTES, VALUE_BYTES, Shape
+from prime_common.policy.hardware.sizes import CAPPED_QUERIES, RUNTIME_BYTES, VALUE_BYTES, Shape
 from prime_common.runtime.run import RunSettings
 from prime_trainer.learning.attention import DENSE_NODES
 from prime_trainer.settings import TrainerSettings

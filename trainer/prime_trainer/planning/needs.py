@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from prime_common.policy.sizes import Shape, decoding_bytes, validator_bytes, worker_bytes
+from prime_common.policy.hardware.sizes import Shape, decoding_bytes, validator_bytes, worker_bytes
 from prime_common.protocol.episode import EpisodeRules
 from prime_common.protocol.experts import ExpertFacts
 from prime_common.runtime.run import RunSettings
-from prime_common.shardcast.store import FULL_EVERY
+from prime_common.shardcast.publishing.store import FULL_EVERY
 from prime_trainer.islands.settings import IslandSettings
 from prime_trainer.planning.memory import StepMemory, step_memory
 from prime_trainer.settings import TrainerSettings

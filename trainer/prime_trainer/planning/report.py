@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from prime_common.policy.sizes import GIB
+from prime_common.policy.hardware.sizes import GIB
 from prime_contracts.units import format_tokens
 from prime_trainer.planning.advice import advise
 from prime_trainer.planning.memory import longest_row

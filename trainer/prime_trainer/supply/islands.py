@@ -14,7 +14,7 @@ from prime_common.policy import Policy
 from prime_common.protocol.messages import RefusalCode
 from prime_common.runtime.retrying import wait_for
 from prime_common.shardcast import Unavailable
-from prime_common.shardcast.sources import Sources
+from prime_common.shardcast.fetching.sources import Sources
 from prime_trainer.job import Job
 from prime_trainer.learning.ranks import Ranks
 from prime_trainer.origin import Note, Origin

@@ -12,7 +12,7 @@ from prime_common.environments.grading import mean_parts
 from prime_common.environments.interface import Scores
 from prime_common.errors import PrimeError
 from prime_common.policy import Policy
-from prime_common.policy.replaying import replay_turns
+from prime_common.policy.verifying.replaying import replay_turns
 from prime_common.protocol.episode import Episode, Turn, mean_counts
 from prime_common.protocol.experts import pack_routes
 from prime_common.protocol.filtering import has_signal, should_give_up
@@ -20,11 +20,11 @@ from prime_common.protocol.group import Sampling
 from prime_common.protocol.messages import Batch, Evaluation, ExpertRoutes, RolloutGroup, TrainingGroup
 from prime_common.protocol.payload import pack_logprobs
 from prime_common.protocol.reasons import Outcome
+from prime_trainer.evaluating.playing import Game, Player, SampledTurn, leave_out
+from prime_trainer.evaluating.sampling import Sampler
 from prime_trainer.job import Job
 from prime_trainer.learning.learner import Learner
 from prime_trainer.origin import Origin
-from prime_trainer.playing import Game, Player, SampledTurn, leave_out
-from prime_trainer.sampling import Sampler
 from prime_trainer.supply.interface import Stage
 from prime_trainer.supply.local_folder import LocalFolder
 from prime_trainer.weights import published_weights

@@ -28,12 +28,12 @@ from prime_common.protocol.messages import (
     UngradedGroup,
 )
 from prime_common.text import printable
+from prime_trainer.evaluating.playing import open_environment
 from prime_trainer.job import Job
 from prime_trainer.learning.learner import Learner
 from prime_trainer.learning.ranks import Ranks
 from prime_trainer.learning.reference import folder_reference
 from prime_trainer.origin import Note, Origin
-from prime_trainer.playing import open_environment
 from prime_trainer.supply.interface import Stage
 from prime_trainer.supply.publisher import Leader, Orchestrator, Publisher
 from prime_trainer.weights import published_weights

@@ -65,7 +65,7 @@ def calibrate(
     progress = out.with_name(f"{out.name}.partial")
     if model and problems:
         from prime_common.engines import choose_engine
-        from prime_common.policy.base_model import write_base_model
+        from prime_common.policy.loading.base_model import write_base_model
         from prime_validator.calibration.measuring import collect_samples
 
         engines, numbers = dict.fromkeys(engine or (run.engines if run else ["torch"])), gpu_numbers(gpus)

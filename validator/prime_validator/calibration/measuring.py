@@ -12,8 +12,8 @@ import torch
 from prime_common.engines import Engine, choose_engine
 from prime_common.engines.engine import Precision
 from prime_common.policy import Policy, choose_devices
-from prime_common.policy.control import measure_rounding
-from prime_common.policy.replaying import replay_group
+from prime_common.policy.verifying.control import measure_rounding
+from prime_common.policy.verifying.replaying import replay_group
 from prime_common.protocol.base import Document
 from prime_common.protocol.group import Completion, Sampling
 from prime_common.protocol.judging import summarise

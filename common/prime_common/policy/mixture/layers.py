@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from prime_common.policy.families import FAMILIES, ExpertLayout
-from prime_common.policy.linear import StackedLinear
+from prime_common.policy.loading.linear import StackedLinear
 from prime_common.policy.mixture.routing import Routing
 from prime_common.policy.mixture.shape import Mixture, read_mixture
 

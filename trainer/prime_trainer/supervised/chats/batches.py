@@ -18,7 +18,7 @@ from prime_common.environments.data.selection import Selection
 from prime_common.environments.tools.calling import describe_tools
 from prime_common.environments.tools.code import read_tool_code
 from prime_common.errors import Cancelled, PrimeError
-from prime_common.policy.folder import read_config
+from prime_common.policy.loading.folder import read_config
 from prime_common.runtime.run import RunSettings
 from prime_common.stop_tokens import settle_stop_tokens
 from prime_trainer.learning.packing import TrainingSample

@@ -7,7 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from prime_common.errors import PrimeError
-from prime_common.policy.folder import read_config
+from prime_common.policy.loading.folder import read_config
 from prime_common.runtime.run import RunSettings
 from prime_trainer.supervised.batches import Batches
 from prime_trainer.supervised.text.corpus import Corpus

@@ -8,11 +8,11 @@ from typing import Any
 import structlog
 
 from prime_common.errors import PrimeError
-from prime_common.policy.base_model import fetch_config, write_base_model
-from prime_common.policy.decoder import build_empty_model
 from prime_common.policy.families import FAMILIES
-from prime_common.policy.folder import read_config
-from prime_common.policy.sizes import GIB, Shape
+from prime_common.policy.hardware.sizes import GIB, Shape
+from prime_common.policy.loading.base_model import fetch_config, write_base_model
+from prime_common.policy.loading.decoder import build_empty_model
+from prime_common.policy.loading.folder import read_config
 from prime_common.runtime.machine import free_disk_bytes
 from prime_common.runtime.run import RunSettings
 from prime_trainer.supervised.text.settings import PretrainSettings, read_pretrain

@@ -13,8 +13,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from prime_common.environments.prompter import load_tokenizer
 from prime_common.errors import PrimeError
-from prime_common.policy.base_model import find_model
-from prime_common.policy.folder import read_config, read_json
+from prime_common.policy.loading.base_model import find_model
+from prime_common.policy.loading.folder import read_config, read_json
 from prime_common.runtime.config import decode_text
 
 log = structlog.get_logger()

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from prime_common.policy.folder import is_fixed, stored_tensors
+from prime_common.policy.loading.folder import is_fixed, stored_tensors
 
 SHARD_BYTES = 2**30  # a larger weight gets a file of its own
 _DRAWN_VALUES = 2**24  # at once, in fp32

@@ -1,0 +1,1 @@
+"""The torch engine's stream: rows that join, sample and leave."""

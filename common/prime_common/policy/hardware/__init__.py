@@ -1,0 +1,1 @@
+"""Which devices to use, and the memory and time that a model takes on them."""

@@ -1,0 +1,1 @@
+"""Whether tokens, proofs and routes are what the published weights give."""

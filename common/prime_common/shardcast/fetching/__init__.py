@@ -1,0 +1,1 @@
+"""Getting a version from relays that may stall or lie."""

@@ -1,0 +1,1 @@
+"""Getting a version into a store."""

@@ -1,0 +1,1 @@
+"""Sampling a model in this process, to measure it, its problems or its environment."""
