@@ -25,7 +25,7 @@ from prime_common.text import printable
 from prime_trainer.base_model import choose_stop_tokens, fetch_base_model
 from prime_trainer.evaluating.checking import require_replayable
 from prime_trainer.job import Job
-from prime_trainer.supervised.folder import refuse_supervised_run
+from prime_trainer.run_kinds import RunKind, refuse_other_kinds
 from prime_trainer.supply.local_folder import set_local_run_aside
 from prime_trainer.terms import changed_terms, choose_terms
 
@@ -44,7 +44,7 @@ def prepare_run(job: Job, key: Key) -> Rules:
     """Does only what is still to do, so it is safe to repeat and to interrupt."""
     run = job.run
     with own_folder(run.dir / "trainer"):
-        refuse_supervised_run(run)
+        refuse_other_kinds(run, RunKind.POOL, RunKind.LOCAL)
         job.try_rewards()
         set_local_run_aside(job)
         fetch_base_model(job)

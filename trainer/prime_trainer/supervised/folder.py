@@ -6,46 +6,37 @@ from pathlib import Path
 from prime_common.errors import PrimeError
 from prime_common.runtime.files import write_atomically
 from prime_common.runtime.run import RunSettings
+from prime_trainer.run_kinds import ELSEWHERE, SUPERVISED_MARK, RunKind, refuse_other_kinds
 
-_MARK = "trainer/run-hash.txt"  # empty until the run's data has been read
 _RECORDS = ("metrics.jsonl", "loss.svg", "tensorboard", "wandb")
 _RESULTS = ("final-model", "trainer/checkpoints/step-*")
 _MODELS = ("base-model", "trainer/staging")
-_ELSEWHERE = "Choose another folder, with [run] dir or PRIME_RUN_DIR."
 
 
 def claim_folder(run: RunSettings) -> None:
     """Until a run has saved something, each start makes its base model anew, so any setting may still change."""
-    if run.rules_path.exists() or (run.dir / "trainer" / "local.json").exists():
-        kind = "a pool's run" if run.rules_path.exists() else "a run of `prime-trainer local`"
-        raise PrimeError(f"{run.dir} holds {kind}. {_ELSEWHERE}")
+    refuse_other_kinds(run, RunKind.SUPERVISED)
     model = Path(run.model).expanduser().resolve()
     if any(model.is_relative_to(run.dir / name) for name in ("final-model", *_MODELS)):
-        raise PrimeError(f"[run] model is {model}, which this run would replace. {_ELSEWHERE}")
-    if not (run.dir / _MARK).exists():
+        raise PrimeError(f"[run] model is {model}, which this run would replace. {ELSEWHERE}")
+    if not (run.dir / SUPERVISED_MARK).exists():
         if taken := _find(run, *_RECORDS, *_RESULTS, *_MODELS):
-            raise PrimeError(f"{taken[0]} is not from this run. {_ELSEWHERE}")
-        write_atomically(run.dir / _MARK, b"")
+            raise PrimeError(f"{taken[0]} is not from this run. {ELSEWHERE}")
+        write_atomically(run.dir / SUPERVISED_MARK, b"")
     elif not _find(run, *_RESULTS):
         _delete(run, *_MODELS)
 
 
-def refuse_supervised_run(run: RunSettings) -> None:
-    """Another kind of run would take that one's base model and checkpoints for its own."""
-    if (run.dir / _MARK).exists():
-        raise PrimeError(f"{run.dir} holds a run of `prime-trainer sft` or `pretrain`. {_ELSEWHERE}")
-
-
 def settle_run(run: RunSettings, run_hash: str) -> None:
-    if (run.dir / _MARK).read_bytes() == run_hash.encode():
+    if (run.dir / SUPERVISED_MARK).read_bytes() == run_hash.encode():
         return
     if _find(run, *_RESULTS):
         raise PrimeError(
             f"The run in {run.dir} began with other data, another order of it, another seed or another model. "
-            f"To go on with it, undo the change to [run], [sft], [pretrain] or their files. To start anew: {_ELSEWHERE}"
+            f"To go on with it, undo the change to [run], [sft], [pretrain] or their files. To start anew: {ELSEWHERE}"
         )
     _delete(run, *_RECORDS)
-    write_atomically(run.dir / _MARK, run_hash.encode())
+    write_atomically(run.dir / SUPERVISED_MARK, run_hash.encode())
 
 
 def _find(run: RunSettings, *patterns: str) -> list[Path]:

@@ -15,15 +15,14 @@ from prime_common.runtime.run import RunSettings
 from prime_common.shardcast import content_hash
 from prime_trainer.base_model import replace_base_model
 from prime_trainer.job import Job
-from prime_trainer.supervised.folder import refuse_supervised_run
+from prime_trainer.run_kinds import LOCAL_STATE, RunKind, refuse_other_kinds
 
 log = structlog.get_logger()
 
-_STATE = "trainer/local.json"
 # The state goes last, so that a move which was interrupted is finished by the next start.
 _OUTPUTS = (
     *("final-model", "metrics.jsonl", "reward.svg", "rollouts", "tensorboard", "wandb"),
-    *("trainer/checkpoints", "trainer/evaluations", "trainer/staging", _STATE),
+    *("trainer/checkpoints", "trainer/evaluations", "trainer/staging", LOCAL_STATE),
 )
 _RUN_SETTINGS = {"model", "groups_per_step", "group_size", "temperature", "max_prompt_tokens", "max_tokens"}
 # These may change in mid-run, since they decide only how it is computed or watched.
@@ -46,11 +45,9 @@ class LocalFolder:
 
     def __init__(self, job: Job) -> None:
         run = job.run
-        if run.rules_path.exists():
-            raise PrimeError(f"{run.dir} holds a pool's run. Choose another folder, with [run] dir or PRIME_RUN_DIR.")
-        refuse_supervised_run(run)
+        refuse_other_kinds(run, RunKind.LOCAL)
         _refuse_own_output(run)
-        self._path = run.dir / _STATE
+        self._path = run.dir / LOCAL_STATE
         self.state = LocalRun(run_hash=_name_run(job))
         if self._path.exists():
             stored = LocalRun.decode(self._path.read_bytes(), str(self._path))
@@ -79,7 +76,7 @@ class LocalFolder:
 
 def set_local_run_aside(job: Job) -> None:
     """If the folder holds a local run, moves its outputs to a folder of their own and fetches the base model anew."""
-    if (job.run.dir / _STATE).exists():
+    if (job.run.dir / LOCAL_STATE).exists():
         _refuse_own_output(job.run)
         replace_base_model(job, lambda: _move_outputs(job.run))
 
@@ -92,7 +89,7 @@ def _refuse_own_output(run: RunSettings) -> None:
 
 def _move_outputs(run: RunSettings) -> None:
     folders = (run.dir / "earlier" / str(number) for number in count(1))
-    target = next(folder for folder in folders if not (folder / _STATE).exists())
+    target = next(folder for folder in folders if not (folder / LOCAL_STATE).exists())
     (target / "trainer").mkdir(parents=True, exist_ok=True)
     for name in _OUTPUTS:
         if (run.dir / name).exists():
