@@ -50,15 +50,16 @@ def write_dense_inputs():
 
 
 def write_episode_inputs():
-    """For two runs of one pool. Some words of the model, which is a mixture, are calls of the tool."""
+    """For two runs of one pool and a mixture. Two of its words are lines that call the tool."""
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
-    _write_model(Qwen3MoeForCausalLM, ("say", "now", "flip(0)", "flip(1)"), **experts)
+    _write_model(Qwen3MoeForCausalLM, ("say", "now", "\nflip(0)\n", "\nflip(1)\n"), **experts)
     _write_problems()
     Path("tool.py").write_text(_TOOL)
     Path("reward.py").write_text(_REWARD)
     data = {"tools": ["tool.py:flip"], "rewards": ["reward.py:ones"], "episodes": {"max_turns": 2}}
     for name, own in (("first.toml", {"dir": "first", "pool_dir": "run", "steps": 1}), ("run.toml", {})):
-        _write_config(name, run=own | {"max_prompt_tokens": 64}, data=data)
+        # The lag leaves room for a dozen groups after the last batch, of which one must call the tool.
+        _write_config(name, run=own | {"max_prompt_tokens": 64, "max_lag": 6}, data=data)
         prepare_run(options.read_job(Path(name)), key("trainer"))
 
 
@@ -78,6 +79,9 @@ def _write_next_token_inputs():
     for command, own in sections.items():
         config = {"run": {"model": "model", "dir": command}, "trainer": trainer, command: own}
         Path(f"{command}.toml").write_text(tomli_w.dumps(config))
+    island = {"interface": "lo", "name": "only", "inner_steps": 1, "outer_learning_rate": 0.7, "outer_momentum": 0.9}
+    config |= {"run": {"model": "model", "dir": "island"}, "islands": island}
+    Path("island.toml").write_text(tomli_w.dumps(config))
 
 
 def _write_lines(name, rows):

@@ -2,7 +2,7 @@
 
 import json
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -36,10 +36,12 @@ from prime_trainer.evaluating.playing import open_environment
 from prime_trainer.learning.checkpoints import Checkpoints
 from prime_trainer.learning.learner import Learner
 from prime_trainer.preparing import read_prepared_rules
+from tests.support.islands import Archipelago
 from tests.support.training import ALONE
 
 VALIDATORS = ("validator-1", "validator-2")
 PASSWORD = "fixture"
+NEXT_TOKEN_RUNS = ("sft", "pretrain", "island")
 
 
 def key(name):
@@ -79,12 +81,14 @@ def run_worker(folder, rpc_url, *arguments):
     return json.loads(result.stdout)
 
 
-def run_trainer(command, steps):
-    """Runs `local`, `sft` or `pretrain` on its config in the current folder, and gives its metrics."""
-    arguments = [command, "--config", f"{command}.toml", "--steps", str(steps)]
-    result = CliRunner().invoke(trainer_app, arguments, catch_exceptions=False)
+def run_trainer(name, steps):
+    """Runs the config of that name in the current folder, and gives its metrics. `island` pre-trains."""
+    arguments = [name.replace("island", "pretrain"), "--config", f"{name}.toml", "--steps", str(steps)]
+    with Archipelago() if name == "island" else nullcontext() as sea:
+        variables = sea and {"PRIME_ISLANDS_LIGHTHOUSE": sea.place}
+        result = CliRunner().invoke(trainer_app, arguments, env=variables, catch_exceptions=False)
     assert result.exit_code == 0, result.output
-    return read_lines(Path(command, "metrics.jsonl"))
+    return read_lines(Path(name, "metrics.jsonl"))
 
 
 def read_lines(path):

@@ -23,6 +23,7 @@ from prime_node.state.ledger import Ledger
 from prime_trainer.records.rollouts import kept_steps, read_rollouts
 from tests.formats.conftest import after_the_first, replay_chain
 from tests.formats.miniature import (
+    NEXT_TOKEN_RUNS,
     documents_path,
     key,
     open_pool,
@@ -144,10 +145,11 @@ def test_a_local_run_resumes_and_is_not_taken_for_another(folder, monkeypatch):
     assert not (folder / "local/earlier").exists()
 
 
-@pytest.mark.parametrize("command", ["sft", "pretrain"])
-def test_next_token_training_resumes_at_its_place_in_the_data(folder, monkeypatch, command):
+@pytest.mark.parametrize("name", NEXT_TOKEN_RUNS)
+def test_next_token_training_resumes_with_its_momentum_and_at_its_place_in_the_data(folder, monkeypatch, name):
+    """The fourth loss is the first that depends on the stored state of the optimisers."""
     monkeypatch.chdir(folder)
-    before = read_lines(folder / command / "metrics.jsonl")
-    *earlier, last = run_trainer(command, steps=3)
-    assert (earlier, last["step"]) == (before, 3)
-    assert last["loss"] == pytest.approx(read_json(folder / "third-losses.json")[command], rel=1e-4)
+    before = read_lines(folder / name / "metrics.jsonl")
+    *earlier, _, last = run_trainer(name, steps=4)
+    assert (earlier, last["step"]) == (before, 4)
+    assert last["loss"] == pytest.approx(read_json(folder / "fourth-losses.json")[name], rel=1e-4)

@@ -26,7 +26,7 @@ from prime_contracts.build.compiler import record_release
 from prime_contracts.transactions.journal import journal_root
 from prime_devnet.plan import Plan, save_plan
 from tests.formats.inputs import write_dense_inputs, write_episode_inputs
-from tests.formats.miniature import PASSWORD, key, open_pool, read_checkpoint, run_trainer, run_worker
+from tests.formats.miniature import NEXT_TOKEN_RUNS, PASSWORD, key, open_pool, read_checkpoint, run_trainer, run_worker
 from tests.formats.playing import CheatedPlayers
 from tests.formats.playing_episodes import EpisodePlayers
 from tests.formats.surface import ROOT, read_surface
@@ -89,14 +89,14 @@ def write_episode_pool():
 
 
 def write_runs_without_a_pool():
-    """Each stops after two steps. The losses are those of a run that went on for a third."""
+    """Each stops after two steps. The losses are those of step 4 of a run that never stopped."""
     run_trainer("local", steps=2)
     losses = {}
-    for command in ("sft", "pretrain"):
-        losses[command] = run_trainer(command, steps=3)[-1]["loss"]
-        shutil.rmtree(command)
-        run_trainer(command, steps=2)
-    write_json("third-losses.json", losses)
+    for name in NEXT_TOKEN_RUNS:
+        losses[name] = run_trainer(name, steps=4)[-1]["loss"]
+        shutil.rmtree(name)
+        run_trainer(name, steps=2)
+    write_json("fourth-losses.json", losses)
 
 
 def relative_checkpoints():
