@@ -14,10 +14,11 @@ from prime_common.protocol.rules import Grading
 from prime_common.protocol.signing import hash_bytes
 from prime_common.protocol.spot_checks import SpotCheck, draw_completions
 from prime_orchestrator.store.tables import NodeRow, ValidatorRow
-from prime_orchestrator.verdicts import scrutiny
+from prime_orchestrator.verdicts import queue, scrutiny
 from prime_orchestrator.verdicts.spot_checks import TRUSTED_AFTER_GROUPS, announce_spot_checks
 from tests.orchestrator.conftest import one_database
 from tests.support.calibration import make_statistics, relative_terms
+from tests.support.restoring import settle
 
 FLAT, MIXED = (1.0, 1.0), (0.0, 1.0)
 RULES = relative_terms(validator_price_per_token=1, grading=Grading(plug_ins={}))
@@ -151,6 +152,22 @@ def test_of_two_accepts_the_trainer_gets_the_whole_one(open_pool):
     pool.judge()
     (group,) = pool.batch(1).groups
     assert (group.sample, group.logprobs) == (None, struct.pack("<6f", *[-1] * 6))
+
+
+@pytest.mark.parametrize("trains_on_samples", [True, False])
+@one_database
+def test_a_barred_validators_whole_replay_of_settled_work_counts_for_nothing(open_pool, trains_on_samples):
+    pool, node = open_pool(audit_share=1, spot_check_trained=True)
+    pool.submit(node)
+    set_record(pool, node, accepted=TRUSTED_AFTER_GROUPS, window=8)
+    _, check = accept_sample(pool, rewards=MIXED)
+    liar = pool.judge()
+    assert settle(pool)
+    with pool.database.transaction() as db:
+        queue._bar(db, queue.validator_row(db, liar.address))
+    pool.settings = pool.settings.model_copy(update={"spot_check_trained": trains_on_samples})
+    pool.restart()
+    assert [group.sample for group in pool.batch(1).groups] == [drawn(check)] * trains_on_samples
 
 
 @one_database

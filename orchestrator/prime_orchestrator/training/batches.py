@@ -208,12 +208,12 @@ def _withhold_unfit(db: Session, run: Run, progress: Progress) -> bool:
     ready = states.IS_UNUSED & SubmissionRow.has_signal & (SubmissionRow.policy_version >= progress.oldest_version)
     withheld, barred = False, barred_validators(db)
     for row in db.scalars(select(SubmissionRow).where(ready).options(selectinload(SubmissionRow.votes))).all():
-        verdict, turns = accepting_verdict(row), turns_up_to(db, row)
+        verdict, turns = accepting_verdict(row, barred), turns_up_to(db, row)
         if verdict.sample and not (run.settings.spot_check_trained and has_signal(verdict.task_rewards)):
             log.warning("not training on a group that was not replayed whole", submission=row.hash)
         elif not all(_is_vouched_for(turn, barred) for turn in turns):
             log.warning("not training on a group that no validator vouches for", submission=row.hash)
-        elif not all(_has_files(run, turn) for turn in turns):
+        elif not all(_has_files(run, turn, barred) for turn in turns):
             log.error("not training on a group whose files are missing", submission=row.hash)
         else:
             continue
@@ -228,9 +228,9 @@ def _is_vouched_for(row: SubmissionRow, barred: set[Address]) -> bool:
     return any(accept.grading_error is None for accept in accepts)
 
 
-def _has_files(run: Run, row: SubmissionRow) -> bool:
+def _has_files(run: Run, row: SubmissionRow, barred: set[Address]) -> bool:
     tokens = row.record_hash if row.grades else row.payload_hash
-    return all(run.groups.has(row.hash, name) for name in (tokens, accepting_verdict(row).logprobs_hash))
+    return all(run.groups.has(row.hash, name) for name in (tokens, accepting_verdict(row, barred).logprobs_hash))
 
 
 def _build_batch(db: Session, run: Run, progress: Progress, now: float) -> Outline:
@@ -261,8 +261,9 @@ def _build_batch(db: Session, run: Run, progress: Progress, now: float) -> Outli
     for node in db.scalars(select(NodeRow).where(NodeRow.address.in_(shares))):
         node.trained += shares[node.address]
     task_reward = sum(row.task_reward or 0 for row in seen) / len(seen)
-    parts = mean_parts(accepting_verdict(row).reward_parts or {} for row in seen) if run.rules.grading else {}
-    groups = tuple(_outline_group(turns[row.hash]) for row in trained)
+    barred = barred_validators(db)
+    parts = mean_parts(accepting_verdict(row, barred).reward_parts or {} for row in seen) if run.rules.grading else {}
+    groups = tuple(_outline_group(turns[row.hash], barred) for row in trained)
     outline = Outline(groups=groups, task_reward=task_reward, reward_parts=parts, episode_means=means)
     states.show_refused(db, step)
     pass_on_stale(db, run, [row for row in taken if row.use == Use.STALE], progress.oldest_version + 1, now)
@@ -290,8 +291,8 @@ def _build_batch(db: Session, run: Run, progress: Progress, now: float) -> Outli
     return outline
 
 
-def _outline_group(turns: list[SubmissionRow]) -> GroupOutline:
-    verdict = accepting_verdict(row := turns[-1])
+def _outline_group(turns: list[SubmissionRow], barred: set[Address]) -> GroupOutline:
+    verdict = accepting_verdict(row := turns[-1], barred)
     group = TrainingGroup(
         submission_hash=row.hash,
         policy_version=row.policy_version,
@@ -306,7 +307,9 @@ def _outline_group(turns: list[SubmissionRow]) -> GroupOutline:
     assert row.payload_hash and verdict.logprobs_hash
     earlier = [
         TurnOutline(
-            submission_hash=it.hash, logprobs_hash=accepting_verdict(it).logprobs_hash, payload_hash=it.payload_hash
+            submission_hash=it.hash,
+            logprobs_hash=accepting_verdict(it, barred).logprobs_hash,
+            payload_hash=it.payload_hash,
         )
         for it in turns[:-1]
     ]

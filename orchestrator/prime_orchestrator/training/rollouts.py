@@ -1,11 +1,12 @@
 """Decided groups as the trainer is shown them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import structlog
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from prime_common.protocol.base import Address
 from prime_common.protocol.group import ChatMessage, Problem
 from prime_common.protocol.messages import RequestRollouts, RolloutGroup, RolloutPage, UngradedGroup
 from prime_common.protocol.payload import read_packed_tokens, unpack_tokens
@@ -78,7 +79,11 @@ def read_tokens(run: Run, row: SubmissionRow) -> tuple[tuple[int, ...], tuple[tu
     return submission.assignment.sampling.prompt_tokens, completions
 
 
-def accepting_verdict(row: SubmissionRow) -> Verdict:
-    """The first that has rewards, if any has, and of those the first that replayed the whole group."""
-    accepts = (SignedVerdict.decode(vote.document).verdict for vote in row.votes)
+def accepting_verdict(row: SubmissionRow, barred: Collection[Address] = ()) -> Verdict:
+    """The first that has rewards, if any has, and of those the first that replayed the whole group.
+
+    A barred validator's accept stays on work that was already settled. It is taken only if there is no other.
+    """
+    votes = [vote for vote in row.votes if vote.validator not in barred] or row.votes
+    accepts = (SignedVerdict.decode(vote.document).verdict for vote in votes)
     return min(accepts, key=lambda accept: (accept.grading_error is not None, accept.sample is not None))

@@ -1,9 +1,13 @@
 """Groups of episodes whose turns are dropped, refused, disputed or stale."""
 
+import numpy
 import pytest
 
 from prime_common.protocol import messages
+from prime_common.protocol.payload import pack_logprobs
 from prime_common.protocol.reasons import Outcome
+from prime_common.protocol.signing import hash_bytes
+from prime_common.protocol.verdict import sign_verdict
 from prime_orchestrator.cases import breaker
 from prime_orchestrator.store.database import count_rows
 from prime_orchestrator.store.tables import NodeRow, SubmissionRow, WithheldRow
@@ -173,6 +177,24 @@ def test_a_group_is_not_trained_on_once_the_only_validator_that_graded_it_is_bar
         assert count_rows(db, states.IS_UNUSED & SubmissionRow.has_signal) == 1
         queue._bar(db, queue.validator_row(db, sound.address))
     assert not take_batch(pool).groups
+
+
+@one_database
+def test_the_trainer_gets_no_log_probabilities_of_a_barred_validator_from_settled_turns(make_pool):
+    pool = make_pool(audit_share=1)
+    played = pool.play(pool.add_node())
+    liar, _ = pool.next_check()
+    for check in pool.job(liar).checks:
+        report = pool.report(liar, check)
+        logprobs = pack_logprobs((numpy.frombuffer(report.logprobs, "<f4") - 2**-12).tolist())  # within honest noise
+        verdict = report.verdict.verdict.model_copy(update={"logprobs_hash": hash_bytes(logprobs)})
+        signed = sign_verdict(liar, pool.dev.chain.domain, verdict)
+        pool.call(liar, messages.ReportVerdict(verdict=signed, logprobs=logprobs))
+    pool.judge_all()
+    assert settle(pool)
+    with pool.database.transaction() as db:
+        queue._bar(db, queue.validator_row(db, liar.address))
+    assert_is_the_script(pool, take_batch(pool).groups[0], played.values())
 
 
 @one_database
