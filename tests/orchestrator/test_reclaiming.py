@@ -190,3 +190,17 @@ def test_a_problem_whose_lease_expired_in_a_restore_is_not_leased_again_once_its
     node.reclaim(name)
     assert outcome_of(pool, name) == Outcome.ACCEPT
     assert pool.work(sibling).leases[0].assignment.sampling != lost.assignment.sampling
+
+
+@one_database
+def test_a_problem_still_goes_to_another_node_if_its_lost_work_was_late(pool):
+    node, sibling = Holder(pool), pool.add_node()
+    prove(pool, sibling)
+    left = pool.work(node.key).leases[0]
+    pool.ahead_seconds += pool.settings.lease_seconds + 2
+    pool.duties.keep_time()
+    backup, name = backup_of(pool), node.submit(left)
+    restore(pool, backup)
+    node.reclaim(name)
+    assert outcome_of(pool, name) == Outcome.REJECT
+    assert pool.work(sibling).leases[0].assignment.sampling == left.assignment.sampling

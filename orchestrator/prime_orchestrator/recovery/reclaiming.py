@@ -58,9 +58,9 @@ def _open_again(db: Session, context: Context, prompts: Prompts, node: Node, wor
     if (row := db.get(LeaseRow, work.lease_hash)) is None:
         terms = assignment.model_dump(include={"node", "policy_version", "issued_at", "deadline"})
         db.add(row := LeaseRow(hash=work.lease_hash, target_tokens=prompt.target_tokens, game=game, **terms))
+        forget_redo(db, assignment.sampling)
     else:
         db.get_one(NodeRow, node.address).expired -= 1
-    forget_redo(db, assignment.sampling)
     row.state, row.problem, row.document = LeaseState.OPEN, prompt.problem.encode(), lease.encode()
 
 
@@ -97,14 +97,18 @@ def _receive_again(
     db: Session, context: Context, prompts: Prompts, node: Node, work: Inspected, received_at: int
 ) -> SubmissionRow:
     lease = db.get(LeaseRow, work.lease_hash)
-    if lease is None or lease.state == LeaseState.EXPIRED:  # neither has any escrow reserved
+    expired = lease is not None and lease.state == LeaseState.EXPIRED
+    if lease is None or expired:  # neither has any escrow reserved
         if not can_cover_a_lease(db, context):
             raise Refused(RefusalCode.UNAVAILABLE, "The pool's escrow cannot cover that work now.")
         _open_again(db, context, prompts, node, work)
     take_submission(db, context.run, work, received_at)
+    row = db.get_one(SubmissionRow, work.hash)
+    if expired and states.life_of(row) & states.Life.QUEUED:  # late or malformed work leaves its problem to another
+        forget_redo(db, work.submission.assignment.sampling)
     prune_again_from(db, received_at)
     log.info("lost work is back", submission=work.hash, node=node.address)
-    return db.get_one(SubmissionRow, work.hash)
+    return row
 
 
 def _accept_again(db: Session, context: Context, node: Node, row: SubmissionRow, votes: dict[Address, Vote]) -> None:

@@ -103,6 +103,23 @@ def test_a_turn_whose_lease_expired_in_a_restore_is_not_leased_again_once_its_lo
 
 
 @one_database
+def test_a_late_turn_that_a_restore_lost_does_not_end_the_group_that_another_node_took_over(pool):
+    node, heir = Holder(pool), pool.proven_node()
+    left = pool.lease(node.key)
+    pool.ahead_seconds += pool.settings.lease_seconds + 2
+    pool.duties.keep_time()
+    played = pool.play(heir)
+    assert same_turn(next(iter(played.values())), left)
+    backup, name = backup_of(pool), node.submit(left)
+    restore(pool, backup)
+    node.reclaim(name)
+    pool.judge_all()
+    assert pool.outcomes(node.key) == {name: REJECT}
+    (group,) = take_batch(pool).groups
+    assert_is_the_script(pool, group, played.values())
+
+
+@one_database
 def test_turns_that_wait_behind_a_slow_one_are_no_faults_and_its_calls_end_with_its_group(make_pool, monkeypatch):
     pool, calls, called, over = make_pool(episode_threads=1), [], threading.Event(), threading.Event()
 
