@@ -261,10 +261,16 @@ def test_a_jobs_groups_share_its_time_and_one_that_waited_for_the_others_is_retu
 
     begin = threading.Event()
     checker._grading.submit(begin.wait, 60)
-    first, second = (checker._open(check).scores for _ in range(2))
+    first, second = (checker._open(check, received=0).scores for _ in range(2))
     begin.set()
     assert "check_seconds" in str(first.exception()) and "waited behind" in str(second.exception())
     assert len(slow_tool) == 1
+
+
+def test_the_wait_for_a_jobs_weights_is_part_of_its_time(played, checker, slow_tool, monkeypatch):
+    monkeypatch.setattr(type(checker.weights), "prefetch", lambda *_: slow_tool.append("download"))
+    (late,) = verdicts_on(checker, [played[0][1].model_copy(update={"grade_seconds": 480})])
+    assert "waited behind" in str(late) and set(slow_tool) == {"download"}
 
 
 def test_closing_ends_a_grade_that_is_under_way(played, checker, monkeypatch):

@@ -55,7 +55,7 @@ class EpisodeGrader:
                 return play.resume(turn.group).score()
         except OutOfTime:  # a verdict that came too late would leave the turn unpaid
             if mostly_waited:
-                raise PrimeError("Its replay waited behind other groups, and then had too little time.") from None
+                raise PrimeError("Its replay waited behind other work, and then had too little time.") from None
             raise RecordFault("The group's replay needs a longer [orchestrator] check_seconds") from None
         except NotReplayed as error:
             raise RecordFault("The environment did not respond as the orchestrator recorded") from error

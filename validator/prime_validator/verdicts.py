@@ -71,10 +71,11 @@ class Checker:
 
     def check_job(self, checks: Sequence[Check]) -> Iterator[tuple[Check, ReportVerdict | Exception]]:
         """Each check with its verdict or with this validator's own fault, as soon as that is known."""
+        received = time.monotonic()  # before any wait for weights, since the checks' time runs meanwhile
         groups: list[OpenGroup] = []
         for check in checks:
             try:
-                groups.append(self._open(check))
+                groups.append(self._open(check, received))
             except Exception as error:
                 yield check, self._answer_failure(check, error)
         spare_stale_tests(groups)
@@ -99,14 +100,17 @@ class Checker:
         for group in to_test:
             yield group.check, self._conclude(group)
 
-    def _open(self, check: Check) -> OpenGroup:
+    def _open(self, check: Check, received: float) -> OpenGroup:
         assignment = check.submission.assignment
         if self.terms.charter and assignment.rules_hash not in (None, self.terms.rules_hash):
             raise PrimeError("Its lease is of another run than its job, and only that run's rules may judge it.")
         completions = open_submission(self.terms, check.submission, check.receipt)
         self.weights.prefetch(assignment.policy_version, assignment.policy_hash)
-        grade = self._grade_turn if self.terms.rules.episodes else self._grade_group
-        return OpenGroup(check, completions, grade(check, completions), check.previous)
+        if self.terms.rules.episodes:
+            scores = self._grade_turn(check, completions, received)
+        else:
+            scores = self._grade_group(check, completions)
+        return OpenGroup(check, completions, scores, check.previous)
 
     def _grade_group(self, check: Check, completions: Sequence[Completion]) -> Future[Scores]:
         assignment = check.submission.assignment
@@ -120,12 +124,11 @@ class Checker:
             lambda: self.grader.score(check.problem, prompter.replies(assignment.sampling, token_ids), token_ids)
         )
 
-    def _grade_turn(self, check: Check, completions: Sequence[Completion]) -> Future[Scores]:
+    def _grade_turn(self, check: Check, completions: Sequence[Completion], received: float) -> Future[Scores]:
         if not (check.turn and check.turn.grades):
             nothing: Future[Scores] = Future()
             nothing.set_result(Scores((), (), {}))
             return nothing
-        received = time.monotonic()
         if self._episodes is None:
             assignment = check.submission.assignment
             with self.weights.using(assignment.policy_version, assignment.policy_hash) as folder:
