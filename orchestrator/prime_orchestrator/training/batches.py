@@ -25,7 +25,7 @@ from prime_common.protocol.messages import (
     RequestBatch,
     TrainingGroup,
 )
-from prime_common.protocol.verdict import SignedVerdict
+from prime_common.protocol.verdict import Verdict
 from prime_common.protocol.work import SignedAssignment
 from prime_common.runtime.metrics import counter_by, reading
 from prime_orchestrator.context import Run
@@ -208,12 +208,13 @@ def _withhold_unfit(db: Session, run: Run, progress: Progress) -> bool:
     ready = states.IS_UNUSED & SubmissionRow.has_signal & (SubmissionRow.policy_version >= progress.oldest_version)
     withheld, barred = False, barred_validators(db)
     for row in db.scalars(select(SubmissionRow).where(ready).options(selectinload(SubmissionRow.votes))).all():
-        verdict, turns = accepting_verdict(row, barred), turns_up_to(db, row)
+        accepts = {turn: accepting_verdict(turn, barred) for turn in turns_up_to(db, row)}
+        verdict = accepts[row]
         if verdict.sample and not (run.settings.spot_check_trained and has_signal(verdict.task_rewards)):
             log.warning("not training on a group that was not replayed whole", submission=row.hash)
-        elif not all(_is_vouched_for(turn, barred) for turn in turns):
+        elif not all(_is_vouched_for(turn, accept, barred) for turn, accept in accepts.items()):
             log.warning("not training on a group that no validator vouches for", submission=row.hash)
-        elif not all(_has_files(run, turn, barred) for turn in turns):
+        elif not all(_has_files(run, turn, accept) for turn, accept in accepts.items()):
             log.error("not training on a group whose files are missing", submission=row.hash)
         else:
             continue
@@ -222,15 +223,14 @@ def _withhold_unfit(db: Session, run: Run, progress: Progress) -> bool:
     return withheld
 
 
-def _is_vouched_for(row: SubmissionRow, barred: set[Address]) -> bool:
+def _is_vouched_for(row: SubmissionRow, accept: Verdict, barred: set[Address]) -> bool:
     """A barred validator's accept stays on work that was already settled."""
-    accepts = (SignedVerdict.decode(vote.document).verdict for vote in row.votes if vote.validator not in barred)
-    return any(accept.grading_error is None for accept in accepts)
+    return accept.grading_error is None and any(vote.validator not in barred for vote in row.votes)
 
 
-def _has_files(run: Run, row: SubmissionRow, barred: set[Address]) -> bool:
+def _has_files(run: Run, row: SubmissionRow, accept: Verdict) -> bool:
     tokens = row.record_hash if row.grades else row.payload_hash
-    return all(run.groups.has(row.hash, name) for name in (tokens, accepting_verdict(row, barred).logprobs_hash))
+    return all(run.groups.has(row.hash, name) for name in (tokens, accept.logprobs_hash))
 
 
 def _build_batch(db: Session, run: Run, progress: Progress, now: float) -> Outline:
