@@ -61,7 +61,7 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
         states.grade(row, verdict.task_rewards)
         node.accepted += 1
         node.accepted_tokens += row.tokens
-        if row.grades or not row.game:
+        if states.stands_for_group(row):
             widen_window(node)
             if len(decision.backers) > 1:
                 count_double_accept(node, row)
@@ -104,7 +104,7 @@ def record_decision(db: Session, run: Run, row: SubmissionRow, decision: Decisio
 def has_long_history() -> states.Condition:
     """Of a node. Its `accepted` will not do: that counts turns, and a fraud vote takes back its unsettled accepts."""
     its_own = (SubmissionRow.owner == NodeRow.owner) & (SubmissionRow.node == NodeRow.address)
-    groups = states.WAS_ACCEPTED & (SubmissionRow.game.is_(None) | SubmissionRow.grades)
+    groups = states.WAS_ACCEPTED & states.STANDS_FOR_GROUP
     accepted = select(SubmissionRow.hash).where(its_own, groups).correlate(NodeRow)
     return accepted.offset(CLEAN_HISTORY_GROUPS - 1).limit(1).scalar_subquery().is_not(None)
 
@@ -134,7 +134,7 @@ def reopen(db: Session, row: SubmissionRow) -> None:
     node = db.get_one(NodeRow, row.node)
     node.accepted -= 1
     node.accepted_tokens -= row.tokens
-    if node.window > FIRST_WINDOW and (row.grades or not row.game):
+    if node.window > FIRST_WINDOW and states.stands_for_group(row):
         node.window -= 1
     states.reopen(row)
     games.note_reopened(db, row)

@@ -89,7 +89,7 @@ def find_verdict_fault(run: Run, row: SubmissionRow, peer: Address, report: Repo
         return "its statistics are not of the tokens that it had to replay"
     if verdict.outcome is not Outcome.ACCEPT:
         return None
-    if fault := find_accept_fault(run, row, verdict, grades=row.grades or not row.game):
+    if fault := find_accept_fault(run, row, verdict, grades=states.stands_for_group(row)):
         return fault
     if len(report.logprobs) != 4 * row.tokens or hash_bytes(report.logprobs) != verdict.logprobs_hash:
         return "the log-probabilities are not the ones that it signs"

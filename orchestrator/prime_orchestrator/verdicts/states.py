@@ -38,6 +38,7 @@ IS_UNUSED = IS_GROUP & SubmissionRow.step.is_(None)
 BETWEEN_VALIDATORS = IS_WAITING & SubmissionRow.votes.any()
 WAS_ACCEPTED: Condition = SubmissionRow.task_reward.is_not(None)  # has no index of its own
 OF_THIS_RUN: Condition = SubmissionRow.run == THIS_RUN  # nor has this. Each run numbers its steps and versions anew.
+STANDS_FOR_GROUP: Condition = SubmissionRow.game.is_(None) | SubmissionRow.grades  # nor has this
 
 
 def dealt_to(validator: Address | BindParameter[Address]) -> Condition:
@@ -92,6 +93,11 @@ def life_of(row: SubmissionRow) -> Life:
         if mark is not None:
             life |= state
     return life
+
+
+def stands_for_group(row: SubmissionRow) -> bool:
+    """It is a whole group, or the turn that ended one. So its accept has the rewards, and counts as a group's."""
+    return row.grades or not row.game
 
 
 def _require(row: SubmissionRow, transition: str, one_of: Life, unless: Life | None = None) -> None:
