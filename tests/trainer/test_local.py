@@ -10,6 +10,7 @@ from statistics import fmean
 
 import pyarrow.parquet
 import pytest
+from structlog.testing import capture_logs
 from typer.testing import CliRunner
 
 from prime_common.environments import RewardError
@@ -254,3 +255,10 @@ def test_weights_and_biases_gets_the_metrics_and_no_rpc_url(tiny_model, tmp_path
         assert repr(line["reward/brief"]).removesuffix(".0").encode() in logged
     assert all(word in logged for word in (b"trial", b"eval/reward/right", b"learning_rate"))
     assert b"hunter2" not in logged
+
+
+def test_a_local_run_warns_of_limits_that_are_longer_than_the_model(tiny_model, tmp_path):
+    config = write_config(tmp_path, tiny_model, run={"steps": 1, "max_prompt_tokens": 5000})
+    with capture_logs() as logs:
+        train_locally(read_job(config), threading.Event())
+    assert sum("made for 4,096 tokens" in each.get("advice", "") for each in logs) == 1

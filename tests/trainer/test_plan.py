@@ -190,3 +190,21 @@ def test_an_episode_takes_the_memory_of_one_long_reply_and_only_its_turns_are_pa
     assert episodes(max_turns=3, max_tokens=512)["escrow"] == plan(ONE_GPU, run_max_tokens=512)["escrow"]
     assert found["disk_gib"] > plan(ONE_GPU, run_max_tokens=3 * 256)["disk_gib"]
     assert any(line.startswith("Set [data.episodes] max_tokens") for line in episodes(max_tokens=2**20)["advice"])
+
+
+@pytest.mark.parametrize(
+    ("model", "positions"),
+    [
+        ({"max_position_embeddings": 4096}, "4,096"),
+        ({"max_position_embeddings": 2048, "rope_scaling": {"type": "linear", "factor": 2.0}}, "4,096"),
+        ({"max_position_embeddings": 4096, "rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "4,096"),
+        ({"max_position_embeddings": 4096, "rope_scaling": {"rope_type": "linear", "factor": "2"}}, "4,096"),
+        ({"max_position_embeddings": 18432}, None),
+        ({"max_position_embeddings": "many"}, None),
+    ],
+)
+def test_it_warns_of_sequences_that_are_longer_than_the_model_is_made_for(monkeypatch, model, positions):
+    monkeypatch.setitem(CONFIGS, "Qwen/QwQ-32B", CONFIGS["Qwen/QwQ-32B"] | model)
+    warnings, table = plan(LONG)["warnings"], invoke("plan", "--config", LONG).stdout
+    assert [re.findall(r"\d[\d,]+\d", each) for each in warnings] == ([[positions, "18,432"]] if positions else [])
+    assert re.findall("Warning: (.*)", table) == warnings

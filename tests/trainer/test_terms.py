@@ -48,6 +48,15 @@ def test_a_run_may_not_permit_vllm_for_a_model_that_it_would_misread(prepare, mo
     assert prepare().engines == ("torch",)
 
 
+def test_a_new_run_may_not_permit_vllm_for_more_positions_than_the_model_has(prepare, monkeypatch):
+    run = {"engines": ["torch", "vllm"], "max_prompt_tokens": 96}
+    with pytest.raises(PrimeError, match=r'4,096 positions, .* may take 4,097\. Remove "vllm"'):
+        prepare(**run, max_tokens=4001)
+    rules = prepare(**run, max_tokens=4000)
+    monkeypatch.setattr(vllm_models, "read_positions", lambda _: 100)  # as if an earlier release had allowed it
+    assert prepare(**run, max_tokens=4000) == rules
+
+
 def test_a_calibration_of_another_model_gives_its_ratios(prepare):
     limits = SHIPPED_LIMITS.model_copy(update={"platforms": ("torch/cpu", "torch/cuda")})
     rules = prepare(make_calibration(relative=limits), device_classes=["cpu", "cuda"])

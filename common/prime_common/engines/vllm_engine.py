@@ -109,7 +109,7 @@ class VllmEngine(Engine):
         refuse_if_busy(self)
         folder = Path(folder).resolve()  # vLLM would look up any other name on a hub
         config = read_config(folder)
-        check_vllm_model(config, "Use --engine torch.")
+        check_vllm_model(config, "Use --engine torch.", self._max_sequence_tokens)
         outline = config, {name: weight.shape for name, weight in read_weights(folder)}
         self._source = None
         with self._stopping_on_failure(f"loading {folder}"):

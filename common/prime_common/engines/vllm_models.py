@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from prime_common.errors import PrimeError
+from prime_common.policy.families import read_positions
 
 _SILU = {"hidden_act": "silu"}
 _GRANITE = _SILU | {"layer_types": None, "layer_rope_theta": None, "attention_sinks": False}
@@ -18,9 +19,14 @@ _AGREED: dict[str, Mapping[str, Any]] = {
 }
 
 
-def check_vllm_model(config: Mapping[str, Any], fix: str) -> None:
+def check_vllm_model(config: Mapping[str, Any], fix: str, sequence_tokens: int | None = None) -> None:
     """vLLM would load some of these without an error, and compute another model."""
-    kind = config["model_type"]
+    kind, positions = config["model_type"], read_positions(config)
+    if sequence_tokens and positions and sequence_tokens > positions:
+        raise PrimeError(
+            f"vLLM cannot go past this model's {positions:,} positions, and a prompt with its reply may take "
+            f"{sequence_tokens:,}. {fix}"
+        )
     for name, agreed in _AGREED.get(kind, {}).items():
         if config.get(name) not in (None, agreed):
             raise PrimeError(f"vLLM cannot run a {kind} model whose `{name}` is {config[name]!r:.40}. {fix}")

@@ -122,3 +122,16 @@ FAMILIES = {
         experts=ExpertLayout("block_sparse_moe", ("w1", "w3", "w2"), "intermediate_size"),
     ),
 }
+
+
+def read_positions(config: Mapping[str, Any]) -> int | None:
+    """The longest sequence that a model is made for, as vLLM reads it. None if its config does not say."""
+    most, rope = config.get("max_position_embeddings"), config.get("rope_parameters") or config.get("rope_scaling")
+    if type(most) is not int or not 0 < most < 2**31:
+        return None
+    # Other scalings, and Gemma 3's, are already in that number.
+    if isinstance(rope, dict) and config.get("model_type") != "gemma3_text":
+        kind, factor = rope.get("rope_type", rope.get("type")), rope.get("factor")
+        if kind == "linear" and isinstance(factor, int | float) and 0 < factor < 2**20:
+            return int(most * factor)
+    return most

@@ -1,4 +1,4 @@
-"""What to change when the trainer does not fit. Each piece of advice is a plan that was tried and fits."""
+"""What to change when the trainer does not fit its devices, or a sequence its model."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -12,7 +12,17 @@ _MAX_RANKS = 1024
 _LEAST_CHUNK_TOKENS = 256
 
 
+def length_warnings(positions: int | None, tokens: int) -> list[str]:
+    if not positions or tokens <= positions:
+        return []
+    return [
+        f"The model is made for {positions:,} tokens, and a sequence of this run may have {tokens:,}. "
+        "Expect nonsense past that, or lower the run's limits on tokens."
+    ]
+
+
 def advise(plan: RunPlan) -> Iterator[str]:
+    """Each piece of advice is a plan that was tried and fits."""
     run, settings = plan.whole, plan.settings
     if plan.device_class == "cuda":  # a CPU's ranks share one memory
         counts = [*range(2, _HOST_GPUS), *range(_HOST_GPUS, _MAX_RANKS + 1, _HOST_GPUS)]

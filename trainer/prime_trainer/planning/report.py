@@ -5,7 +5,7 @@ from typing import Any
 
 from prime_common.policy.hardware.sizes import GIB
 from prime_contracts.units import format_tokens
-from prime_trainer.planning.advice import advise
+from prime_trainer.planning.advice import advise, length_warnings
 from prime_trainer.planning.memory import longest_row
 from prime_trainer.planning.needs import USABLE_SHARE, RunPlan
 from prime_trainer.planning.next_token import NextTokenPlan
@@ -31,6 +31,7 @@ def plan_fields(plan: RunPlan) -> dict[str, Any]:
         "worker_gpus": worker_gpus,
         "validator_gpus": validator_gpus,
         "advice": [] if plan.fits else list(advise(plan)),
+        "warnings": _warnings(plan),
     }
 
 
@@ -58,6 +59,11 @@ def plan_lines(plan: RunPlan, free_disk_bytes: int) -> Iterator[str]:
     else:
         yield f"The trainer does not fit in {limit}. Any one of these is enough:"
         yield from (f"  {line}" for line in advise(plan))
+    yield from (f"Warning: {warning}" for warning in _warnings(plan))
+
+
+def _warnings(plan: RunPlan) -> list[str]:
+    return length_warnings(plan.shape.positions, plan.whole.max_prompt_tokens + plan.whole.max_tokens)
 
 
 def _describe_work(plan: RunPlan) -> str:

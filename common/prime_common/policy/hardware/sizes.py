@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from prime_common.errors import PrimeError
-from prime_common.policy.families import ALWAYS, FAMILIES, Family
+from prime_common.policy.families import ALWAYS, FAMILIES, Family, read_positions
 from prime_common.policy.mixture.shape import read_mixture
 
 GIB = 2**30
@@ -52,6 +52,7 @@ class Shape:
     capped_scores: bool = False  # attention then holds all its scores, as no fused kernel caps them
     capped_logits: bool = False
     draft_layers: int = 0  # in the files only
+    positions: int | None = None  # the longest sequence that it is made for, if its config says
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
@@ -83,6 +84,7 @@ class Shape:
             capped_scores=bool(config.get("attn_logit_softcapping")),
             capped_logits=bool(family.logit_cap and config.get(family.logit_cap)),
             draft_layers=size("num_nextn_predict_layers") if config.get("num_nextn_predict_layers") else 0,
+            positions=read_positions(config),
         )
 
     @property

@@ -7,6 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from prime_common.errors import PrimeError
+from prime_common.policy.families import read_positions
 from prime_common.policy.loading.folder import read_config
 from prime_common.runtime.run import RunSettings
 from prime_trainer.supervised.batches import Batches
@@ -28,7 +29,7 @@ def open_text(config: Path, run: RunSettings, stop: threading.Event | None = Non
     check_config_unchanged(config, run)
     encoder = TextEncoder(run.base_model_path, settings.end_of_text)
     encoder.check_fits(model, run.base_model_path / "config.json")
-    if isinstance(most := model.get("max_position_embeddings"), int) and settings.sequence_tokens > most:
+    if (most := read_positions(model)) and settings.sequence_tokens > most:
         raise PrimeError(f"The model has {most:,} positions. Set [pretrain] sequence_tokens to no more than that.")
     corpora, held_out = open_corpora(config, run, stop)
     sizes = [settings.sequence_tokens, settings.batch_size, settings.held_out_sequences]
