@@ -3,8 +3,8 @@
 One learns to end its sentence in the digit that was asked for, and the other to name a bird in it. Each model is then
 scored on both tasks, on prompts that neither saw. Every method has its default settings.
 
-The pair is trained in two ways. With `local`, the digit's model also settles on one sentence, which has no bird, so
-the two models conflict. With `sft`, each imitates those of the base's own replies that earned its reward.
+The pair is trained in two ways. With `local`, the digit's model also settles on one sentence, mostly one with no
+bird, so the two models conflict. With `sft`, each imitates those of the base's own replies that earned its reward.
 
 python -m tests.bench.merging [local] [sft] [memory]
 """

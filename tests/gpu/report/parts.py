@@ -20,7 +20,7 @@ import transformers
 
 from prime_common.engines import choose_engine
 from prime_common.policy import Policy, check_reference, choose_devices, generate, make_reference
-from prime_common.policy.hardware.sizes import GIB, Shape
+from prime_common.policy.hardware.sizes import GIB, KEPT_FREE_BYTES, Shape
 from prime_common.policy.noise import add_noise, fuses_exactly
 from prime_common.policy.verifying.control import measure_rounding
 from prime_common.policy.verifying.replaying import replay_group
@@ -203,7 +203,9 @@ def measure_training(setting, record):
     device, shape, folder = torch.device(setting.device), Shape.from_config(setting.config), setting.model
 
     def plan():
-        return step_memory(shape, run, settings, 1, device.type)
+        """Unlike the trainer's, this process gives its freed memory back."""
+        step = step_memory(shape, run, settings, 1, device.type)
+        return step if setting.on_gpu else step._replace(runtime=step.runtime - KEPT_FREE_BYTES)
 
     if setting.on_gpu:
         free, total = torch.cuda.mem_get_info()
