@@ -148,13 +148,14 @@ class Network:
         self._view.summarise(report)
 
     def _is_over(self, watch: Watch, referee: Referee) -> bool:
-        exited = [child for child in self._supervisor.children if child.finished]
+        trainers = [child for child in self._supervisor.children if child.may_finish]
+        exited = [child for child in trainers if child.finished]
         fresh = watch.update()
         if fresh and watch.status and watch.status.state != "finished":
             self._announce_restarts(self._supervisor.restart(exited))  # a trainer also exits 0 on SIGTERM
         self._view.show(watch)
         referee.note_progress()
-        return fresh and self._has_room() and referee.is_over(len(exited) == len(self._layout.trainers))
+        return fresh and self._has_room() and referee.is_over(len(exited) == len(trainers))
 
     def _owed(self, watch: Watch, pool_id: int) -> list[str]:
         """The workers and validators that have pay to claim."""
