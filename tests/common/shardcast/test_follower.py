@@ -335,7 +335,8 @@ def test_a_kill_in_mid_update_loses_nothing(training, node, origin, victim):
     node.reach(1)
     node.follower.close()
     code = (
-        "import os, pathlib, sys; from prime_common.shardcast import Follower, cache, client, follower, trail;"
+        "import os, pathlib, sys; from prime_common.shardcast import Follower;"
+        "from prime_common.shardcast.fetching import cache, client, follower, trail;"
         f"follower.COPY_EVERY = {COPY_EVERY}; {victim} = lambda *_: os.kill(os.getpid(), 9);"
         "Follower(pathlib.Path(sys.argv[1]), [sys.argv[2]], sys.argv[3], 2).prefetch(int(sys.argv[4]), sys.argv[5])"
     )

@@ -150,7 +150,8 @@ def test_a_publisher_killed_before_or_after_its_commit_carries_on(run, client, d
     nudge(run.weights, run.random)
     run.save()
     script = (
-        "import os, sys; from prime_common.shardcast import store; from prime_common.protocol.signing import Key;"
+        "import os, sys; from prime_common.shardcast.publishing import store;"
+        "from prime_common.protocol.signing import Key;"
         f"store.{dies_in} = lambda *_: os.kill(os.getpid(), 9);"
         f"store.Store(sys.argv[1]).publish(sys.argv[2], Key({PUBLISHER.secret!r}))"
     )

@@ -78,7 +78,8 @@ def test_each_node_has_its_reliability_and_one_that_never_connected_has_a_row(pa
     page.loads()
     gpu, _, absent = page.rows(".nodes")
     speed = scene.pool.summary(scene.gpu).tokens_per_second
-    assert (gpu["Returned"], float(gpu["Tokens/s"])) == ("100%", pytest.approx(speed, rel=0.01))
+    shown = float(gpu["Tokens/s"].replace("K", "e3").replace("M", "e6"))  # the speed is this machine's
+    assert (gpu["Returned"], shown) == ("100%", pytest.approx(speed, rel=0.01))
     assert float(gpu["Uptime"].removesuffix("%")) > 90
     assert absent["Node"].endswith(short(scene.absent))
     assert (absent["State"], absent["Stake"], absent["Uptime"]) == ("Never connected", "100", "\N{EN DASH}")
