@@ -1,5 +1,4 @@
 import json
-import time
 
 import numpy
 import pytest
@@ -19,6 +18,7 @@ from prime_contracts.records import NOBODY, Cap, FormerKey
 from prime_contracts.transactions.sender import Call, Sender
 from prime_contracts.units import TOKEN
 from tests.support.chain import make_rules, new_key
+from tests.support.waiting import eventually
 
 CAP = Cap(100 * TOKEN, 86_400)
 
@@ -138,10 +138,7 @@ def test_a_follower_learns_of_a_new_key_without_waiting_and_never_goes_back(dev,
     monkeypatch.setattr(following, "KEY_CHECK_SECONDS", 0)
     follower, new = dev.chain.follow_pool(pool), new_key().address
     dev.chain.replace_orchestrator(operator, pool.id, new)
-    deadline = time.monotonic() + 30
-    while follower.orchestrator() != new:
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    eventually(lambda: follower.orchestrator() == new, 30)
     assert following.PoolFollower(lambda _: pool, follower.last)().orchestrator == new
 
 

@@ -42,7 +42,7 @@ def train_locally(job: Job, stop: threading.Event) -> Ending | None:
 
 
 def _warn_of_length(job: Job) -> None:
-    run, data = job.run, job.data
-    reply = data.episode_rules(run.max_tokens).max_tokens if data.has_episodes else run.max_tokens
+    run = job.run
+    reply = job.episode_limits.tokens if job.data.has_episodes else run.max_tokens
     for warning in length_warnings(read_positions(read_config(run.base_model_path)), run.max_prompt_tokens + reply):
         log.warning("the run's limits are too long for the model", advice=warning)

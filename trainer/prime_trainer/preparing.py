@@ -66,7 +66,7 @@ def prepare_run(job: Job, key: Key) -> Rules:
         check_rules(rules)
         if "vllm" in rules.engines:
             # A run that has its rules goes on, with the workers that use torch.
-            longest = None if run.rules_path.exists() else rules.max_context_tokens + rules.max_tokens
+            longest = None if run.rules_path.exists() else rules.max_sequence_tokens
             check_vllm_model(read_config(run.base_model_path), 'Remove "vllm" from [run] engines.', longest)
         if run.rules_path.exists():
             fixed = run.read_rules()

@@ -220,7 +220,7 @@ def check_rules(rules: Rules) -> None:
             "Its operator must calibrate again (prime-validator calibrate)."
         )
     if experts := rules.model.experts:
-        size = rules.group_size * experts.row_bytes(rules.max_context_tokens + rules.max_tokens)
+        size = rules.group_size * experts.row_bytes(rules.max_sequence_tokens)
         if size > MAX_ROUTE_BYTES:
             raise PrimeError(
                 f"A group's expert routes could take {-(-size // 2**20)} MiB, and the most is {MAX_ROUTE_BYTES >> 20}. "

@@ -105,6 +105,11 @@ class Rules(HashedDocument):
         """The most that precedes a completion."""
         return self.max_prompt_tokens + self.max_prefix_tokens
 
+    @property
+    def max_sequence_tokens(self) -> int:
+        """The longest completion, with the most that precedes it."""
+        return self.max_context_tokens + self.max_tokens
+
     def pay(self, tokens: int | None) -> int:
         """`tokens` may be a sum from PostgreSQL: a Decimal, which would round the product."""
         return int(tokens or 0) * self.price_per_token

@@ -101,7 +101,7 @@ def time_one_group(shape: Shape, rules: Rules, settings: WorkerSettings, gpus: S
 
     device = f"cuda:{gpus[0].index}" if gpus else "cpu"
     dtype = getattr(torch, settings.precision) if settings.precision else None
-    context_tokens = (rules.max_context_tokens + rules.max_tokens) // 2
+    context_tokens = rules.max_sequence_tokens // 2
     try:
         return time_decode_step(shape, device, dtype, rules.group_size, context_tokens)
     finally:

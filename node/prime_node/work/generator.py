@@ -37,12 +37,11 @@ class EngineFactory(Protocol):
 
 def open_engine(factory: EngineFactory, settings: WorkerSettings, rules: Rules) -> Engine:
     """Refuses an engine or a device that the run's limits were not measured for."""
-    longest = rules.max_context_tokens + rules.max_tokens
     engine = factory(
         settings.engine,
         settings.gpus,
         permitted=rules.engines,
-        max_sequence_tokens=longest,
+        max_sequence_tokens=rules.max_sequence_tokens,
         precision=settings.precision,
     )
     if engine.name not in rules.engines or engine.device_class not in rules.device_classes:

@@ -32,7 +32,7 @@ class Router:
         view, run = self._context.members.view, self._context.run
         if peer in view.nodes or peer in view.validators or peer == run.rules.publisher:
             tokens = run.rules.max_prompt_tokens + run.rules.group_size * run.rules.episode_limits.tokens
-            experts, positions = run.rules.model.experts, run.rules.max_context_tokens + run.rules.max_tokens
+            experts, positions = run.rules.model.experts, run.rules.max_sequence_tokens
             routes = 3 * experts.row_bytes(positions) // 2 if experts else 0
             return 2**19 + 32 * tokens + (2048 + routes) * run.rules.group_size
         return OPEN_FRAME_BYTES

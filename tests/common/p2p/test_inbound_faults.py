@@ -1,7 +1,6 @@
 """What goes wrong with a peer is logged, and what does not is not."""
 
 import socket
-import time
 
 import pytest
 import trio
@@ -12,6 +11,7 @@ from prime_common.p2p.client import Server, Unreachable
 from prime_common.protocol.messages import RequestBatch
 from prime_common.runtime import rates
 from tests.common.p2p.test_link import ANY_PORT, CLIENT, SERVER, echo, large_request, link_to
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -22,10 +22,7 @@ def lines(monkeypatch):
 
 
 def first_of(lines):
-    deadline = time.monotonic() + 60
-    while not lines and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return lines[0]
+    return eventually(lambda: lines, 60)[0]
 
 
 def test_peers_that_come_and_go_leave_no_line(lines):

@@ -4,7 +4,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -21,6 +20,7 @@ from prime_common.protocol.messages import Batch, Done, RefusalCode, ReportVerdi
 from prime_common.protocol.reasons import Outcome
 from prime_common.protocol.signing import Domain, Key
 from prime_common.protocol.verdict import Verdict, sign_verdict
+from tests.support.waiting import eventually
 
 SERVER, CLIENT = Key(b"\1" * 32), Key(b"\2" * 32)
 ANY_PORT = "/ip4/127.0.0.1/tcp/0"
@@ -164,10 +164,7 @@ def link_to(server, key=CLIENT):
 
 
 def is_cut_off(link):
-    deadline = time.monotonic() + 10
-    while not link._session.connection.closed and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return link._session.connection.closed
+    return eventually(lambda: link._session.connection.closed, 10)
 
 
 def test_a_closed_connection_gives_its_place_back():

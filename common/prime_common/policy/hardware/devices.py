@@ -52,9 +52,8 @@ def _missing_fix(count: int) -> str:
 
 
 def _explain_unseen_gpu() -> str | None:
-    from prime_common.policy.hardware.driver import (
-        explain_unseen_gpu,  # a bare PyTorch machine may have no NVML package
-    )
+    # A bare PyTorch machine may have no NVML package.
+    from prime_common.policy.hardware.driver import explain_unseen_gpu
 
     return explain_unseen_gpu()
 
